@@ -1,0 +1,21 @@
+"""The two ways a command fails on purpose. Anything else is a bug, and keeps its traceback."""
+
+import importlib
+from types import ModuleType
+
+
+class InputError(ValueError):
+    """Bad flags or files. The message names the cause and the remedy. Commands exit with 2."""
+
+
+class RunError(RuntimeError):
+    """The work could not be finished, and what was saved before is intact. Commands exit with 1."""
+
+
+def import_extra(module: str, needed_for: str) -> ModuleType:
+    """Import an optional dependency, or give the line that installs it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = module.split(".")[0]
+        raise InputError(f"{needed_for} needs {package}. Install it with: pip install {package}") from error

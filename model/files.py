@@ -1,0 +1,41 @@
+"""Writing a file so that a crash leaves the old one or the new one, never half of either."""
+
+import glob
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from .errors import RunError
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """Yield a file that takes the place of `path` only once it is whole and on the disk."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except (OSError, RuntimeError) as error:
+        # torch.save reports a failed write as a RuntimeError, with the OSError behind it.
+        cause = error if isinstance(error, OSError) else error.__context__
+        if not isinstance(cause, OSError):
+            raise
+        raise RunError(
+            f"Could not write {path}: {cause.strerror or cause}. What was saved before is whole. "
+            "Free some disk space or fix the folder's permissions, then run the same command again."
+        ) from error
+    finally:
+        if partial.exists():
+            partial.unlink()
+
+
+def remove_partial_writes(path: Path) -> None:
+    """Delete what killed writers of `path` left behind. The caller must be its only writer."""
+    for partial in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
+        partial.unlink(missing_ok=True)

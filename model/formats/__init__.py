@@ -1,0 +1,1 @@
+"""Weight formats of other projects: MiniMind, transformers, PEFT and GGUF."""

@@ -1,0 +1,48 @@
+"""What many tests need: the shared data, and a way to run a command as a user does."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[1]
+FIXTURES = ROOT / "tests" / "fixtures"
+
+
+def reference_file(name):
+    """A file of third-party reference material. It is not in the repository, so the test may skip."""
+    path = Path(os.environ.get("POCKETMIND_REFERENCE", ROOT.parent / "shared")) / name
+    if not path.exists():
+        pytest.skip(f"reference material {name} is not on this machine")
+    return path
+
+
+def command(script, *flags):
+    return [sys.executable, str(ROOT / script), *map(str, flags)]
+
+
+def run(script, *flags, expect=0, env=None, timeout=600, **options):
+    """Run an entry script in a real subprocess, and check its exit code."""
+    done = subprocess.run(
+        command(script, *flags),
+        capture_output=True,
+        encoding="utf-8",
+        env={**os.environ, **(env or {})},
+        timeout=timeout,
+        **options,
+    )
+    assert done.returncode == expect, f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def write_jsonl(path, records):
+    path.write_text("".join(json.dumps(r, ensure_ascii=False) + "\n" for r in records), encoding="utf-8")
+    return path
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").split("\n") if line]
