@@ -1,0 +1,156 @@
+"""Text to token ids and back, on top of the tokenizers library."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+from numpy.typing import NDArray
+
+from .errors import InputError
+
+PAD_TOKEN, START_TOKEN, END_TOKEN = "<|endoftext|>", "<|im_start|>", "<|im_end|>"
+
+
+def without_surrogates(text: str) -> str:
+    """Replace halves of characters, which JSON escapes and consoles can produce, with U+FFFD."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+class Tokenizer:
+    """A tokenizer.json. Markers enter a sequence only by id: one typed in a text stays text."""
+
+    def __init__(self, json_text: str, start_token: str = START_TOKEN, end_token: str = END_TOKEN) -> None:
+        self.json, self.start_token, self.end_token = json_text, start_token, end_token
+        try:
+            self._backend = tokenizers.Tokenizer.from_str(json_text)
+        except Exception as error:  # the library raises nothing narrower
+            raise InputError(f"This is not a tokenizer.json of the tokenizers library ({error}).") from error
+        self.start_id, self.end_id = self._marker_id(start_token), self._marker_id(end_token)
+        pad_id = self._backend.token_to_id(PAD_TOKEN)
+        self.pad_id: int = self.end_id if pad_id is None else pad_id
+        self._backend.add_special_tokens([start_token, end_token])  # in case the file does not flag them
+        self._backend.encode_special_tokens = True
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self.vocab_size: int = max(self._backend.get_vocab().values()) + 1
+
+    @classmethod
+    def load(
+        cls, path: str | os.PathLike[str], start_token: str = START_TOKEN, end_token: str = END_TOKEN
+    ) -> "Tokenizer":
+        """Read a tokenizer.json, or the one in a folder."""
+        file = Path(path) / "tokenizer.json" if Path(path).is_dir() else Path(path)
+        remedy = "Give --tokenizer_path a tokenizer.json, or make one with trainer/train_tokenizer.py."
+        try:
+            return cls(file.read_text(encoding="utf-8-sig"), start_token, end_token)
+        except OSError as error:
+            raise InputError(f"Cannot read the tokenizer {file}: {error.strerror}. {remedy}") from error
+        except UnicodeDecodeError as error:
+            raise InputError(f"{file} is not a tokenizer.json: it is not UTF-8 text. {remedy}") from error
+        except InputError as error:
+            raise InputError(f"{file}: {error} {remedy}") from error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The library's own pickle forgets encode_special_tokens.
+        return partial(type(self), self.json, self.start_token, self.end_token), ()
+
+    def _marker_id(self, token: str) -> int:
+        token_id: int | None = self._backend.token_to_id(token)
+        if token_id is None:
+            raise InputError(f"The tokenizer has no {token} token, which marks documents and turns.")
+        return token_id
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for two files that give the same ids, whichever version of the library wrote them."""
+        spec = json.loads(self.json)
+        model = spec["model"]
+        model["merges"] = [m.split(" ") if isinstance(m, str) else m for m in model.get("merges", [])]
+        vocab = model.pop("vocab")
+        added = sorted((token["id"], token["content"]) for token in spec.get("added_tokens") or [])
+        rules = _without_defaults([model, spec.get("normalizer"), spec.get("pre_tokenizer")])
+        return hashlib.sha256(json.dumps([vocab, added, rules], sort_keys=True).encode()).hexdigest()
+
+    def encode(self, text: str) -> list[int]:
+        ids: list[int] = self._backend.encode(without_surrogates(text), add_special_tokens=False).ids
+        return ids
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        """Like `encode` on each text, but faster, and other threads run meanwhile."""
+        try:
+            encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
+        except (TypeError, UnicodeError):  # how the library reports a lone surrogate
+            cleaned = [without_surrogates(text) for text in texts]
+            encodings = self._backend.encode_batch_fast(cleaned, add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
+
+    def decode(self, ids: Iterable[int], skip_markers: bool = False) -> str:
+        text: str = self._backend.decode([int(i) for i in ids], skip_special_tokens=skip_markers)
+        return text
+
+    def stream(self, skip_markers: bool = False) -> "TextStream":
+        return TextStream(self, skip_markers)
+
+    def token_bytes(self) -> NDArray[np.int64]:
+        """[vocab] UTF-8 bytes of text that each token stands for. Markers stand for none."""
+        byte_level = "ByteLevel" in json.dumps(json.loads(self.json).get("decoder"))
+        sizes = np.zeros(self.vocab_size, dtype=np.int64)
+        for token, token_id in self._backend.get_vocab().items():
+            if byte_level:  # one printable character for each byte
+                sizes[token_id] = len(token)
+            elif len(token) == 6 and token.startswith("<0x"):  # SentencePiece's spelling of a byte
+                sizes[token_id] = 1
+            else:
+                sizes[token_id] = len(token.replace("▁", " ").encode())
+        for token_id, added in self._backend.get_added_tokens_decoder().items():
+            sizes[token_id] = 0 if added.special else len(added.content.encode())
+        return sizes
+
+
+class TextStream:
+    """Decodes ids as they are generated. A Chinese character often spans tokens, so text may wait."""
+
+    def __init__(self, tokenizer: Tokenizer, skip_markers: bool) -> None:
+        self._decode = partial(tokenizer.decode, skip_markers=skip_markers)
+        self._shown: list[int] = []  # the last ids shown: some decoders treat a text's first token specially
+        self._waiting: list[int] = []
+        self._shown_of_waiting = 0  # characters
+
+    def _waiting_text(self) -> str:
+        return self._decode(self._shown + self._waiting)[len(self._decode(self._shown)) :]
+
+    def push(self, token_id: int) -> str:
+        """The whole characters that this token completes."""
+        self._waiting.append(token_id)
+        text = self._waiting_text()
+        whole = text.rstrip("\ufffd")  # the next token may complete what now decodes as U+FFFD
+        new = whole[self._shown_of_waiting :]
+        self._shown_of_waiting += len(new)
+        if text and whole == text:
+            self._shown, self._waiting, self._shown_of_waiting = self._waiting, [], 0
+        return new
+
+    def flush(self) -> str:
+        """What is still held back when the ids end."""
+        rest = self._waiting_text()[self._shown_of_waiting :]
+        self._shown, self._waiting, self._shown_of_waiting = [], [], 0
+        return rest
+
+
+def _without_defaults(value: Any) -> Any:
+    """Drop the settings that newer versions of the library spell out, or that do not touch the ids."""
+    if isinstance(value, list):
+        return [_without_defaults(item) for item in value]
+    if isinstance(value, dict):
+        return {
+            key: _without_defaults(item)
+            for key, item in value.items()
+            if key != "trim_offsets" and (item is False if key == "use_regex" else item)
+        }
+    return value
