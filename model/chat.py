@@ -9,7 +9,7 @@ answer: the prompt in chat is an exact prefix of the sequence in training.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import Enum
+from enum import IntEnum
 
 from .messages import Message, ToolCall, parse_messages
 from .tokenizer import Tokenizer
@@ -41,9 +41,9 @@ MINIMIND2 = ChatFormat()
 MINIMIND3 = ChatFormat(default_system=None, think_block=True)
 
 
-class Marker(Enum):
-    START = "start"
-    END = "end"
+class Marker(IntEnum):
+    START = 1
+    END = 2
 
 
 Piece = tuple[str | Marker, bool]  # a text or a marker, and whether it carries loss

@@ -1,0 +1,98 @@
+"""Tokenized records on disk: a folder of memory-mapped arrays, described by its corpus.json."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .encoding import Encoded, Encoder
+from .problems import Tally
+from .reader import Reader
+
+# Raise it when the layout changes, and when the same file would give other tokens.
+CORPUS_VERSION = 1
+_DTYPES = {
+    "supervised": "?",
+    "starts": "<i8",
+    "lengths": "<i4",
+    "needed": "<i4",
+    "content_hash": "<u8",
+    "split_hash": "<u8",
+}
+
+
+class Corpus:
+    """Whole sequences, not yet fitted to a length. `Encoded` describes the arrays.
+
+    Opening one that is incomplete or of another version raises OSError, ValueError or KeyError.
+    """
+
+    def __init__(self, folder: Path, files: Sequence[Path]) -> None:
+        self.folder, self.files = folder, list(files)
+        about = json.loads((folder / "corpus.json").read_text(encoding="utf-8"))
+        if about["version"] != CORPUS_VERSION:
+            raise ValueError(f"{folder} is of another version")
+        self.fingerprint: str = about["fingerprint"]
+        self.kind: str = about["kind"]
+        self.can_split: bool = about["can_split"]
+        self.sequences_per_sample: int = about["sequences_per_sample"]
+        self.formats = {self.files[int(index)]: name for index, name in about["formats"].items()}
+        self.skipped = Tally(**about["skipped"])
+
+        def mapped(name: str, *shape: int) -> NDArray[Any]:
+            dtype = {**_DTYPES, "tokens": about["token_dtype"]}[name]
+            return np.asarray(np.memmap(folder / f"{name}.bin", dtype, mode="r")).reshape(shape)
+
+        records, tokens = about["records"], about["tokens"]
+        self.tokens, self.supervised = mapped("tokens", tokens), mapped("supervised", tokens)
+        self.starts = mapped("starts", records, self.sequences_per_sample)  # positions in `tokens`
+        self.lengths = mapped("lengths", records, self.sequences_per_sample)
+        self.needed = mapped("needed", records)
+        self.content_hash, self.split_hash = mapped("content_hash", records), mapped("split_hash", records)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Corpus, (self.folder, self.files)  # a spawned worker maps the files, and copies nothing
+
+
+def write_corpus(
+    folder: Path, batches: Iterable[Encoded], encoder: Encoder, reader: Reader, token_dtype: str
+) -> None:
+    dtypes = {"tokens": token_dtype, **_DTYPES}
+    digests = {name: hashlib.sha256() for name in dtypes}
+    records = tokens = 0
+    with ExitStack() as stack:
+        files = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in dtypes}
+        for batch in batches:
+            lengths = batch.lengths.ravel()
+            for name, values in {**batch._asdict(), "starts": tokens + lengths.cumsum() - lengths}.items():
+                data = np.ascontiguousarray(values, dtypes[name]).data
+                files[name].write(data)
+                digests[name].update(data)
+            records, tokens = records + len(batch.lengths), tokens + len(batch.tokens)
+        about = {
+            "version": CORPUS_VERSION,
+            "fingerprint": hashlib.sha256(b"".join(d.digest() for d in digests.values())).hexdigest(),
+            "kind": encoder.name,
+            "can_split": encoder.can_split,
+            "sequences_per_sample": encoder.sequences_per_sample,
+            "records": records,
+            "tokens": tokens,
+            "token_dtype": token_dtype,
+            "formats": reader.formats,
+            "skipped": asdict(reader.skipped),
+        }
+        files["about"] = stack.enter_context((folder / "corpus.json").open("wb"))
+        files["about"].write(json.dumps(about).encode())
+        for file in files.values():
+            file.flush()
+            os.fsync(file.fileno())

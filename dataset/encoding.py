@@ -1,0 +1,153 @@
+"""What each stage makes of a record: which tokens, and which of them carry loss."""
+
+import hashlib
+import re
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from model.chat import ChatFormat, Marker, Piece, render_chat
+from model.tokenizer import Tokenizer, without_surrogates
+
+from .problems import EmptyRecord
+from .reader import DEFAULT_OPTIONS, Reader, ReadOptions, find_files
+from .records import Fields, as_conversation, as_documents, as_pair, convention
+
+# The library needs about 100 bytes of memory for each byte of a text, so long ones go in parts.
+_PART_CHARS = 1 << 16
+_LAST_WORD_END = re.compile(r".*[^\W\d_](?=[ \n，。])", re.DOTALL)  # BPE never merges across this
+
+
+class Rendered(NamedTuple):
+    """A record, ready to be tokenized."""
+
+    sequences: list[list[Piece]]
+    prompt: list[Piece] | None = None  # what decides its side of the held-out split, if not all of it
+
+
+@dataclass(frozen=True)
+class Encoder:
+    name: str
+    can_split: bool  # whether a piece of a sequence makes sense alone
+    sequences_per_sample: int
+    render: Callable[[Fields, ReadOptions, ChatFormat], Rendered]
+
+
+def _render_documents(fields: Fields, options: ReadOptions, _: ChatFormat) -> Rendered:
+    pieces: list[Piece] = []
+    for text in as_documents(fields, options.text_key):
+        pieces += [(Marker.START, False), (text, True), (Marker.END, True)]
+    return Rendered([pieces])
+
+
+def _render_conversation(fields: Fields, options: ReadOptions, chat_format: ChatFormat) -> Rendered:
+    return Rendered([render_chat(chat_format, as_conversation(fields, options.text_key))])
+
+
+def _render_pair(fields: Fields, _: ReadOptions, chat_format: ChatFormat) -> Rendered:
+    chosen, rejected, shared = as_pair(fields)
+    sides = [render_chat(chat_format, chosen), render_chat(chat_format, rejected)]
+    if sides[0] == sides[1]:
+        raise EmptyRecord("the two sides of the pair are identical")
+    return Rendered(sides, prompt=render_chat(chat_format, chosen[:shared]))
+
+
+DOCUMENTS = Encoder("documents", can_split=True, sequences_per_sample=1, render=_render_documents)
+CONVERSATIONS = Encoder("conversations", can_split=False, sequences_per_sample=1, render=_render_conversation)
+PAIRS = Encoder("pairs", can_split=False, sequences_per_sample=2, render=_render_pair)
+
+
+def detect_encoder(paths: Sequence[str], options: ReadOptions = DEFAULT_OPTIONS) -> Encoder:
+    """The most specific encoder that the first record of every file suits."""
+
+    def suited(fields: Fields) -> Encoder:
+        found = convention(fields, options.text_key)
+        if found is None:
+            as_documents(fields, options.text_key)  # raises, with the remedy
+        return DOCUMENTS if found == "text" else PAIRS if found == "preference pairs" else CONVERSATIONS
+
+    encoders = {next(Reader([file], options).records(suited)) for file in find_files(paths)}
+    return next(encoder for encoder in (DOCUMENTS, CONVERSATIONS, PAIRS) if encoder in encoders)
+
+
+class Encoded(NamedTuple):
+    """Some records as arrays, with their sequences end to end."""
+
+    tokens: NDArray[Any]  # [tokens]
+    supervised: NDArray[np.bool_]  # [tokens]
+    lengths: NDArray[np.int64]  # [records, sequences_per_sample]
+    needed: NDArray[np.int64]  # [records] the fewest tokens that a record can be cut to and still teach
+    content_hash: NDArray[np.uint64]  # [records]
+    split_hash: NDArray[np.uint64]  # [records]
+
+
+def token_dtype(tokenizer: Tokenizer) -> str:
+    return "<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4"
+
+
+def encode_records(tokenizer: Tokenizer, records: Sequence[Rendered]) -> Encoded:
+    """Tokenize a batch. It gives what encode_chat gives for each, with far less work in Python."""
+    sequences = [sequence for record in records for sequence in record.sequences]
+    contents, carries_loss = zip(*chain.from_iterable(sequences), strict=True)  # [pieces]
+
+    # Role names and system prompts repeat, so each distinct text is tokenized once.
+    texts = [content for content in set(contents) if isinstance(content, str)]
+    short = [text for text in texts if len(text) <= _PART_CHARS]
+    ids_of: dict[str | Marker, Sequence[int]] = dict(zip(short, tokenizer.encode_batch(short), strict=True))
+    ids_of.update({text: _encode_long(tokenizer, text) for text in texts if len(text) > _PART_CHARS})
+    ids_of.update({Marker.START: [tokenizer.start_id], Marker.END: [tokenizer.end_id]})
+
+    piece_ids = list(map(ids_of.__getitem__, contents))
+    piece_sizes = np.fromiter(map(len, piece_ids), np.int64, len(piece_ids))
+    tokens = np.fromiter(chain.from_iterable(piece_ids), token_dtype(tokenizer), piece_sizes.sum())
+    supervised = np.repeat(np.array(carries_loss), piece_sizes)
+
+    ends = piece_sizes.cumsum()[np.cumsum([len(sequence) for sequence in sequences]) - 1]  # [sequences]
+    lengths = np.diff(ends, prepend=0)
+    starts = ends - lengths
+    run_starts = np.flatnonzero(supervised[1:] & ~supervised[:-1]) + 1  # every sequence opens without loss
+    first_supervised = run_starts[np.searchsorted(run_starts, starts)] - starts
+    needed = first_supervised.reshape(len(records), -1).max(axis=1) + 1
+    if len(sequences) > len(records):  # a pair also needs the first token in which its sides differ
+        for index, (chosen, rejected) in enumerate(starts.reshape(-1, 2)):
+            common = lengths[2 * index : 2 * index + 2].min()
+            differs = tokens[chosen : chosen + common] != tokens[rejected : rejected + common]
+            needed[index] = max(needed[index], differs.argmax() + 1)
+
+    content = [_hash(list(chain.from_iterable(record.sequences))) for record in records]
+    split = [h if r.prompt is None else _hash(r.prompt) for r, h in zip(records, content, strict=True)]
+    hashes = (np.frombuffer(b"".join(digests), "<u8") for digests in (content, split))
+    return Encoded(tokens, supervised, lengths.reshape(len(records), -1), needed, *hashes)
+
+
+def _hash(pieces: list[Piece]) -> bytes:
+    """Of the text and not of its ids, so that runs with different tokenizers hold out the same records."""
+    text = "\0".join([content for content, _ in pieces if isinstance(content, str)])
+    try:
+        data = text.encode("utf-16-le")  # the cheapest encoding of Chinese
+    except UnicodeEncodeError:
+        data = without_surrogates(text).encode("utf-16-le")
+    return hashlib.sha256(data).digest()[:8]
+
+
+def _encode_long(tokenizer: Tokenizer, text: str) -> Sequence[int]:
+    ids = array("I")  # a tenth of a list's memory
+    for part in split_at_words(text, _PART_CHARS):
+        ids.extend(tokenizer.encode_batch([part])[0])
+    return ids
+
+
+def split_at_words(text: str, max_chars: int) -> Iterator[str]:
+    """Parts of `text`, each ending where a word does, if one ends in its second half."""
+    start = 0
+    while len(text) - start > max_chars:
+        word_end = _LAST_WORD_END.match(text, start + max_chars // 2, start + max_chars)
+        end = word_end.end() if word_end else start + max_chars
+        yield text[start:end]
+        start = end
+    yield text[start:]

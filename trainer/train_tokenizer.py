@@ -1,0 +1,50 @@
+"""Train a byte-level BPE tokenizer on a seeded sample of your data, and write OUT_DIR/tokenizer.json."""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from dataset.reader import ReadOptions, add_read_flags
+from trainer.bpe import SAMPLE_MB, train_tokenizer
+from trainer.command import Parser, home, run_command
+
+
+def main() -> None:
+    parser = Parser(__doc__)
+    add = parser.add_argument
+    add(
+        "--data_path",
+        nargs="+",
+        default=[str(home() / "dataset" / "pretrain_hq.jsonl")],
+        help="files, folders or patterns",
+    )
+    add("--out_dir", "--save_dir", type=Path, default=home() / "out", help="where tokenizer.json goes")
+    add("--vocab_size", type=int, default=6400, help="entries, counting 256 bytes and 3 markers")
+    add("--num_merges", type=int, help="a cap on the merges; the smaller of the two limits wins")
+    add("--min_frequency", type=int, default=2, help="how often a pair must occur to be merged")
+    add(
+        "--sample_mb",
+        type=float,
+        default=SAMPLE_MB,
+        help="text to train on; each MB takes up to 100 MB of memory",
+    )
+    add("--seed", type=int, default=1337, help="chooses the sample")
+    parser.add_switch("--restart", help="replace a different tokenizer.json, keeping a copy of it")
+    add_read_flags(parser)
+    args = parser.parse_args()
+    train_tokenizer(
+        args.data_path,
+        args.out_dir,
+        args.vocab_size,
+        options=ReadOptions.from_flags(args),
+        seed=args.seed,
+        num_merges=args.num_merges,
+        min_frequency=args.min_frequency,
+        sample_mb=args.sample_mb,
+        restart=args.restart,
+    )
+
+
+if __name__ == "__main__":
+    run_command(main)
