@@ -86,7 +86,8 @@ def find_files(paths: Sequence[str]) -> list[Path]:
 
 
 def _data_files_in(folder: Path) -> list[Path]:
-    files, left_out = [], []
+    files: list[Path] = []
+    left_out: list[Path] = []
     for file in sorted(folder.rglob("*"), key=Path.as_posix):
         if file.is_dir() or any(part.startswith((".", "__")) for part in file.relative_to(folder).parts):
             continue

@@ -49,8 +49,13 @@ def _tidy(fields: dict[str, Any]) -> Fields:
 
 def _first(fields: Fields, keys: tuple[str, ...]) -> str | None:
     """Which of `keys` the record has. A table gives every row every column, so prefer a filled one."""
-    present = [key for key in keys if key in fields]
-    return next((key for key in present if fields[key] != ""), present[0]) if present else None
+    blank = None
+    for key in keys:
+        if key in fields:
+            if fields[key] != "":
+                return key
+            blank = blank or key
+    return blank
 
 
 def convention(fields: Fields, text_key: str) -> str | None:
@@ -101,7 +106,7 @@ def _unmark(text: str) -> list[str]:
 
 
 def as_conversation(fields: Fields, text_key: str) -> list[Message]:
-    found = convention(fields, "text") or convention(fields, text_key)
+    found = _first(fields, _TURN_LISTS) or convention(fields, "text") or convention(fields, text_key)
     if found == "text":
         raise BadRecord(
             "this is plain text, and fine-tuning learns from the answers in conversations",

@@ -13,6 +13,7 @@ from model.errors import InputError
 from .corpus import Corpus
 
 OVERLONG = ("split", "truncate", "drop")
+HELD_OUT_FRACTION = 0.02
 _HELD_OUT_SAMPLES_PER_RECORD = 4
 
 
@@ -122,7 +123,9 @@ def fit_samples(corpus: Corpus, max_seq_len: int, overlong: str) -> Samples:
     return Samples(corpus, max_seq_len, records, offsets, tuple(changes))
 
 
-def hold_out(samples: Samples, fraction: float, at_most: int = 512) -> tuple[Samples, Samples]:
+def hold_out(
+    samples: Samples, fraction: float = HELD_OUT_FRACTION, at_most: int = 512
+) -> tuple[Samples, Samples]:
     """Split into (train, validation): `fraction` of the records, but at least one and at most `at_most`.
 
     The records with the smallest content hashes are held out. So neither the seed nor the order in the

@@ -6,6 +6,7 @@ import shutil
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 
@@ -28,8 +29,18 @@ _HELD_OUT_SHARE = 0.02
 
 
 def train_tokenizer(
+    paths: Sequence[str], out_dir: Path, vocab_size: int = 6400, *, restart: bool = False, **settings: Any
+) -> Tokenizer:
+    """`learn_tokenizer`, then write out_dir/tokenizer.json. Only `restart` replaces a different one."""
+    if any(folder.is_file() for folder in (out_dir, *out_dir.parents)):
+        raise InputError(f"--out_dir {out_dir} is a file, or inside one. Give a folder.")
+    tokenizer = learn_tokenizer(paths, vocab_size, **settings)
+    _save(tokenizer, out_dir / "tokenizer.json", restart)
+    return tokenizer
+
+
+def learn_tokenizer(
     paths: Sequence[str],
-    out_dir: Path,
     vocab_size: int = 6400,
     *,
     options: ReadOptions = DEFAULT_OPTIONS,
@@ -37,17 +48,14 @@ def train_tokenizer(
     num_merges: int | None = None,
     min_frequency: int = 2,
     sample_mb: float = SAMPLE_MB,
-    restart: bool = False,
 ) -> Tokenizer:
-    """Train a tokenizer and write out_dir/tokenizer.json. Only `restart` replaces a different one."""
+    """Sample the files, learn merges from most of the sample, and measure them on the rest."""
     if not BASE_VOCAB <= vocab_size <= MAX_VOCAB:
         raise InputError(
             f"--vocab_size must be from {BASE_VOCAB} (256 bytes and 3 markers) to {MAX_VOCAB:,}."
         )
     if (num_merges or 0) < 0 or not 0 <= min_frequency < 2**32 or not 0 < sample_mb < float("inf"):
         raise InputError("--num_merges and --min_frequency must be 0 or more, and --sample_mb more than 0.")
-    if out_dir.exists() and not out_dir.is_dir():
-        raise InputError(f"--out_dir {out_dir} is a file. Give a folder.")
     if num_merges is not None:
         vocab_size = min(vocab_size, BASE_VOCAB + num_merges)
 
@@ -70,7 +78,6 @@ def train_tokenizer(
         f"Tokenizer: {tokenizer.vocab_size:,} entries, {bytes_per_token:.2f} bytes per token on "
         + ("held-out text" if held_out else "the training text (too little to hold any out)")
     )
-    _save(tokenizer, out_dir / "tokenizer.json", restart)
     return tokenizer
 
 

@@ -1,0 +1,217 @@
+"""Fetching MiniMind's data files from Hugging Face or ModelScope, with resuming and verification."""
+
+import glob
+import hashlib
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import huggingface_hub as hub
+from huggingface_hub import errors as hub_errors
+from huggingface_hub.file_download import http_get
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+from model.errors import InputError, RunError
+
+HUGGINGFACE_REPO, MODELSCOPE_REPO = "jingyaogong/minimind_dataset", "gongjy/minimind_dataset"
+_TIMEOUT_S = 30
+
+
+@dataclass(frozen=True)
+class RemoteFile:
+    url: str
+    size: int
+    checksum: str  # SHA-256, or git's own hash for a small file on Hugging Face; empty if there is none
+    revision: str
+    headers: dict[str, str] = field(default_factory=dict, repr=False)
+
+
+class HuggingFace:
+    """Follows HF_ENDPOINT, as huggingface_hub does."""
+
+    def __init__(self, revision: str | None) -> None:
+        self.revision, self.name = revision or "main", f"{HUGGINGFACE_REPO} at {hub.constants.ENDPOINT}"
+
+    def sizes(self) -> dict[str, int]:
+        entries = hub.HfApi().list_repo_tree(HUGGINGFACE_REPO, repo_type="dataset", revision=self.revision)
+        return {entry.path: entry.size for entry in entries if hasattr(entry, "size")}
+
+    def find(self, name: str) -> RemoteFile | None:
+        url = hub.hf_hub_url(HUGGINGFACE_REPO, name, repo_type="dataset", revision=self.revision)
+        try:
+            about = hub.get_hf_file_metadata(url, timeout=_TIMEOUT_S)
+        except hub_errors.HfHubHTTPError as error:
+            if getattr(error.response, "status_code", None) == 404:
+                return None
+            raise
+        if about.size is None:
+            raise ValueError("the answer gives no file size, so this may not be a hub")
+        return RemoteFile(
+            url, about.size, about.etag or "", about.commit_hash or self.revision, build_hf_headers()
+        )
+
+
+class ModelScope:
+    """Its HTTP API, which spares users a large library. Follows MODELSCOPE_ENDPOINT."""
+
+    def __init__(self, revision: str | None) -> None:
+        self.endpoint = os.environ.get("MODELSCOPE_ENDPOINT", "https://www.modelscope.cn").rstrip("/")
+        self.revision, self.name = revision or "master", f"{MODELSCOPE_REPO} at {self.endpoint}"
+
+    def _get(self, route: str, **params: str) -> Any:
+        url = f"{self.endpoint}/api/v1/datasets/{route}"
+        response = hub.get_session().get(url, params=params, timeout=_TIMEOUT_S)
+        response.raise_for_status()
+        return response.json()["Data"]
+
+    def _files(self) -> dict[str, Any]:
+        route = f"{self._get(MODELSCOPE_REPO)['Id']}/repo/tree"
+        tree = self._get(
+            route, Revision=self.revision, Root="/", Recursive="True", PageNumber="1", PageSize="500"
+        )
+        return {entry["Path"]: entry for entry in tree["Files"] if entry["Type"] != "tree"}
+
+    def sizes(self) -> dict[str, int]:
+        return {name: entry["Size"] for name, entry in self._files().items()}
+
+    def find(self, name: str) -> RemoteFile | None:
+        if (entry := self._files().get(name)) is None:
+            return None
+        url = f"{self.endpoint}/datasets/{MODELSCOPE_REPO}/resolve/{quote(self.revision, safe='')}/{quote(name)}"
+        return RemoteFile(url, entry["Size"], entry.get("Sha256") or "", self.revision)
+
+
+Source = HuggingFace | ModelScope
+
+
+@contextmanager
+def _talking_to(source: Source) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the HTTP library under huggingface_hub changes with its version
+        if getattr(getattr(error, "response", None), "status_code", None) == 404:
+            raise InputError(
+                f"{source.name} has no revision {source.revision!r}, or is gone. Check --revision."
+            ) from error
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise RunError(
+            f"Could not download from {source.name}: {reason}\nRun the same command again: it goes on where "
+            "it stopped. In China, add --source modelscope, or set HF_ENDPOINT to a mirror."
+        ) from error
+
+
+def list_files(source: Source) -> str:
+    with _talking_to(source):
+        sizes = source.sizes()
+    return "\n".join(
+        f"  {name:32} {size / 1e6:10,.1f} MB" for name, size in sorted(sizes.items()) if name[0] != "."
+    )
+
+
+def fetch_files(source: Source, names: Sequence[str], folder: Path, restart: bool) -> list[Path]:
+    """Check every name, and what is already in `folder`, before the first byte is fetched."""
+    missing: dict[Path, RemoteFile] = {}
+    for name in names:
+        if not re.fullmatch(r"\w[\w.+-]*", name):
+            raise InputError(
+                f"{name!r} is not a file name. Give one like pretrain_hq.jsonl; --list shows them."
+            )
+        with _talking_to(source):
+            remote = source.find(name)
+        if remote is None:
+            raise InputError(
+                f"{source.name} has no {name} in revision {source.revision}. It has:\n{list_files(source)}\n"
+                "Name one of these, or an older commit with --revision."
+            )
+        path = folder / name
+        if path.is_file() and _matches(path, remote):
+            _say(f"{path} is already complete.")
+        elif path.is_dir() or (path.exists() and not restart):
+            raise InputError(
+                f"{path} exists, and differs from the file in revision {source.revision}: it is incomplete, "
+                "edited or of another revision. Move it away, or add --restart to replace it."
+            )
+        else:
+            missing[path] = remote
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        needed = sum(remote.size - _size(_partial(path, remote)) for path, remote in missing.items())
+        if needed > (free := shutil.disk_usage(folder).free):
+            raise RunError(
+                f"The download needs {needed / 1e9:.1f} GB, and {folder} has {free / 1e9:.1f} GB free."
+            )
+        for path, remote in missing.items():
+            _fetch(source, remote, path)
+    except OSError as error:
+        raise RunError(
+            f"Could not write in {folder}: {error.strerror}. Choose another --data_dir."
+        ) from error
+    return [folder / name for name in names]
+
+
+def _partial(path: Path, remote: RemoteFile) -> Path:
+    """Named after the content, so that a part of one revision is never continued with another."""
+    content = hashlib.sha256(f"{remote.checksum} {remote.size}".encode()).hexdigest()[:12]
+    return path.with_name(f".{path.name}.{content}.partial")
+
+
+def _fetch(source: Source, remote: RemoteFile, path: Path) -> None:
+    # hf_hub_download would throw an interrupted transfer away, so we keep the partial file ourselves.
+    partial = _partial(path, remote)
+    if _size(partial) > remote.size:
+        partial.unlink()
+    done = _size(partial)
+    resuming = f", from byte {done:,} on" if done else ""
+    _say(f"Downloading {path.name} ({remote.size / 1e6:,.1f} MB, revision {remote.revision}){resuming} ...")
+    with partial.open("ab") as file, _talking_to(source):
+        http_get(
+            remote.url,
+            file,
+            resume_size=done,
+            headers=remote.headers,
+            expected_size=remote.size,
+            displayed_filename=path.name,
+        )
+    if not _matches(partial, remote):
+        partial.unlink()
+        raise RunError(f"{path.name} arrived damaged: its checksum is not the hub's. Run the command again.")
+    partial.replace(path)
+    for leftover in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
+        leftover.unlink()
+    _say(
+        f"Saved {path}, verified by "
+        + ("checksum." if _new_digest(remote) else "size: the hub gave no checksum.")
+    )
+
+
+def _new_digest(remote: RemoteFile) -> "hashlib._Hash | None":
+    if re.fullmatch("[0-9a-f]{64}", remote.checksum):
+        return hashlib.sha256()
+    if re.fullmatch("[0-9a-f]{40}", remote.checksum):
+        return hashlib.sha1(b"blob %d\0" % remote.size)
+    return None
+
+
+def _matches(path: Path, remote: RemoteFile) -> bool:
+    digest = _new_digest(remote)
+    if digest is None or _size(path) != remote.size:
+        return _size(path) == remote.size
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest() == remote.checksum
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
+
+
+def _say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)

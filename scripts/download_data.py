@@ -1,0 +1,72 @@
+"""Download MiniMind's public data sets into dataset/. An interrupted download goes on where it stopped.
+
+Hugging Face is reached through HF_ENDPOINT, if that is set. In China, --source modelscope is often faster.
+"""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from trainer.command import Parser, home, run_command
+
+SOURCES = ("huggingface", "modelscope")
+DEFAULT_FILES = ("pretrain_hq.jsonl", "sft_mini_512.jsonl")  # the 26M recipe
+# Approximate bytes, as MiniMind publishes them: enough to plan disk space before asking a hub.
+FILE_SIZES = {
+    "pretrain_hq.jsonl": 1_600_000_000,
+    "sft_mini_512.jsonl": 1_200_000_000,
+    "sft_512.jsonl": 7_500_000_000,
+    "sft_1024.jsonl": 5_600_000_000,
+    "sft_2048.jsonl": 9_000_000_000,
+    "pretrain_t2t_mini.jsonl": 1_200_000_000,
+    "pretrain_t2t.jsonl": 10_000_000_000,
+    "sft_t2t_mini.jsonl": 1_600_000_000,
+    "sft_t2t.jsonl": 14_000_000_000,
+}
+
+
+def download(
+    names: Sequence[str],
+    folder: Path,
+    *,
+    source: str = "huggingface",
+    revision: str | None = None,
+    restart: bool = False,
+) -> list[Path]:
+    """Bring these files into `folder`, and return their paths. A name that is gone raises InputError."""
+    from dataset import hub  # here, so that --help and FILE_SIZES need no installed library
+
+    names = [name if "." in name else f"{name}.jsonl" for name in names]
+    remote = hub.ModelScope(revision) if source == "modelscope" else hub.HuggingFace(revision)
+    return hub.fetch_files(remote, names, folder, restart)
+
+
+def main() -> None:
+    parser = Parser(__doc__)
+    add = parser.add_argument
+    add("names", nargs="*", default=list(DEFAULT_FILES), help="files to fetch; .jsonl may be left off")
+    add("--data_dir", "--out_dir", type=Path, default=home() / "dataset", help="where the files go")
+    add("--source", choices=SOURCES, default=SOURCES[0], help="which hub to ask")
+    add("--revision", help="a branch, tag or commit (default: the newest); files have changed over time")
+    add("--list", action="store_true", help="show what the repository has, and download nothing")
+    parser.add_switch("--restart", help="replace a local file that differs from the hub's")
+    args = parser.parse_args()
+    if args.list:
+        from dataset import hub
+
+        print(
+            hub.list_files(
+                (hub.ModelScope if args.source == "modelscope" else hub.HuggingFace)(args.revision)
+            )
+        )
+        return
+    for path in download(
+        args.names, args.data_dir, source=args.source, revision=args.revision, restart=args.restart
+    ):
+        print(path)
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,153 @@
+"""Show what would be trained: the format, counts, lengths, what is cut, duplicates, and a few samples.
+
+The tokens are cached in OUT_DIR/cache, where training finds them.
+"""
+
+import argparse
+import json
+import os
+import re
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from dataset.cache import build_corpus
+from dataset.encoding import CONVERSATIONS, DOCUMENTS, PAIRS, detect_encoder
+from dataset.reader import ReadOptions, add_read_flags
+from dataset.report import describe, examples
+from dataset.samples import OVERLONG, Samples, fit_samples, hold_out
+from model.chat import MINIMIND2, MINIMIND3
+from model.errors import InputError
+from model.tokenizer import Tokenizer
+from trainer.bpe import learn_tokenizer
+from trainer.command import Parser, home, run_command, say
+
+ENCODERS = {
+    "pretrain": DOCUMENTS,
+    "sft": CONVERSATIONS,
+    "lora": CONVERSATIONS,
+    "distill": CONVERSATIONS,
+    "dpo": PAIRS,
+}
+CHAT_FORMATS = {"minimind2": MINIMIND2, "minimind3": MINIMIND3}
+_SHOWN_CHARS = 400  # of each stretch of a sample
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def parse_flags() -> argparse.Namespace:
+    parser = Parser(__doc__)
+    add = parser.add_argument
+    add(
+        "--data_path",
+        nargs="+",
+        default=[str(home() / "dataset" / "pretrain_hq.jsonl")],
+        help="files, folders or patterns",
+    )
+    add("--val_path", nargs="+", help="validation files (default: a part of the data is held out)")
+    add("--tokenizer_path", help="a tokenizer.json or its folder (default: the one in OUT_DIR)")
+    add(
+        "--out_dir", "--save_dir", type=Path, default=home() / "out", help="holds the tokenizer and the cache"
+    )
+    add("--stage", choices=ENCODERS, help="read the data as this stage does (default: the one that it suits)")
+    add("--chat_format", choices=CHAT_FORMATS, default="minimind2", help="how conversations are rendered")
+    add("--max_seq_len", type=int, default=512, help="the length to train at")
+    add("--overlong", choices=OVERLONG, help="for longer records (default: split text, truncate the rest)")
+    add("--samples", type=int, default=3, help="how many samples to show")
+    add("--num_workers", type=int, default=0, help="threads that tokenize; 0 is one for each core")
+    add("--json", action="store_true", help="print one JSON object")
+    add_read_flags(parser)
+    args = parser.parse_args()
+    if args.samples < 0 or args.num_workers < 0:
+        raise InputError("--samples and --num_workers must be 0 or more.")
+    return args
+
+
+def inspect(args: argparse.Namespace, scratch: Path) -> dict[str, Any]:
+    options, cache_dir = ReadOptions.from_flags(args), args.out_dir / "cache"
+    encoder = ENCODERS[args.stage] if args.stage else detect_encoder(args.data_path, options)
+    overlong = args.overlong or ("split" if encoder.can_split else "truncate")
+    if args.tokenizer_path or (args.out_dir / "tokenizer.json").exists():
+        tokenizer = Tokenizer.load(args.tokenizer_path or args.out_dir)
+    else:
+        say(f"There is no tokenizer in {args.out_dir}, so token counts are estimates, from a temporary one.")
+        tokenizer, cache_dir = learn_tokenizer(args.data_path, options=options, sample_mb=4), scratch
+
+    def load(paths: list[str]) -> Samples:
+        chat_format = CHAT_FORMATS[args.chat_format]
+        corpus = build_corpus(paths, encoder, tokenizer, chat_format, cache_dir, options, args.num_workers)
+        return fit_samples(corpus, args.max_seq_len, overlong)
+
+    samples = load(args.data_path)
+    training, validation = (samples, load(args.val_path)) if args.val_path else hold_out(samples)
+    facts = describe(samples, training, validation)
+    return {**facts, "overlong": overlong, "examples": examples(samples, tokenizer, args.samples)}
+
+
+def format_report(facts: dict[str, Any], colour: bool) -> str:
+    fate = {"split": "split", "truncate": "truncated", "drop": "dropped"}[facts["overlong"]]
+    formats = Counter(facts["formats"].values())
+    rows = [
+        *(("Format", name + (f", {count} files" if count > 1 else "")) for name, count in formats.items()),
+        ("Read as", facts["kind"]),
+        ("Records", f"{facts['records']:,}, and {facts['skipped']:,} skipped"),
+        *(("", f"{count:,}: {cause}") for cause, count in facts["skipped_by_cause"].items()),
+        ("Samples", f"{facts['samples']:,}"),
+        ("Tokens", f"{facts['tokens']:,}"),
+        ("Supervised", f"{facts['supervised_tokens']:,} tokens ({facts['supervised_share']:.1%})"),
+        (
+            f"Over {facts['max_seq_len']}",
+            f"{facts['overlong_records']:,} records ({facts['overlong_share']:.1%}) are {fate}: "
+            f"{facts['lost_tokens']:,} tokens and {facts['dropped_records']:,} whole records are lost",
+        ),
+        ("Duplicates", f"{facts['duplicates']:,} records are exact copies of another"),
+        (
+            "Validation",
+            f"{facts['validation_records']:,} records; {facts['validation_overlap']:,} overlap with training",
+        ),
+        ("Length", f"median {facts['median_length']:,} tokens, longest {facts['longest']:,}"),
+    ]
+    tallest = max(row["records"] for row in facts["histogram"])
+    for row in facts["histogram"]:
+        bar = "#" * -(-40 * row["records"] // tallest)
+        rows.append((f"  <= {row['up_to']:,}", f"{row['records']:>9,} {bar}"))
+    lines = [f"{label:12} {text}" for label, text in rows]
+
+    on, off = ("\033[1;32m", "\033[0m") if colour else ("[[", "]]")
+    for number, sequences in enumerate(facts["examples"], 1):
+        for side, runs in zip(
+            [", chosen", ", rejected"] if len(sequences) == 2 else [""], sequences, strict=True
+        ):
+            lines.append(f"\n--- Sample {number}{side}: {on}this{off} carries loss ---")
+            lines.append(
+                "".join(
+                    f"{on}{_shown(r['text'])}{off}" if r["supervised"] else _shown(r["text"]) for r in runs
+                )
+            )
+    return "\n".join(lines)
+
+
+def _shown(text: str) -> str:
+    """Shortened, and with nothing left in it that a terminal would obey."""
+    if len(text) > _SHOWN_CHARS:
+        text = f"{text[: _SHOWN_CHARS // 2]} ... {text[-_SHOWN_CHARS // 2 :]}"
+    return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def main() -> None:
+    args = parse_flags()
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        facts = inspect(args, Path(scratch))
+    colour = (
+        sys.stdout.isatty()
+        and "NO_COLOR" not in os.environ
+        and (os.name != "nt" or "WT_SESSION" in os.environ)
+    )
+    print(json.dumps(facts) if args.json else format_report(facts, colour))
+
+
+if __name__ == "__main__":
+    run_command(main)
