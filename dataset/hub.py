@@ -84,7 +84,8 @@ class ModelScope:
     def find(self, name: str) -> RemoteFile | None:
         if (entry := self._files().get(name)) is None:
             return None
-        url = f"{self.endpoint}/datasets/{MODELSCOPE_REPO}/resolve/{quote(self.revision, safe='')}/{quote(name)}"
+        revision = quote(self.revision, safe="")
+        url = f"{self.endpoint}/datasets/{MODELSCOPE_REPO}/resolve/{revision}/{quote(name)}"
         return RemoteFile(url, entry["Size"], entry.get("Sha256") or "", self.revision)
 
 

@@ -1,0 +1,66 @@
+import json
+
+import pytest
+
+from tests.dataset.corpora import TEXTS, chat, small_tokenizer
+from tests.helpers import run, write_jsonl
+
+
+@pytest.fixture
+def inspect(tmp_path):
+    (tmp_path / "tokenizer.json").write_text(small_tokenizer().json, encoding="utf-8")
+
+    def inspect(records, *flags, **options):
+        path = write_jsonl(tmp_path / "data.jsonl", records)
+        return run("scripts/inspect_data.py", "--data_path", path, "--out_dir", tmp_path, *flags, **options)
+
+    return inspect
+
+
+def test_counts_match_the_tokenizers(inspect, tmp_path):
+    texts = [*TEXTS, TEXTS[0], "~" * 200]
+    lengths = [len(small_tokenizer().encode(text)) + 2 for text in texts]
+    val_path = write_jsonl(tmp_path / "val.jsonl", [{"text": TEXTS[1]}, {"text": "new"}])
+    flags = ["--json", "--max_seq_len", 100, "--skip_bad_records", "--val_path", val_path]
+    done = inspect([*({"text": text} for text in texts), {"txet": "a"}], *flags)
+    facts = json.loads(done.stdout)
+    expected = {
+        "records": 6,
+        "skipped": 1,
+        "samples": 8,
+        "tokens": sum(lengths),
+        "supervised_tokens": sum(lengths) - 6,
+        "overlong_records": 1,
+        "lost_tokens": 0,
+        "duplicates": 1,
+        "validation_records": 2,
+        "validation_overlap": 1,
+    }
+    assert {key: facts[key] for key in expected} == expected
+    assert sum(row["records"] for row in facts["histogram"]) == 6
+    assert facts["histogram"][-1] == {"up_to": 256, "records": 1}
+    assert "data.jsonl line 7" in done.stderr
+
+
+def test_the_report_highlights_the_answers_and_disarms_control_characters(inspect):
+    report = inspect([{"messages": chat("你好\x1b[2J", "Hello")}, {"messages": chat("a", "b")}]).stdout
+    assert "OpenAI messages (JSONL, UTF-8)" in report
+    assert "你好\\x1b[2J<|im_end|>\n<|im_start|>assistant\n[[Hello<|im_end|>]]" in report
+    assert "1 records; 0 overlap" in report
+
+
+def test_a_bad_record_exits_2_with_nothing_on_stdout(inspect):
+    done = inspect([{"text": "a"}], "--stage", "sft", "--json", expect=2)
+    assert done.stdout == "" and "line 1: this is plain text" in done.stderr
+
+
+def test_it_works_before_there_is_a_tokenizer_and_leaves_none(inspect, tmp_path):
+    done = inspect(
+        [{"text": text} for text in TEXTS],
+        "--json",
+        "--out_dir",
+        tmp_path / "new",
+        env={"PYTHONIOENCODING": "gbk"},
+    )
+    assert json.loads(done.stdout)["records"] == 4 and "estimates" in done.stderr
+    assert not (tmp_path / "new").exists()

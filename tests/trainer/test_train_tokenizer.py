@@ -1,0 +1,75 @@
+import json
+
+import pytest
+import tokenizers
+
+from model.errors import InputError
+from model.tokenizer import Tokenizer
+from tests.dataset.corpora import TEXTS, chat
+from tests.helpers import reference_file, run, write_jsonl
+from trainer.bpe import learn_tokenizer, sample_passages, train_tokenizer
+
+SCRIPT = "trainer/train_tokenizer.py"
+
+
+@pytest.fixture
+def data(tmp_path):
+    return str(
+        write_jsonl(tmp_path / "我的 数据.jsonl", [{"text": f"{n} {TEXTS[n % 4]}"} for n in range(100)])
+    )
+
+
+def test_the_command_writes_a_standard_tokenizer_and_never_silently_replaces_it(data, tmp_path):
+    flags, path = ["--data_path", data, "--out_dir", tmp_path / "out"], tmp_path / "out" / "tokenizer.json"
+    assert "bytes per token on held-out text" in run(SCRIPT, *flags, "--vocab_size", 300, cwd=tmp_path).stderr
+    standard, first = tokenizers.Tokenizer.from_file(str(path)), path.read_bytes()
+    assert standard.get_vocab_size() == 300
+    assert [standard.id_to_token(i) for i in range(3)] == ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    unseen = " \0Ωμέγα\r\n𠀀  "
+    assert standard.decode(standard.encode(unseen).ids) == unseen
+
+    assert "untouched" in run(SCRIPT, *flags, "--vocab_size", 300).stderr
+    (path.parent / "pretrain_512.pth").touch()
+    refusal = run(SCRIPT, *flags, "--vocab_size", 310, expect=2).stderr
+    assert "pretrain_512.pth" in refusal and "--restart" in refusal
+    assert path.read_bytes() == first
+    run(SCRIPT, *flags, "--vocab_size", 310, "--restart")
+    assert Tokenizer.load(path).vocab_size == 310
+    assert path.with_name("tokenizer.old1.json").read_bytes() == first
+
+
+@pytest.mark.parametrize(
+    ("vocab_size", "num_merges", "merges"), [(300, 10, 10), (300, 5000, 41), (300, 0, 0)]
+)
+def test_the_smaller_limit_wins(data, vocab_size, num_merges, merges):
+    tokenizer = learn_tokenizer([data], vocab_size, num_merges=num_merges)
+    assert len(json.loads(tokenizer.json)["model"]["merges"]) == merges
+
+
+def test_a_pair_seen_once_is_not_merged_and_the_shortfall_is_said(tmp_path, capsys):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"conversations": chat("ab\nab", "xy")}])
+    assert json.loads(learn_tokenizer([str(path)]).json)["model"]["merges"] == [["a", "b"]]
+    assert "too small for 6,400" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "setting", [{"vocab_size": 258}, {"num_merges": -1}, {"min_frequency": -1}, {"sample_mb": 0}]
+)
+def test_bad_settings_write_nothing(data, tmp_path, setting):
+    with pytest.raises(InputError, match=f"--{next(iter(setting))}"):
+        train_tokenizer([data], tmp_path / "out", **setting)
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_sample_is_capped_seeded_and_drawn_from_everywhere():
+    texts = ["甲" * 99] * 2000 + ["b" * 297] * 2000 + ["c " * 297_000]  # a third of the bytes each
+    sample = sample_passages(texts, 300_000, seed=1)
+    assert 297_000 < len("".join(sample).encode()) <= 300_000
+    for opening in ("甲", "b", "c"):
+        assert 75_000 < sum(len(text.encode()) for text in sample if text.strip()[0] == opening) < 125_000
+    assert sample == sample_passages(texts, 300_000, seed=1) != sample_passages(texts, 300_000, seed=2)
+
+
+def test_the_defaults_give_6400_entries_on_real_text():
+    tokenizer = learn_tokenizer([str(reference_file("data/pretrain_val.jsonl"))])
+    assert (tokenizer.vocab_size, len(json.loads(tokenizer.json)["model"]["merges"])) == (6400, 6141)
