@@ -1,0 +1,31 @@
+"""PocketMind as a library. These names stay the same in every release; all else is internal."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .config import LMConfig
+    from .errors import InputError
+    from .generation import generate, respond
+    from .loading import load_model
+    from .sampling import Sampling
+    from .transformer import Transformer
+
+__all__ = ["InputError", "LMConfig", "Sampling", "Transformer", "generate", "load_model", "respond"]
+
+_MODULES = {
+    "InputError": "errors",
+    "LMConfig": "config",
+    "Sampling": "sampling",
+    "Transformer": "transformer",
+    "generate": "generation",
+    "load_model": "loading",
+    "respond": "generation",
+}
+
+
+def __getattr__(name: str) -> object:
+    # Imported on first use, so that a command's --help never waits for torch.
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".{_MODULES[name]}", __name__), name)

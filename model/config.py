@@ -1,0 +1,92 @@
+"""The shape of a model, and the named presets."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from .errors import InputError
+
+
+@dataclass(frozen=True)
+class LMConfig:
+    """The defaults are the 26M model."""
+
+    vocab_size: int = 6400
+    d_model: int = 512
+    n_layers: int = 8
+    n_heads: int = 8
+    kv_heads: int = 2
+    dropout: float = 0.0
+    ffn_dim: int = 0  # 0: 8/3 of d_model, up to a multiple of 64
+    head_dim: int = 0  # 0: d_model / n_heads
+    norm_eps: float = 1e-5
+    qk_norm: bool = False
+    tie_embeddings: bool = True
+
+    max_seq_len: int = 512  # the length that it was trained at
+    rope_theta: float = 1e6
+    yarn_factor: float = 1.0  # above 1, YaRN stretches the positions to this many times max_seq_len
+
+    use_moe: bool = False
+    n_experts: int = 4
+    active_experts: int = 2
+    shared_experts: int = 1
+
+    def __post_init__(self) -> None:
+        for name in ("vocab_size", "d_model", "n_layers", "n_heads", "kv_heads", "max_seq_len", "rope_theta"):
+            _require(getattr(self, name) > 0, f"{name} must be above 0, not {getattr(self, name)}.")
+        if not self.head_dim:
+            _require(
+                self.d_model % self.n_heads == 0,
+                f"d_model ({self.d_model}) must be a multiple of n_heads ({self.n_heads}).",
+            )
+            object.__setattr__(self, "head_dim", self.d_model // self.n_heads)
+        if not self.ffn_dim:
+            object.__setattr__(self, "ffn_dim", -(-(8 * self.d_model // 3) // 64) * 64)
+        _require(
+            self.head_dim % 2 == 0,
+            f"RoPE turns pairs, so d_model / n_heads must be even, not {self.head_dim}.",
+        )
+        _require(
+            self.n_heads % self.kv_heads == 0,
+            f"n_heads ({self.n_heads}) must be a multiple of kv_heads ({self.kv_heads}).",
+        )
+        _require(0 <= self.dropout < 1, f"dropout must be at least 0 and under 1, not {self.dropout}.")
+        _require(self.yarn_factor >= 1, f"yarn_factor must be at least 1, not {self.yarn_factor}.")
+        _require(
+            1 <= self.active_experts <= self.n_experts,
+            f"active_experts ({self.active_experts}) must be from 1 to n_experts ({self.n_experts}).",
+        )
+
+    @property
+    def context_len(self) -> int:
+        """How many tokens the model can be trusted to read at once."""
+        return int(self.max_seq_len * self.yarn_factor)
+
+    def count_parameters(self, active_only: bool = False) -> int:
+        """All the parameters, or those that one token passes through."""
+        attention = 2 * self.d_model * self.head_dim * (self.n_heads + self.kv_heads)
+        feed_forward = 3 * self.d_model * self.ffn_dim
+        if self.use_moe:
+            experts = self.shared_experts + (self.active_experts if active_only else self.n_experts)
+            feed_forward = experts * feed_forward + self.n_experts * self.d_model
+        norms = 2 * self.d_model + (2 * self.head_dim if self.qk_norm else 0)
+        embeddings = self.vocab_size * self.d_model * (1 if self.tie_embeddings else 2)
+        return embeddings + self.n_layers * (attention + feed_forward + norms) + self.d_model
+
+
+def _require(condition: bool, message: str) -> None:
+    if not condition:
+        raise InputError(message)
+
+
+_MINIMIND3 = {"d_model": 768, "kv_heads": 4, "ffn_dim": 2432, "qk_norm": True, "norm_eps": 1e-6}
+
+# What each preset changes in LMConfig().
+PRESETS: dict[str, dict[str, Any]] = {
+    "tiny": {"d_model": 128, "n_layers": 4, "n_heads": 4},
+    "small": {},
+    "base": {"d_model": 768, "n_layers": 16},
+    "moe": {"d_model": 640, "use_moe": True},
+    "minimind3": _MINIMIND3,
+    "minimind3-moe": {**_MINIMIND3, "use_moe": True, "active_experts": 1, "shared_experts": 0},
+}

@@ -1,0 +1,79 @@
+"""Which device, number format and attention kernel to use. Each decision is a pure function."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from .errors import InputError
+
+
+def pick_device(name: str = "auto") -> torch.device:
+    """CUDA, then MPS, then the CPU; or the device named, if this machine has it."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    kind, _, index = name.partition(":")
+    if kind not in ("cpu", "cuda", "mps") or (index and not index.isdigit()):
+        raise InputError(f"Unknown --device {name!r}. Use auto, cpu, mps, cuda or cuda:N.")
+    present = {"cpu": 1, "cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
+    if int(index or 0) >= present[kind]:
+        raise InputError(
+            f"--device {name} is not available: torch {torch.__version__} sees {present[kind]} {kind} "
+            "device(s). Use --device auto, or install a build of torch for your GPU."
+        )
+    return torch.device("cpu" if kind == "cpu" else f"{kind}:{index or 0}")
+
+
+@cache
+def has_native_bfloat16(device: torch.device) -> bool:
+    """Emulated bfloat16 is about ten times slower than float32, so it does not count."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return device.type == "cpu" and bool(torch.cpu._is_avx512_bf16_supported())
+
+
+def training_dtype(asked: str, device_type: str, native_bfloat16: bool) -> tuple[torch.dtype, str | None]:
+    """The format of the matrix products, and a warning if it is not the one asked for."""
+    fallback = "float16" if device_type == "cuda" else "float32"
+    best = "bfloat16" if native_bfloat16 else fallback
+    slow = (asked == "bfloat16" and not native_bfloat16) or (asked == "float16" and device_type != "cuda")
+    if slow:
+        return getattr(torch, fallback), f"This {device_type} device has no fast {asked}: using {fallback}."
+    return getattr(torch, best if asked == "auto" else asked), None
+
+
+def inference_dtype(asked: str, device_type: str, native_bfloat16: bool) -> torch.dtype:
+    """The format of the weights when a model is only run. On a CPU, half precision is by request."""
+    if asked == "auto":
+        asked = "float32" if device_type == "cpu" else "bfloat16" if native_bfloat16 else "float16"
+    if asked not in ("float32", "bfloat16", "float16"):
+        raise InputError(f"Unknown dtype {asked!r}. Use auto, float32, bfloat16 or float16.")
+    dtype: torch.dtype = getattr(torch, asked)
+    return dtype
+
+
+def attention_kernel(
+    device: torch.device, dtype: torch.dtype, head_dim: int, dropout: float, mean_length: float
+) -> str:
+    """How `Packed` attends: "varlen", "one_by_one" or "side_by_side"."""
+    if device.type == "cpu":
+        return "one_by_one" if mean_length >= 64 else "side_by_side"
+    flash_fits = dtype != torch.float32 and dropout == 0 and head_dim % 8 == 0 and head_dim <= 128
+    return "varlen" if flash_fits and has_flash_attention(device) else "side_by_side"
+
+
+@cache
+def has_flash_attention(device: torch.device) -> bool:
+    """It needs Ampere or later, and torch's Windows builds leave it out."""
+    on_ampere = device.type == "cuda" and has_native_bfloat16(device)
+    return on_ampere and torch.backends.cuda.is_flash_attention_available()
+
+
+def send(array: NDArray[Any], device: torch.device) -> Tensor:
+    """Copy to the device. From pinned memory, the host need not wait for the GPU to catch up."""
+    tensor = torch.from_numpy(array)
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)

@@ -1,0 +1,85 @@
+"""The weight file: MiniMind's plain state dict, which describes itself in its `_metadata`."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from .chat import ChatFormat
+from .config import LMConfig
+from .errors import InputError
+from .storage import check_version, checksum, save_tensors
+from .tokenizer import Tokenizer
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Weights:
+    """All that a file says about a model, whichever format it came from."""
+
+    tensors: dict[str, Tensor]  # by MiniMind's key names, lm_head.weight included even when tied
+    config: LMConfig
+    tokenizer: Tokenizer
+    chat_format: ChatFormat
+    is_chat: bool  # False for a pretrained model, which only continues text
+    origin: dict[str, Any] = field(default_factory=dict)  # the run that made it, in plain values
+
+    @cached_property
+    def identity(self) -> str:
+        """A hash of the tensors alone. An adapter records its base's."""
+        return checksum(self.tensors)
+
+    def describe(self) -> dict[str, Any]:
+        """Everything but the tensors, in plain values."""
+        return {
+            "config": asdict(self.config),
+            "tokenizer": self.tokenizer.json,
+            "markers": [self.tokenizer.start_token, self.tokenizer.end_token],
+            "chat_format": asdict(self.chat_format),
+            "is_chat": self.is_chat,
+            "origin": self.origin,
+        }
+
+    @classmethod
+    def from_description(cls, tensors: Mapping[str, Tensor], about: Mapping[str, Any]) -> "Weights":
+        start, end = about["markers"]
+        return cls(
+            dict(tensors),
+            LMConfig(**about["config"]),
+            Tokenizer(about["tokenizer"], start_token=start, end_token=end),
+            ChatFormat(**about["chat_format"]),
+            about["is_chat"],
+            about["origin"],
+        )
+
+    def save(self, path: Path) -> None:
+        save_described(self.tensors, {"kind": "model", **self.describe()}, path)
+
+
+def save_described(tensors: Mapping[str, Tensor], about: Mapping[str, Any], path: Path) -> None:
+    """`_metadata` is an attribute, not a key, so a strict `load_state_dict` elsewhere is undisturbed."""
+    about = {"format_version": FORMAT_VERSION, **about}
+    state = OrderedDict(tensors)
+    state._metadata = {"pocketmind": {**about, "checksum": checksum([tensors, about])}}  # type: ignore[attr-defined]
+    save_tensors(state, path)
+
+
+def read_description(state: Any, path: Path) -> dict[str, Any] | None:
+    """What a loaded file says of itself, once its checksum holds. None for a bare state dict."""
+    if not isinstance(state, Mapping) or not state or not all(isinstance(t, Tensor) for t in state.values()):
+        raise InputError(f"{path} is not a weight file. Pass a file such as out/full_sft_512.pth.")
+    about = dict(getattr(state, "_metadata", {}).get("pocketmind", {}))
+    if not about:
+        return None
+    check_version(path, about.get("format_version"), FORMAT_VERSION)
+    if about.pop("checksum", None) != checksum([state, about]):
+        raise InputError(
+            f"{path} is damaged: its checksum does not match. Copy it again, or delete it and rerun "
+            "the training command, which writes it anew from the run's checkpoint."
+        )
+    return about
