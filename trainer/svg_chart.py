@@ -1,0 +1,118 @@
+"""A line chart as inline SVG, so that a report needs no plotting library and no script."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from html import escape
+
+Point = tuple[float, float]  # step, value
+
+_WIDTH, _HEIGHT = 440, 220
+_LEFT, _RIGHT, _TOP, _BOTTOM = 54, _WIDTH - 16, 10, _HEIGHT - 24
+_MOST_POINTS = _RIGHT - _LEFT  # more than one a pixel would only make the file larger
+_COLORS = ("#2b7bba", "#e07b12", "#1b9e77", "#c2529a", "#8a6fd1", "#a6761d", "#4fb6d8", "#7f7f7f")
+
+
+@dataclass(frozen=True)
+class Line:
+    label: str
+    points: Sequence[Point]  # finite, in the order of their steps, at least one
+    color: int
+    dotted: bool = False  # measured now and then, so each measurement is marked
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """Maps values from `low` to `high` onto pixels from `start` to `end`."""
+
+    low: float
+    high: float
+    start: float
+    end: float
+
+    def pixel(self, value: float) -> float:
+        return round(self.start + (value - self.low) / (self.high - self.low) * (self.end - self.start), 1)
+
+    def ticks(self, least_gap: float = 0.0) -> list[float]:
+        """About five round values."""
+        rough = max((self.high - self.low) / 6, least_gap)
+        power = 10 ** math.floor(math.log10(rough))
+        gap = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
+        return [gap * i for i in range(math.ceil(self.low / gap), math.floor(self.high / gap) + 1)]
+
+
+def _color(index: int) -> str:
+    return _COLORS[index % len(_COLORS)]
+
+
+def short_number(value: float) -> str:
+    """Four digits at most: 12.5k, 3.142, 5e-4."""
+    for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if max(size, 1e4) <= abs(value) < 1e12:
+            return f"{value / size:.4g}{suffix}"
+    if 0 < abs(value) < 0.01:
+        digits, exponent = f"{value:.2e}".split("e")
+        return f"{float(digits):g}e{int(exponent)}"
+    return f"{value:.4g}"
+
+
+def line_chart(
+    title: str, lines: Sequence[Line], marks: Sequence[tuple[float, str]], last_step: float, from_zero: bool
+) -> str:
+    """A <figure> of `lines` over the steps, with an upright rule at each (step, text) of `marks`."""
+    values = [value for line in lines for _, value in line.points] + [0.0] * from_zero
+    low, high = min(values), max(values)
+    margin = 0.05 * max(high - low, 0.01 * abs(high)) or 1.0
+    x = _Axis(0, max(last_step, 1), _LEFT, _RIGHT)
+    y = _Axis(low if low == 0 else low - margin, high + margin, _BOTTOM, _TOP)
+
+    shapes = []
+    for tick in y.ticks():
+        shapes.append(f'<path class="grid" d="M{_LEFT} {y.pixel(tick)}H{_RIGHT}"/>')
+        shapes.append(_label(_LEFT - 6, y.pixel(tick) + 4, "end", tick))
+    shapes += [_label(x.pixel(tick), _BOTTOM + 16, "middle", tick) for tick in x.ticks(least_gap=1)]
+    for pixel, text in {round(x.pixel(step)): text for step, text in marks}.items():
+        shapes.append(
+            f'<path class="mark" d="M{pixel} {_TOP}V{_BOTTOM}"><title>{escape(text)}</title></path>'
+        )
+    shapes += [_draw(line, x, y) for line in lines]
+
+    legend = "".join(
+        f'<span><b style="color:{_color(line.color)}">{"•••" if line.dotted else "━"}</b> '
+        f"{escape(line.label)} <i>{short_number(line.points[-1][1])}</i></span>"
+        for line in lines
+    )
+    return (
+        f'<figure><h3>{escape(title)}</h3><svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" '
+        f'aria-label="{escape(title)}">{"".join(shapes)}</svg><figcaption>{legend}</figcaption></figure>'
+    )
+
+
+def _label(x: float, y: float, anchor: str, value: float) -> str:
+    return f'<text x="{x}" y="{y:.1f}" text-anchor="{anchor}">{short_number(value)}</text>'
+
+
+def _draw(line: Line, x: _Axis, y: _Axis) -> str:
+    """A long line is drawn as the means of groups of points, over their range, so a spike stays visible."""
+
+    def pixels(points: Sequence[Point]) -> str:
+        return " ".join(f"{x.pixel(step)},{y.pixel(value)}" for step, value in points)
+
+    size = math.ceil(len(line.points) / _MOST_POINTS)
+    means, lows, highs = [], [], []
+    for first in range(0, len(line.points), size):
+        steps, values = zip(*line.points[first : first + size], strict=True)
+        middle = (steps[0] + steps[-1]) / 2
+        means.append((middle, sum(values) / len(values)))
+        lows.append((middle, min(values)))
+        highs.append((middle, max(values)))
+
+    shapes = [f'<polygon points="{pixels(lows + highs[::-1])}"/>'] if size > 1 else []
+    shapes.append(f'<polyline class="{"dotted" if line.dotted else "solid"}" points="{pixels(means)}"/>')
+    if len(means) == 1 or (line.dotted and len(means) <= 60):
+        shapes += [
+            f'<circle cx="{x.pixel(step)}" cy="{y.pixel(value)}" r="3">'
+            f"<title>step {step:,.0f}: {value:.5g}</title></circle>"
+            for step, value in means
+        ]
+    return f'<g color="{_color(line.color)}">{"".join(shapes)}</g>'
