@@ -82,7 +82,8 @@ def _refuse_what_is_not_data(path: Path, start: str, suffix: str, is_whole: bool
             f"{path}, line 1: this is an HTML or XML page, not data: a download saved a web page or an "
             "error. Download it again from the raw file's link, or with scripts/download_data.py."
         )
-    if "\0" in start and not re.match(rf"\s*\[?\s*{_JSON_OBJECT}", start):
+    unprintable = start.count("\0") + start.count(UNDECODABLE)
+    if "\0" in start and unprintable > len(start) / 50 and not re.match(rf"\s*\[?\s*{_JSON_OBJECT}", start):
         raise InputError(
             f"{path} is binary, not text. Give JSONL, JSON, CSV, Parquet or plain text, unpacked or in gzip. "
             "If it is UTF-16 text, add --encoding utf-16-le."
@@ -130,26 +131,27 @@ def _is_json_object(line: str) -> bool:
 
 
 def _find_header(lines: list[str], text_key: str, named_table: bool) -> tuple[int, str] | None:
-    """How many lines come before a table's header, such as a title, and the table's delimiter."""
+    """How many lines come before a table's header, such as a title, and what separates its fields."""
     known = MAIN_FIELDS | {text_key.lower()}
     for number, line in enumerate(lines):
         for delimiter in "\t,;|" if named_table else "\t,;":
             cells = [cell.strip().strip('"').strip() for cell in line.split(delimiter)]
             # A sentence can hold "text" between two commas, but a program puts no space after them.
-            like_prose = f"{delimiter} " in line or any(len(cell) > 40 for cell in cells)
+            spaced = f"{delimiter} " in line
+            like_prose = spaced or any(len(cell) > 40 for cell in cells)
             if (
                 len(cells) > 1
                 and known & {cell.lower() for cell in cells}
                 and (named_table or not like_prose)
             ):
-                return number, delimiter
+                return number, f"{delimiter} " if spaced else delimiter
         only_cell = line.strip().strip('"')
         if only_cell == text_key or (named_table and only_cell.lower() in known):
             return number, "\x1f"  # one column: no comma in it separates anything
     return None
 
 
-def _read_table(lines_before_header: int, delimiter: str, text: TextIO) -> Rows:
+def _read_table(lines_before_header: int, separator: str, text: TextIO) -> Rows:
     csv.field_size_limit(MAX_RECORD_CHARS)
     problems: list[BadRecord] = []
     row_chars = 0
@@ -167,7 +169,7 @@ def _read_table(lines_before_header: int, delimiter: str, text: TextIO) -> Rows:
                 return
             yield line.removeprefix("\ufeff")
 
-    rows = csv.reader(lines(), delimiter=delimiter, strict=True)
+    rows = csv.reader(lines(), delimiter=separator[0], skipinitialspace=len(separator) > 1, strict=True)
     header: list[str] = []
     while True:
         number, row_chars, cells = rows.line_num + 1, 0, []

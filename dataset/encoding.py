@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -19,7 +18,7 @@ from .reader import DEFAULT_OPTIONS, Reader, ReadOptions, find_files
 from .records import Fields, as_conversation, as_documents, as_pair, convention
 
 # The library needs about 100 bytes of memory for each byte of a text, so long ones go in parts.
-_PART_CHARS = 1 << 16
+_CALL_CHARS = 1 << 18
 _LAST_WORD_END = re.compile(r".*[^\W\d_](?=[ \n，。])", re.DOTALL)  # BPE never merges across this
 
 
@@ -96,15 +95,17 @@ def encode_records(tokenizer: Tokenizer, records: Sequence[Rendered]) -> Encoded
     contents, carries_loss = zip(*chain.from_iterable(sequences), strict=True)  # [pieces]
 
     # Role names and system prompts repeat, so each distinct text is tokenized once.
-    texts = [content for content in set(contents) if isinstance(content, str)]
-    short = [text for text in texts if len(text) <= _PART_CHARS]
-    ids_of: dict[str | Marker, Sequence[int]] = dict(zip(short, tokenizer.encode_batch(short), strict=True))
-    ids_of.update({text: _encode_long(tokenizer, text) for text in texts if len(text) > _PART_CHARS})
-    ids_of.update({Marker.START: [tokenizer.start_id], Marker.END: [tokenizer.end_id]})
+    texts = [content for content in dict.fromkeys(contents) if isinstance(content, str)]
+    ids, sizes = _encode_texts(tokenizer, texts)
+    ids = np.append(ids, np.array([tokenizer.start_id, tokenizer.end_id], dtype=ids.dtype))
+    sizes = np.append(sizes, [1, 1])
+    number_of = {content: number for number, content in enumerate([*texts, Marker.START, Marker.END])}
+    numbers = np.fromiter(map(number_of.__getitem__, contents), np.int64, len(contents))  # [pieces]
 
-    piece_ids = list(map(ids_of.__getitem__, contents))
-    piece_sizes = np.fromiter(map(len, piece_ids), np.int64, len(piece_ids))
-    tokens = np.fromiter(chain.from_iterable(piece_ids), token_dtype(tokenizer), piece_sizes.sum())
+    piece_sizes = sizes[numbers]
+    source = np.repeat((sizes.cumsum()[numbers] - piece_sizes.cumsum()).astype(np.int32), piece_sizes)
+    source += np.arange(len(source), dtype=np.int32)  # [tokens] where in `ids` each token is
+    tokens = ids[source]
     supervised = np.repeat(np.array(carries_loss), piece_sizes)
 
     ends = piece_sizes.cumsum()[np.cumsum([len(sequence) for sequence in sequences]) - 1]  # [sequences]
@@ -135,11 +136,15 @@ def _hash(pieces: list[Piece]) -> bytes:
     return hashlib.sha256(data).digest()[:8]
 
 
-def _encode_long(tokenizer: Tokenizer, text: str) -> Sequence[int]:
-    ids = array("I")  # a tenth of a list's memory
-    for part in split_at_words(text, _PART_CHARS):
-        ids.extend(tokenizer.encode_batch([part])[0])
-    return ids
+def _encode_texts(tokenizer: Tokenizer, texts: list[str]) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
+    """Tokenizer.encode_flat, in bounded memory however long the texts are."""
+    if sum(map(len, texts)) <= _CALL_CHARS:
+        return tokenizer.encode_flat(texts)
+    each = [
+        np.concatenate([tokenizer.encode_flat([part])[0] for part in split_at_words(text, _CALL_CHARS)])
+        for text in texts
+    ]
+    return np.concatenate(each), np.array([len(ids) for ids in each])
 
 
 def split_at_words(text: str, max_chars: int) -> Iterator[str]:

@@ -85,7 +85,7 @@ def render_chat(chat_format: ChatFormat, messages: Sequence[Message]) -> list[Pi
     if messages and messages[0].role == "system":
         system, messages = messages[0].content, messages[1:]
     if tools:
-        system = (f"{system}\n\n" if system else "") + TOOLS_BEFORE + "\n".join(tools) + TOOLS_AFTER
+        system = ("" if system is None else f"{system}\n\n") + TOOLS_BEFORE + "\n".join(tools) + TOOLS_AFTER
     elif system is None:
         system = chat_format.default_system
 

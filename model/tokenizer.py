@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Iterable, Sequence
 from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from numpy.typing import NDArray
 from .errors import InputError
 
 PAD_TOKEN, START_TOKEN, END_TOKEN = "<|endoftext|>", "<|im_start|>", "<|im_end|>"
+_SEPARATOR = "\uffff"  # Unicode reserves it for a program's own use
+_JOINED_CHARS = 512  # much longer strings are slower again
 
 
 def without_surrogates(text: str) -> str:
@@ -83,12 +86,32 @@ class Tokenizer:
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         """Like `encode` on each text, but faster, and other threads run meanwhile."""
-        try:
-            encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
-        except (TypeError, UnicodeError):  # how the library reports a lone surrogate
-            cleaned = [without_surrogates(text) for text in texts]
-            encodings = self._backend.encode_batch_fast(cleaned, add_special_tokens=False)
-        return [encoding.ids for encoding in encodings]
+        return _encode_batch(self._backend, list(texts))
+
+    def encode_flat(self, texts: Sequence[str]) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
+        """The ids of all the texts end to end [tokens], and how many each text has [texts]."""
+        if self._joining_backend is None or _SEPARATOR in "".join(texts):
+            each = self.encode_batch(texts)
+            return np.fromiter(chain.from_iterable(each), np.uint32), np.fromiter(map(len, each), np.int64)
+        # The library's cost for each text rivals that of a chat message's words, so it gets them joined.
+        groups = [""]
+        for text in texts:
+            if len(groups[-1]) > _JOINED_CHARS:
+                groups.append("")
+            groups[-1] += text + _SEPARATOR
+        joined = _encode_batch(self._joining_backend, groups)
+        ids = np.fromiter(chain.from_iterable(joined), np.uint32, sum(map(len, joined)))
+        is_separator = ids == self.vocab_size
+        return ids[~is_separator], np.diff(np.flatnonzero(is_separator), prepend=-1) - 1
+
+    @cached_property
+    def _joining_backend(self) -> Any:
+        """A copy in which the separator is a token, or None if joining texts would change their ids."""
+        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        backend.encode_special_tokens = True
+        backend.add_tokens([tokenizers.AddedToken(_SEPARATOR, normalized=False)])
+        apart = [*self.encode("one "), self.vocab_size, *self.encode("two")]
+        return backend if _encode_batch(backend, [f"one {_SEPARATOR}two"]) == [apart] else None
 
     def decode(self, ids: Iterable[int], skip_markers: bool = False) -> str:
         text: str = self._backend.decode([int(i) for i in ids], skip_special_tokens=skip_markers)
@@ -141,6 +164,14 @@ class TextStream:
         rest = self._waiting_text()[self._shown_of_waiting :]
         self._shown, self._waiting, self._shown_of_waiting = [], [], 0
         return rest
+
+
+def _encode_batch(backend: Any, texts: list[str]) -> list[list[int]]:
+    try:
+        encodings = backend.encode_batch_fast(texts, add_special_tokens=False)
+    except (TypeError, UnicodeError):  # how the library reports a lone surrogate
+        encodings = backend.encode_batch_fast(list(map(without_surrogates, texts)), add_special_tokens=False)
+    return [encoding.ids for encoding in encodings]
 
 
 def _without_defaults(value: Any) -> Any:

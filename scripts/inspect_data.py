@@ -17,7 +17,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from dataset.cache import build_corpus
 from dataset.encoding import CONVERSATIONS, DOCUMENTS, PAIRS, detect_encoder
-from dataset.reader import ReadOptions, add_read_flags
+from dataset.reader import ReadOptions, add_data_path_flag, add_read_flags
 from dataset.report import describe, examples
 from dataset.samples import OVERLONG, Samples, fit_samples, hold_out
 from model.chat import MINIMIND2, MINIMIND3
@@ -40,13 +40,8 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 def parse_flags() -> argparse.Namespace:
     parser = Parser(__doc__)
+    add_data_path_flag(parser, home())
     add = parser.add_argument
-    add(
-        "--data_path",
-        nargs="+",
-        default=[str(home() / "dataset" / "pretrain_hq.jsonl")],
-        help="files, folders or patterns",
-    )
     add("--val_path", nargs="+", help="validation files (default: a part of the data is held out)")
     add("--tokenizer_path", help="a tokenizer.json or its folder (default: the one in OUT_DIR)")
     add(

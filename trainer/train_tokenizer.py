@@ -5,20 +5,15 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from dataset.reader import ReadOptions, add_read_flags
+from dataset.reader import ReadOptions, add_data_path_flag, add_read_flags
 from trainer.bpe import SAMPLE_MB, train_tokenizer
 from trainer.command import Parser, home, run_command
 
 
 def main() -> None:
     parser = Parser(__doc__)
+    add_data_path_flag(parser, home())
     add = parser.add_argument
-    add(
-        "--data_path",
-        nargs="+",
-        default=[str(home() / "dataset" / "pretrain_hq.jsonl")],
-        help="files, folders or patterns",
-    )
     add("--out_dir", "--save_dir", type=Path, default=home() / "out", help="where tokenizer.json goes")
     add("--vocab_size", type=int, default=6400, help="entries, counting 256 bytes and 3 markers")
     add("--num_merges", type=int, help="a cap on the merges; the smaller of the two limits wins")

@@ -95,6 +95,16 @@ def test_parquet_without_pyarrow_gives_the_line_that_installs_it(tmp_path, monke
         read(path)
 
 
+def test_spaces_after_commas_are_layout_only_if_the_header_has_them(tmp_path):
+    assert read(saved(tmp_path, 'id, text\n1, "a, b"\n', "a.csv"))[0] == [{"id": "1", "text": "a, b"}]
+    assert read(saved(tmp_path, "id,text\n1, a\n", "a.csv"))[0] == [{"id": "1", "text": " a"}]
+
+
+def test_one_nul_does_not_make_a_text_binary(tmp_path):
+    text = "word " * 30 + "\0"
+    assert read(saved(tmp_path, text, "a.txt"))[0] == [{"text": text}]
+
+
 def test_a_sheet_may_have_a_title_empty_rows_and_one_column(tmp_path):
     sheet = "Exported today;;\n;;\nid;Text;\n1;a, b;\n;;\n2;c;\n"
     assert [record["text"] for record in read(saved(tmp_path, sheet, "a.csv"))[0]] == ["a, b", "c"]

@@ -201,7 +201,7 @@ def test_a_marker_inside_prose_stays_text(build, text):
 
 
 def test_a_book_is_tokenized_in_parts_with_the_same_result(build):
-    book = "\n".join(TEXTS) * 1200
+    book = "\n".join(TEXTS) * 3000
     assert build([{"text": book}]).tokens.tolist() == [1, *small_tokenizer().encode(book), 2]
 
 

@@ -102,6 +102,14 @@ def test_tools_reasoning_and_results_are_rendered_as_minimind_does():
     assert supervised == f"{first_answer}No.<|im_end|>"
 
 
+def test_tools_replace_the_default_system_prompt_but_not_an_empty_one():
+    tools = {"tools": [{"name": "f"}]}
+    assert rendered([{**user("a"), **tools}])[0].startswith("<|im_start|>system\n# Tools")
+    assert rendered([{"role": "system", "content": "", **tools}])[0].startswith(
+        "<|im_start|>system\n\n\n# Tools"
+    )
+
+
 def test_a_think_block_in_the_content_is_not_doubled():
     inline = rendered(chat("Why?", "<think>\nHm.\n</think>\nSo."), MINIMIND3)
     assert inline == rendered([user("Why?"), assistant("So.", reasoning_content="Hm.")], MINIMIND3)

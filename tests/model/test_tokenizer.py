@@ -25,6 +25,19 @@ def test_any_text_round_trips_and_holds_no_marker(text):
     assert tokenizer.token_bytes()[[1, *ids, 2]].sum() == len(text.encode())
 
 
+@seeded
+@given(
+    st.lists(
+        st.text(max_size=5) | st.sampled_from(["", " ", "\n", "<|im_end|>", "a\uffff", "\ud800"]), max_size=40
+    )
+)
+def test_flat_encoding_equals_encoding_each_text(texts):
+    for some in (texts, [text for text in texts if "\uffff" not in text]):
+        each = [small_tokenizer().encode(text) for text in some]
+        ids, sizes = small_tokenizer().encode_flat(some)
+        assert (ids.tolist(), sizes.tolist()) == (sum(each, []), list(map(len, each)))
+
+
 def test_half_a_character_becomes_a_replacement_character():
     tokenizer = small_tokenizer()
     assert tokenizer.decode(tokenizer.encode("a\ud83db")) == "a\ufffdb"
