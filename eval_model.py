@@ -1,0 +1,118 @@
+"""Chat with a model. Pretrained weights continue your text instead.
+
+python eval_model.py                     type messages; the model sees the earlier turns
+python eval_model.py --prompt "你好"     one reply, and only that, on stdout
+python eval_model.py --examples          the built-in prompts
+python eval_model.py < questions.txt     one turn a line
+"""
+
+import argparse
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parent))
+
+from model.errors import InputError
+from model.sampling import Sampling
+from scripts.chat.terminal import Terminal, decode_input
+from trainer.command import Parser, run_command, say
+from trainer.weight_flags import add_weight_flags, open_model
+
+MODEL_MODES = ("pretrain", "full_sft", "rlhf", "reason", "ppo_actor", "grpo")  # MiniMind2's --model_mode
+
+
+def parse_flags() -> argparse.Namespace:
+    parser = Parser(__doc__)
+    add, usual = parser.add_argument, Sampling()
+    add("--prompt", help="answer this and exit; - reads all of standard input as the prompt")
+    parser.add_switch("--examples", help="answer the built-in prompts and exit")
+    add("--system", help="a system prompt in place of the model's own")
+    add(
+        "--history_cnt",
+        "--historys",
+        type=int,
+        help="earlier messages to keep, two a turn (default: all that fit)",
+    )
+    add("--max_new_tokens", "--max_seq_len", type=int, default=1024, help="the longest reply")
+    add("--temperature", type=float, default=usual.temperature, help="0 always takes the likeliest token")
+    add("--top_p", type=float, default=usual.top_p, help="draw among tokens that together are this likely")
+    add("--top_k", type=int, default=usual.top_k, help="and among this many at most; 0 is no limit")
+    add(
+        "--repetition_penalty",
+        type=float,
+        default=usual.repetition_penalty,
+        help="above 1 discourages repeats",
+    )
+    add("--seed", type=int, help="makes replies repeatable")
+    parser.add_switch("--stop_loops", default=True, help="end a reply that only repeats itself")
+    parser.add_switch("--open_thinking", help="start each reply inside a <think> block")
+    parser.add_switch("--show_speed", default=True, help="print tokens/s on stderr")
+    add_weight_flags(parser)
+    add(
+        "--model_mode",
+        type=int,
+        choices=range(len(MODEL_MODES)),
+        help=f"--weight by number: {', '.join(MODEL_MODES)}",
+    )
+    add("--load", type=int, choices=(0, 1), help="1 is --weight MiniMind2, a transformers folder")
+    add("--load_from", help="a transformers folder; `model` means --weight")
+    args = parser.parse_args()
+
+    if args.prompt is not None and args.examples:
+        raise InputError("Give --prompt or --examples, not both.")
+    if (args.history_cnt or 0) < 0:
+        raise InputError("--history_cnt must be 0 or more.")
+    if args.load_from and args.load_from.replace("\\", "/").strip("./") != "model":
+        args.weight = args.load_from
+    elif args.load == 1:
+        args.weight = "MiniMind2"
+    elif args.model_mode is not None:
+        if args.weight not in (parser.get_default("weight"), MODEL_MODES[args.model_mode]):
+            raise InputError("--model_mode and --weight both choose the weights. Give one of them.")
+        args.weight = MODEL_MODES[args.model_mode]
+        if args.weight == "rlhf" and not any(args.out_dir.glob("rlhf_*.pth")):
+            args.weight = "dpo"  # our name for that stage
+    return args
+
+
+def main() -> None:
+    args = parse_flags()
+    sampling = Sampling(
+        max_new_tokens=args.max_new_tokens,
+        temperature=args.temperature,
+        top_p=args.top_p,
+        top_k=args.top_k,
+        repetition_penalty=args.repetition_penalty,
+        seed=args.seed,
+        stop_loops=args.stop_loops,
+    )
+    loaded = open_model(args)
+    if args.model_mode == 0:
+        loaded = replace(loaded, is_chat=False)
+    config, weight = loaded.model.config, loaded.model.lm_head.weight
+    say(
+        f"{args.weight}: {config.count_parameters() / 1e6:.1f}M parameters, {config.context_len:,} tokens of "
+        f"context, {str(weight.dtype).removeprefix('torch.')} on {weight.device}"
+    )
+    if not loaded.is_chat:
+        say("These weights are only pretrained: they continue your text, with no history or system prompt.")
+
+    from scripts.chat.session import Session
+
+    max_turns = None if args.history_cnt is None else (args.history_cnt + 1) // 2
+    terminal = Terminal(
+        Session(loaded, sampling, args.system, max_turns, args.open_thinking), args.show_speed
+    )
+    if args.prompt is not None:
+        text = decode_input(sys.stdin.buffer.read()).rstrip("\r\n") if args.prompt == "-" else args.prompt
+        if not terminal.answer(text):
+            raise KeyboardInterrupt
+    elif args.examples:
+        terminal.run_examples()
+    else:
+        terminal.converse()
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,1 @@
+"""Chatting in a terminal, for eval_model.py and the quick start."""

@@ -1,0 +1,145 @@
+"""Reading prompts and printing replies. Replies go to stdout; every remark goes to stderr."""
+
+import locale
+import re
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from model.errors import InputError
+from trainer.command import say
+
+if TYPE_CHECKING:
+    from model.generation import Reply
+    from scripts.chat.session import Session
+
+CHAT_PROMPTS = (
+    "你好，你是谁？",
+    "法国的首都是哪里？",
+    "大象和猫，哪个更大？",
+    "海水为什么是咸的？",
+    "写一首关于秋天的短诗。",
+    "What can you do?",
+    "What is the capital of Japan?",
+    "Give me three tips for learning a language.",
+)
+TEXT_PROMPTS = (
+    "中国的首都是",
+    "春天到了，",
+    "学习一门外语，最重要的是",
+    "The capital of France is",
+    "Once upon a time",
+)
+
+_ENDINGS = {
+    "length": "[Cut at the length limit. --max_new_tokens raises it.]",
+    "loop": "[Stopped: the reply was repeating itself. Try --repetition_penalty 1.2.]",
+    None: "[Interrupted.]",
+}
+_CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class Terminal:
+    def __init__(self, session: "Session", show_speed: bool = True, quiet: bool = False) -> None:
+        self.session, self.show_speed, self.quiet = session, show_speed, quiet
+
+    def answer(self, text: str, label: str = "") -> bool:
+        """Print the reply as it is written. False if Ctrl-C cut it short."""
+        reply, shown, started, turns = None, 0, time.perf_counter(), len(self.session.turns)
+        with suppress(KeyboardInterrupt), closing(self.session.stream(text)) as stream:
+            for reply in stream:
+                if len(reply.tokens) == 1:
+                    turns -= len(self.session.turns)  # now the number that had to be forgotten
+                    _show(label + self.session.opening)
+                _show(reply.text[shown:])
+                shown = len(reply.text)
+        _show("\n")
+        if reply is None:
+            return False
+        if not self.quiet:
+            self._remark(reply, turns, time.perf_counter() - started)
+        return reply.finish_reason is not None
+
+    def _remark(self, reply: "Reply", forgotten: int, seconds: float) -> None:
+        if reply.finish_reason in _ENDINGS:
+            say(_ENDINGS[reply.finish_reason])
+        used, trained = len(reply.prompt) + len(reply.tokens) - 1, self.session.context_len
+        if used > trained:
+            say(
+                f"[That took {used:,} tokens. The model was trained on {trained:,}, and is weaker past them.]"
+            )
+        if forgotten:
+            say(f"[Forgot the oldest {'turn' if forgotten == 1 else f'{forgotten} turns'} to make room.]")
+        if self.show_speed:
+            say(f"[{len(reply.tokens)} tokens, {len(reply.tokens) / seconds:.0f} tokens/s]")
+
+    def run_examples(self, prompts: Iterable[str] | None = None, keep_history: bool = False) -> None:
+        """Show each prompt with its reply. Two interrupted replies in a row end the list."""
+        is_chat, finished = self.session.loaded.is_chat, True
+        for text in prompts or (CHAT_PROMPTS if is_chat else TEXT_PROMPTS):
+            _show(f"You:   {text}\n" if is_chat else "")
+            finished = self._answer_unless_stopped(text, "Model: " if is_chat else text, finished)
+            if not keep_history:
+                self.session.turns = []
+                _show("\n")
+
+    def converse(self) -> None:
+        """Answer each line of standard input, typed or piped."""
+        typed, is_chat, finished = sys.stdin.isatty(), self.session.loaded.is_chat, True
+        if typed:
+            say("Type a message. /clear forgets the history, Ctrl-C ends a reply, an empty line quits.")
+            say("A first line of 0 runs the built-in prompts instead.")
+        for number, text in enumerate(_typed_lines() if typed else _piped_lines()):
+            if number == 0 and text.strip() == "0":  # MiniMind opens with a menu: 0 or 1
+                self.run_examples()
+                return
+            if number == 0 and text.strip() == "1":
+                say("[A first line of 1 only chooses typing, as in MiniMind.]")
+            elif text.strip() == "/clear":
+                self.session.turns = []
+                say("[History cleared.]")
+            elif typed:
+                try:
+                    self.answer(text, "Model: " if is_chat else text)
+                except InputError as error:
+                    say(f"error: {error}")
+            else:
+                finished = self._answer_unless_stopped(text, "", finished)
+
+    def _answer_unless_stopped(self, text: str, label: str, last_finished: bool) -> bool:
+        # With the next prompt always ready there is no idle moment in which Ctrl-C could quit.
+        finished = self.answer(text, label)
+        if not finished and not last_finished:
+            raise KeyboardInterrupt
+        return finished
+
+
+def _show(text: str) -> None:
+    # A model can write any byte, and a terminal would obey an escape sequence.
+    print(_CONTROL_CHARACTERS.sub("", text) if sys.stdout.isatty() else text, end="", flush=True)
+
+
+def _typed_lines() -> Iterator[str]:
+    with suppress(ImportError):  # Windows has no readline, and its console needs none
+        import_module("readline")  # gives input() arrow keys, and a backspace that knows wide characters
+    with suppress(EOFError):
+        while (line := input("You:   ")).strip():
+            yield line
+
+
+def _piped_lines() -> Iterator[str]:
+    for line in sys.stdin.buffer:
+        if (text := decode_input(line).rstrip("\r\n")).strip():
+            yield text
+
+
+def decode_input(data: bytes) -> str:
+    """Piped text is UTF-8, or on Windows perhaps in the system's code page."""
+    for encoding in ("utf-8-sig", locale.getpreferredencoding()):
+        with suppress(UnicodeDecodeError):
+            if "\0" not in (text := data.decode(encoding)):
+                return text
+    raise InputError("The piped input is not UTF-8 text. Save it as UTF-8, or convert it with iconv.")
