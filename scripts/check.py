@@ -1,0 +1,58 @@
+"""Set up .venv, then check the project: ruff, strict mypy, the direction of imports, and the tests.
+
+Other arguments go to pytest:  python scripts/check.py tests/model -k rope
+"""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+if sys.version_info < (3, 10):  # noqa: UP036 - an older Python would only fail in the imports below
+    sys.exit("PocketMind needs Python 3.10 or later.")
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from scripts.check_imports import wrong_imports
+from scripts.environment import enter_venv
+from trainer.command import ROOT, Parser, run_command, say
+
+MAX_WORKERS = 4
+
+
+def passes(*arguments: str, **variables: str) -> bool:
+    say(f"\n== {' '.join(arguments)}")
+    return subprocess.call([sys.executable, "-m", *arguments], cwd=ROOT, env={**os.environ, **variables}) == 0
+
+
+def imports_go_one_way() -> bool:
+    say("\n== import direction")
+    try:
+        problems = list(wrong_imports(ROOT))
+    except SyntaxError as error:
+        problems = [str(error)]
+    say("\n".join(problems) or "All imports go one way.")
+    return not problems
+
+
+def main() -> int:
+    parser = Parser(__doc__)
+    parser.add_argument("--no_venv", action="store_true", help="use this Python as it is; install nothing")
+    args, for_pytest = parser.parse_known_args()
+    if not args.no_venv:
+        enter_venv(dev=True)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    results = {
+        "ruff check": passes("ruff", "check"),
+        "ruff format": passes("ruff", "format", "--check"),
+        "mypy": passes("mypy"),
+        "import direction": imports_go_one_way(),
+        # One thread a worker: torch's threads would otherwise fight over the same cores.
+        "pytest": passes("pytest", "-n", str(min(cores, MAX_WORKERS)), *for_pytest, OMP_NUM_THREADS="1"),
+    }
+    failed = [name for name, passed in results.items() if not passed]
+    say(f"\nFailed: {', '.join(failed)}" if failed else "\nAll checks passed.")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    run_command(main)

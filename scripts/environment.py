@@ -1,0 +1,74 @@
+"""Making and entering a checkout's .venv. This runs before anything is installed: standard library only."""
+
+import ast
+import os
+import re
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from model.errors import RunError
+from trainer.command import ROOT, say
+
+
+def in_checkout() -> bool:
+    """False under the `pocketmind` command, whose environment pip has already set up."""
+    return (ROOT / "requirements.txt").exists() and not os.environ.get("POCKETMIND_INSTALLED")
+
+
+def requirements(dev: bool) -> list[str]:
+    """The lines of requirements.txt, and with `dev` that extra of pyproject.toml."""
+    lines = (ROOT / "requirements.txt").read_text(encoding="utf-8").splitlines()
+    wanted = [text for line in lines if (text := line.partition("#")[0].strip())]
+    if dev:  # Python 3.10 cannot read TOML, but a TOML list of strings is also a Python one
+        project = (ROOT / "pyproject.toml").read_text(encoding="utf-8")
+        wanted += ast.literal_eval(re.findall(r"^dev = (\[.*?^\])", project, re.DOTALL | re.MULTILINE)[0])
+    return wanted
+
+
+def prepare_venv(venv: Path, wanted: Sequence[str]) -> Path:
+    """Create `venv` if it is missing, install what it has not been given yet, and return its Python."""
+    python = venv / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+    record = venv / "pocketmind-installed.txt"  # written last, so an interrupted install is repeated
+    if not python.exists():
+        say(f"Creating {venv} ...")
+        _run(
+            [sys.executable, "-m", "venv", "--without-pip", venv],
+            f"Could not create {venv}. Delete it and retry.",
+        )
+    elif record.exists() and set(wanted) <= set(record.read_text(encoding="utf-8").splitlines()):
+        return python
+    if subprocess.run([python, "-m", "pip", "--version"], capture_output=True).returncode:
+        _run(
+            [python, "-m", "ensurepip", "--default-pip"],
+            f"Could not put pip into {venv}. On Debian and Ubuntu: sudo apt install python3-venv",
+        )
+    say(f"Installing packages into {venv}. With CUDA, torch is several GB; --no_venv uses your own Python's.")
+    _run(
+        [python, "-m", "pip", "install", *wanted],
+        "pip could not install the packages: see its message above. Run the command again to go on. "
+        "On a slow connection, first set PIP_INDEX_URL to a nearby mirror.",
+    )
+    record.write_text("\n".join(wanted), encoding="utf-8")
+    return python
+
+
+def enter_venv(dev: bool = False) -> None:
+    """Return only when running in a complete .venv; else start the same command again inside one."""
+    venv = ROOT / ".venv"
+    python = prepare_venv(venv, requirements(dev))
+    if Path(sys.prefix).resolve() == venv.resolve():
+        return
+    command = [str(python), sys.argv[0], "--no_venv", *sys.argv[1:]]
+    if os.name != "nt":
+        os.execv(python, command)
+    # Windows cannot replace a process. Ctrl-C reaches both, and this one waits while the other saves.
+    signal.signal(signal.SIGINT, lambda *_: None)
+    sys.exit(subprocess.call(command))
+
+
+def _run(command: Sequence[str | Path], failure: str) -> None:
+    if subprocess.call(command, stdout=sys.stderr):
+        raise RunError(failure)

@@ -1,0 +1,97 @@
+"""The set-up of .venv, the import rule, and scripts/check.py on a project small enough to check at once."""
+
+import os
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from scripts.check_imports import wrong_imports
+from tests.helpers import ROOT, run
+
+
+def write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text, encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("file", "code", "problem"),
+    [
+        ("model/a.py", "from .b import c", None),
+        ("model/formats/a.py", "from ..b import c", None),
+        ("trainer/a.py", "import dataset.cache, torch", None),
+        ("eval_model.py", "from scripts.chat import session", None),
+        ("model/a.py", "from model.b import c", "model/a.py:1: inside model, imports must be relative"),
+        ("model/a.py", "from ..dataset import c", "model/a.py:1: a relative import must stay inside model"),
+        ("dataset/a.py", "def f():\n    import trainer.b", "dataset/a.py:2: dataset must not import trainer"),
+        ("trainer/a.py", "from scripts import b", "trainer/a.py:1: trainer must not import scripts"),
+        ("scripts/a.py", "import pocketmind.model", "scripts/a.py:1: scripts must not import pocketmind"),
+    ],
+)
+def test_imports_go_one_way(tmp_path, file, code, problem):
+    write(tmp_path / file, code)
+    assert list(wrong_imports(tmp_path)) == ([problem] if problem else [])
+
+
+@pytest.fixture
+def project(tmp_path):
+    """The check script and what it imports, with nothing else."""
+    root = tmp_path / "新 project"
+    for name in (
+        "scripts/check",
+        "scripts/check_imports",
+        "scripts/environment",
+        "trainer/command",
+        "model/errors",
+    ):
+        write(root / f"{name}.py", (ROOT / f"{name}.py").read_text(encoding="utf-8"))
+    for folder in ("model", "trainer", "scripts"):
+        write(root / folder / "__init__.py", "")
+    return root
+
+
+def test_check_reports_each_failure_and_passes_arguments_on(project):
+    write(
+        project / "pyproject.toml",
+        '[tool.mypy]\nstrict = true\nfiles = ["a.py"]\n[tool.ruff]\ninclude = ["a.py"]\n',
+    )
+    write(project / "tests/test_a.py", "def test_good():\n    assert 1\ndef test_bad():\n    assert 0\n")
+    write(project / "a.py", "a = 1\n")
+    check = project / "scripts/check.py"
+    assert "All checks passed" in run(check, "--no_venv", "-k", "good", "-n", 0).stderr
+
+    write(project / "a.py", "import os\na:int=''\n")
+    write(project / "model/b.py", "import trainer")
+    failed = run(check, "--no_venv", "-n", 0, expect=1).stderr
+    assert "Failed: ruff check, ruff format, mypy, import direction, pytest" in failed
+
+
+def test_the_venv_is_made_once_and_entered(project, tmp_path):
+    """With a wheel of our own for the requirement, so that no index is asked."""
+    write(project / "requirements.txt", "# a comment\npebble==1\n")
+    write(
+        project / "start.py",
+        "import sys\nfrom scripts.environment import enter_venv\nfrom trainer.command import run_command\n"
+        "def main():\n    enter_venv()\n    import pebble\n"
+        "    print(sys.prefix, sys.argv[-1])\nrun_command(main)",
+    )
+    offline = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(tmp_path), "PIP_CONFIG_FILE": os.devnull}
+    assert "Run the command again" in run(project / "start.py", env=offline, expect=1).stderr
+
+    with zipfile.ZipFile(tmp_path / "pebble-1-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("pebble.py", "")
+        wheel.writestr("pebble-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: pebble\nVersion: 1\n")
+        wheel.writestr("pebble-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        wheel.writestr("pebble-1.dist-info/RECORD", "")
+    second = run(project / "start.py", "a flag", env=offline)
+    assert second.stdout.strip() == f"{project / '.venv'} a flag"
+    assert "Installing" in second.stderr and "Creating" not in second.stderr
+    assert run(project / "start.py", env=offline).stderr == ""
+
+
+@pytest.mark.parametrize("script", ["scripts/check.py", "scripts/quickstart.py"])
+def test_the_set_up_scripts_need_only_python(script):
+    done = subprocess.run([sys.executable, "-S", ROOT / script, "--help"], capture_output=True)  # no packages
+    assert done.returncode == 0 and b"--no_venv" in done.stdout, done.stderr
