@@ -1,0 +1,44 @@
+"""How the quick start ends: a conversation, and for the built-in sample a measured score."""
+
+from collections.abc import Sequence
+
+from dataset.sample.tasks import Question
+from model.chat import Message, encode_prompt
+from model.generation import generate_replies
+from model.loading import LoadedModel
+from model.sampling import Sampling
+from scripts.chat.session import Session
+from scripts.chat.terminal import Terminal
+
+_GREEDY = Sampling(temperature=0, max_new_tokens=48)
+
+
+def show_examples(loaded: LoadedModel) -> None:
+    print("\nThe built-in prompts:\n")
+    Terminal(Session(loaded, Sampling(max_new_tokens=128, seed=0)), quiet=True).run_examples()
+
+
+def show_score(loaded: LoadedModel, held_out: Sequence[Question]) -> None:
+    # The first of each kind, whatever the model makes of it.
+    shown = {(question.task, question.language): question.prompt for question in reversed(held_out)}
+    print("\nA conversation. After the greeting, no question is in the training data.\n")
+    terminal = Terminal(Session(loaded, _GREEDY), quiet=True)
+    terminal.run_examples(["你好，你是谁？", *reversed(shown.values())], keep_history=True)
+
+    prompts = [
+        encode_prompt(loaded.tokenizer, loaded.chat_format, [Message("user", q.prompt)]) for q in held_out
+    ]
+    replies = dict(zip(held_out, generate_replies(loaded, prompts, _GREEDY), strict=True))
+    ended = [question for question, reply in replies.items() if reply.finish_reason == "end"]
+    right = [question for question in ended if replies[question].text == question.answer]
+    print(
+        f"\nScore: {len(right)}/{len(held_out)} ({len(right) / len(held_out):.0%}) of never-seen prompts, "
+        "by exact match under greedy decoding"
+    )
+    for task in dict.fromkeys(question.task for question in held_out):
+        print(f"  {task:13}{sum(q.task == task for q in right)}/{sum(q.task == task for q in held_out)}")
+    print(
+        f"  {len({q.answer for q in right})} distinct right answers; {len(ended)} replies ended by themselves"
+    )
+    for question in [question for question in held_out if question not in right][:3]:
+        print(f"  missed: {question.prompt} -> {replies[question].text!r}, not {question.answer!r}")

@@ -1,0 +1,213 @@
+"""From nothing to a model that chats: set up .venv, then tokenizer, pretraining, SFT and a conversation.
+
+  python scripts/quickstart.py                                     a tiny model on the built-in sample
+  python scripts/quickstart.py --pretrain_data A --sft_data B      the same on your own files
+  python scripts/quickstart.py --full                              download data and train the 26M model
+
+Run the same command again to go on after an interruption. Finished stages are skipped.
+"""
+
+import argparse
+import os
+import runpy
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+if sys.version_info < (3, 10):  # noqa: UP036 - an older Python would only fail in the imports below
+    sys.exit("PocketMind needs Python 3.10 or later.")
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from model.config import PRESETS, LMConfig
+from model.errors import InputError
+from scripts.cli import COMMANDS
+from scripts.download_data import DEFAULT_FILES, FILE_SIZES, SOURCES, download
+from scripts.environment import enter_venv, in_checkout
+from trainer.command import DTYPES, ROOT, Parser, home, run_command, say
+from trainer.weight_flags import weight_name
+
+READ_FLAGS = ("text_key", "encoding", "skip_bad_records")
+TRAIN_FLAGS = ("epochs", "max_steps", "max_minutes", "max_seq_len", "max_memory", "seed", "device", "dtype")
+# The sample has short sentences and few words. Flags that the user gives come later, and so win.
+SAMPLE_FLAGS = {
+    "tokenizer": ["--vocab_size", "1024"],
+    "pretrain": ["--max_seq_len", "128", "--epochs", "1", "--log_interval", "50"],
+    "sft": ["--max_seq_len", "128", "--epochs", "1", "--log_interval", "50"],
+}
+FULL_DISK_GB = 7
+
+
+def parse_flags() -> argparse.Namespace:
+    parser = Parser(__doc__)
+    add = parser.add_argument
+    add(
+        "--pretrain_data",
+        nargs="+",
+        help="plain text: files, folders or patterns (default: --sft_data as text)",
+    )
+    add("--sft_data", nargs="+", help="conversations; without them, your own run ends after pretraining")
+    parser.add_switch("--full", help="the whole 26M recipe; downloads the data that you do not give")
+    add("--preset", choices=list(PRESETS), help="the model's shape (default: tiny, or small with --full)")
+    add("--out_dir", "--save_dir", type=Path, help="(default: out/quickstart for the sample, else out)")
+    add("--tokenizer_path", type=Path, help="use this tokenizer instead of training one")
+    parser.add_switch("--restart", default=None, help="discard earlier runs of this shape, and start over")
+    parser.add_switch("--no_venv", help="use this Python as it is; install nothing")
+    add("--source", choices=SOURCES, default=SOURCES[0], help="where --full downloads from")
+    add("--revision", help="of the data that --full downloads (default: the newest)")
+
+    add = parser.add_argument_group("passed on to the stages (--help on one of them says more)").add_argument
+    add("--epochs", type=int, help="passes over the data")
+    add("--max_steps", type=int, help="steps in each stage")
+    add("--max_minutes", type=float, help="fit each stage into this time")
+    add("--max_seq_len", type=int, help="positions in a sample")
+    add("--max_memory", help="such as 0.8GB")
+    add("--seed", type=int, help="for the weights and the order of the data")
+    add("--device", help="auto, cpu, mps, cuda or cuda:N")
+    add("--dtype", choices=DTYPES, help="format of the matrix products")
+    add("--text_key", help="the field that holds a document's text")
+    add("--encoding", help="of files that are not UTF-8")
+    add("--skip_bad_records", nargs="?", const="1", metavar="0|1", help="count bad records, and go on")
+    return parser.parse_args()
+
+
+def given(args: argparse.Namespace, *names: str) -> list[str]:
+    """Those of the named flags that the user has set, spelled for another command."""
+    return [
+        word for name in names if (v := getattr(args, name)) is not None for word in (f"--{name}", str(v))
+    ]
+
+
+def spelled(name: str, *flags: object) -> str:
+    """A command as the user would type it."""
+    if in_checkout():
+        words = [short(Path(sys.executable)), short(ROOT / COMMANDS[name][0])]
+    else:
+        words = ["pocketmind", name]
+    words += [short(flag) if isinstance(flag, Path) else str(flag) for flag in flags]
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+
+
+def short(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def run(name: str, *flags: object) -> None:
+    """Show a command and run it, in this process so that torch is imported once. If it fails, so do we."""
+    say(f"\n$ {spelled(name, *flags)}")
+    script, ours = str(ROOT / COMMANDS[name][0]), sys.argv
+    sys.argv = [script, *map(str, flags)]
+    try:
+        runpy.run_path(script, run_name="__main__")
+    except SystemExit as ending:
+        if ending.code:
+            raise
+    finally:
+        sys.argv = ours
+
+
+def fetch_full_data(args: argparse.Namespace) -> None:
+    """State what the full recipe needs, then download what is neither given nor already here."""
+    import torch
+
+    folder = home() / "dataset"
+    pretrain, sft = (folder / name for name in DEFAULT_FILES)
+    wanted = [path for path, own in ((pretrain, args.pretrain_data), (sft, args.sft_data)) if not own]
+    missing = [path.name for path in wanted if args.revision or not path.exists()]
+    data_gb = sum(FILE_SIZES[name] for name in DEFAULT_FILES) / 1e9
+    say(
+        "With MiniMind's two standard files, the 26M recipe needs:\n"
+        f"  disk    about {FULL_DISK_GB} GB: {data_gb:.1f} GB of data, "
+        f"its token cache, and checkpoints ({shutil.disk_usage(home()).free / 1e9:.0f} GB are free)\n"
+        "  memory  4 GB of RAM; on a GPU, batches are fitted to what the card has free\n"
+        "  time    about an hour or less on one RTX 3090 (estimate), after the download\n"
+        "Ctrl-C stops it, and the same command goes on from there."
+    )
+    if not torch.cuda.is_available() or args.device == "cpu":
+        say("WARNING: no CUDA GPU is in use, so this takes days. --max_minutes limits each stage.")
+    if missing:
+        try:
+            download(missing, folder, source=args.source, revision=args.revision)
+        except InputError as error:
+            raise InputError(
+                f"{error}\nTo train on other files, fetch them with `{spelled('download', 'NAME')}`, "
+                "and add --pretrain_data and --sft_data to this command."
+            ) from error
+    args.pretrain_data, args.sft_data = args.pretrain_data or [pretrain], args.sft_data or [sft]
+
+
+def train(args: argparse.Namespace, tuned: dict[str, list[str]]) -> Path:
+    """Run the stages, with the flags `tuned` for this data. Returns the final weights."""
+    from dataset.reader import find_files
+
+    text, chats = args.pretrain_data or args.sft_data, args.sft_data or []
+    find_files([*text, *chats])
+    common = ["--out_dir", args.out_dir, *given(args, *READ_FLAGS)]
+    if not args.tokenizer_path and (args.restart or not (args.out_dir / "tokenizer.json").exists()):
+        sources = text if args.text_key or text == chats else [*text, *chats]  # a chat has no --text_key
+        run(
+            "tokenizer",
+            "--data_path",
+            *sources,
+            *common,
+            *tuned.get("tokenizer", []),
+            *given(args, "restart"),
+        )
+    common += given(args, "tokenizer_path")
+    if chats and not tuned:  # a fault in the conversations should show now, and not after pretraining
+        run(
+            "inspect",
+            "--data_path",
+            *chats,
+            "--stage",
+            "sft",
+            "--samples",
+            1,
+            *common,
+            *given(args, "max_seq_len"),
+        )
+
+    shape = LMConfig(**PRESETS[args.preset])
+    pretrained, tuned_for_chat = (
+        args.out_dir / f"{weight_name(n, shape)}.pth" for n in ("pretrain", "full_sft")
+    )
+    common += ["--recipe", "fast"]
+    own = given(args, *TRAIN_FLAGS, "restart")
+    run("pretrain", "--data_path", *text, "--preset", args.preset, *common, *tuned.get("pretrain", []), *own)
+    if chats:
+        run("sft", "--data_path", *chats, "--from_weight", pretrained, *common, *tuned.get("sft", []), *own)
+    return Path(tuned_for_chat if chats else pretrained)
+
+
+def main() -> None:
+    args = parse_flags()
+    if in_checkout() and not args.no_venv:
+        enter_venv()
+    on_sample = not (args.full or args.pretrain_data or args.sft_data)
+    args.preset = args.preset or ("small" if args.full else "tiny")
+    args.out_dir = args.out_dir or (home() / "out" / "quickstart" if on_sample else home() / "out")
+    held_out = []
+    if args.full:
+        fetch_full_data(args)
+    elif on_sample:
+        from dataset.sample.generate import write_sample
+
+        sample = write_sample(args.out_dir / "sample")
+        say(f"The built-in sample, model-written and synthetic, is in {short(sample.sft.parent)}")
+        args.pretrain_data, args.sft_data, held_out = [sample.pretrain], [sample.sft], sample.held_out
+    weights = train(args, SAMPLE_FLAGS if on_sample else {})
+
+    from model.loading import load_model
+    from scripts.chat.showcase import show_examples, show_score
+
+    loaded = load_model(weights, device=args.device or "auto")
+    if on_sample:
+        show_score(loaded, held_out)
+    else:
+        show_examples(loaded)
+    print(f"\nYour turn:  {spelled('chat', '--weight', weights)}")
+
+
+if __name__ == "__main__":
+    run_command(main)
