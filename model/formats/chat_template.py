@@ -56,12 +56,13 @@ _TEMPLATE = r"""
         {{- '\n<tool_response>\n' + content + '\n</tool_response>' }}
         {%- if loop.last or messages[loop.index0 + 1].role != 'tool' %}{{ end + '\n' }}{% endif %}
     {%- elif not (loop.first and has_system) %}
-        {{- start + ('system' if message.role == 'developer' else message.role) + '\n' + content + end + '\n' }}
+        {%- set role = 'system' if message.role == 'developer' else message.role %}
+        {{- start + role + '\n' + content + end + '\n' }}
     {%- endif %}
 {%- endfor %}
 {%- if add_generation_prompt %}
     {{- start + 'assistant\n' }}
-    {%- if open_thinking or (think_block and enable_thinking) %}{{ '<think>\n' }}
+    {%- if open_thinking %}{{ '<think>\n' }}
     {%- elif think_block %}{{ '<think>\n\n</think>\n\n' }}
     {%- endif %}
 {%- endif %}"""

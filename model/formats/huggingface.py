@@ -105,7 +105,7 @@ def _read_safetensors(file: Path) -> dict[str, Tensor]:
             return {key: opened.get_tensor(key) for key in opened.keys()}  # noqa: SIM118 (not a dict)
     except (safetensors.SafetensorError, OSError) as error:
         raise InputError(
-            f"{file} is cut short or damaged ({error}). Download it again; in a Git clone, run `git lfs pull`."
+            f"{file} is cut short or damaged ({error}). Download it again; in a clone, run `git lfs pull`."
         ) from error
 
 

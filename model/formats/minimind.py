@@ -124,22 +124,23 @@ def _load_tokenizer(tokenizer_path: Path | None, config: LMConfig, path: Path) -
 def write_minimind(weights: Weights, path: Path) -> None:
     """Half-precision tensors under MiniMind's keys, and no other key."""
     config = weights.config
-    obstacles = {
-        "tie_embeddings is off, and it always ties them": not config.tie_embeddings,
-        "yarn_factor is set, and its YaRN is another formula": config.yarn_factor > 1,
-        "qk_norm and shared_experts are both set, and each generation has only one of them": (
-            config.qk_norm and config.use_moe and config.shared_experts > 0
-        ),
-        "head_dim is not d_model / n_heads": config.head_dim * config.n_heads != config.d_model,
-        "active_experts is 1, and MiniMind2 then scales the expert's output by its probability": (
-            config.use_moe and config.active_experts == 1 and not config.qk_norm
-        ),
-    }
+    if config.qk_norm:
+        obstacles = {"it has qk_norm and shared_experts": config.use_moe and config.shared_experts > 0}
+    else:
+        obstacles = {
+            "tie_embeddings is off": not config.tie_embeddings,
+            "head_dim is not d_model / n_heads": config.head_dim * config.n_heads != config.d_model,
+            "active_experts is 1, and that code does not renormalise a single weight": (
+                config.use_moe and config.active_experts == 1
+            ),
+        }
+    obstacles["it uses YaRN, for which that code has another formula"] = config.yarn_factor > 1
     for reason, applies in obstacles.items():
         if applies:
-            raise InputError(f"MiniMind's code cannot run this model exactly: {reason}.")
+            raise InputError(f"{generation_of(config)}'s code cannot run this model exactly: {reason}.")
     tensors = {key: to_half(key, tensor) for key, tensor in weights.tensors.items()}
-    tensors[HEAD] = tensors[EMBEDDING]  # stored once
+    if config.tie_embeddings:
+        tensors[HEAD] = tensors[EMBEDDING]  # stored once
     replace(weights, tensors=tensors).save(path)
 
 
@@ -154,6 +155,8 @@ def settings_for_minimind(config: LMConfig) -> dict[str, object]:
         "vocab_size": (config.vocab_size, 6400),
         "num_attention_heads": (config.n_heads, _HEADS),
         "num_key_value_heads": (config.kv_heads, 4 if newer else 2),
+        "head_dim": (config.head_dim, config.d_model // config.n_heads),
+        "tie_word_embeddings": (config.tie_embeddings, True),
         "intermediate_size": (config.ffn_dim, -(-ffn_dim // 64) * 64),
         "rms_norm_eps": (config.norm_eps, 1e-6 if newer else 1e-5),
         "rope_theta": (config.rope_theta, 1e6),

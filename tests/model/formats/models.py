@@ -7,12 +7,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from model.chat import ChatFormat
+from model.chat import ChatFormat, encode_prompt, parse_messages
 from model.config import LMConfig
-from model.loading import build_model
+from model.generation import generate_replies
+from model.loading import build_model, prepare_model
+from model.sampling import Sampling
 from model.transformer import Transformer
 from model.weights import Weights
-from tests.dataset.corpora import small_tokenizer
+from scripts.convert_model import main as convert
+from tests.dataset.corpora import assistant, small_tokenizer, user
 
 MOE3 = {"use_moe": True, "qk_norm": True, "shared_experts": 0, "active_experts": 1}
 SHAPES = {
@@ -72,3 +75,54 @@ def smollm2():
     if isinstance(folder, Exception):
         pytest.skip(f"HuggingFaceTB/SmolLM2-135M-Instruct could not be downloaded: {folder!r:.200}")
     return folder
+
+
+def export(weights, folder, to, *flags, output=None):
+    """Save the weights, and convert them as the command does."""
+    weights.save(folder / "source.pth")
+    output = folder / (output or {"gguf": "model.gguf", "pth": "model.pth"}.get(to, to))
+    convert(["--weight", str(folder / "source.pth"), "--to", to, "--output", str(output), *map(str, flags)])
+    return output
+
+
+def greedy(weights, prompt, length):
+    sampling = Sampling(max_new_tokens=length, temperature=0, stop_loops=False)
+    return generate_replies(prepare_model(weights, "cpu", "float32"), [prompt], sampling)[0]
+
+
+def prompt_ids(weights, messages, tools=None):
+    return encode_prompt(weights.tokenizer, weights.chat_format, parse_messages(messages, tools))
+
+
+_CALL = {"function": {"name": "weather", "arguments": {"city": "北京 <b>"}}}
+_TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": name,
+            "description": "天气 & 'more'",
+            "parameters": {"type": "object", "properties": {}},
+        },
+    }
+    for name in ("weather", "time")
+]
+_SYSTEM = {"role": "system", "content": "Be brief."}
+CONVERSATIONS = [  # messages, and tools
+    ([user("你好")], None),
+    ([_SYSTEM, user("1+1?"), assistant("2"), user("谢谢")], None),
+    ([{"role": "system", "content": ""}, user(" a\n"), _SYSTEM, assistant("\n  b"), user("{{ c }}")], None),
+    ([user("a"), {**assistant("\nb"), "reasoning_content": "\nwhy\n"}, user("c")], None),
+    ([user("a"), assistant("<think>\nwhy\n</think>\n\nb"), user([{"type": "text", "text": "c"}])], None),
+    ([_SYSTEM, user("a")], _TOOLS),
+    (
+        [
+            user("a"),
+            {**assistant(None), "tool_calls": [_CALL, {"name": "time", "arguments": '{"zone":8}'}]},
+            {"role": "tool", "content": "sunny"},
+            {"role": "tool", "content": "noon"},
+            {**assistant("Again."), "tool_calls": [{"name": "time"}]},
+            {"role": "tool", "content": "one"},
+        ],
+        _TOOLS,
+    ),
+]

@@ -1,0 +1,99 @@
+"""Writing a transformers folder, and a PEFT adapter for it. Neither library is needed for that."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from ..errors import InputError, import_extra
+from ..lora import Adapter
+from ..sampling import Sampling
+from ..weights import Weights
+from .architectures import model_type_of, settings_of
+from .chat_template import write_template
+from .experts import to_granite
+from .huggingface import NOTES_VERSION
+from .model_card import adapter_card, model_card
+from .tensors import HEAD
+
+
+def write_transformers(weights: Weights, folder: Path) -> None:
+    config, tokenizer = weights.config, weights.tokenizer
+    tensors = {key: t for key, t in weights.tensors.items() if key != HEAD or not config.tie_embeddings}
+    if model_type_of(config) == "granitemoeshared":
+        tensors = to_granite(tensors, config)
+    _write_safetensors(tensors, folder / "model.safetensors")
+
+    ids = {
+        "bos_token_id": tokenizer.start_id,
+        "eos_token_id": tokenizer.end_id,
+        "pad_token_id": tokenizer.pad_id,
+    }
+    notes = {"format_version": NOTES_VERSION, "is_chat": weights.is_chat}
+    dtype = {"dtype": "float32", "torch_dtype": "float32"}  # its names in transformers 5 and 4
+    _write_json({**settings_of(config), **ids, **dtype, "pocketmind": notes}, folder / "config.json")
+
+    ends = list(dict.fromkeys([tokenizer.end_id, tokenizer.pad_id]))  # our own replies end at either
+    sampling = {
+        name: getattr(Sampling(), name) for name in ("max_new_tokens", "temperature", "top_p", "top_k")
+    }
+    _write_json(
+        {**ids, "eos_token_id": ends, "do_sample": True, **sampling}, folder / "generation_config.json"
+    )
+    write_tokenizer(weights, folder)
+    (folder / "README.md").write_text(model_card(weights, folder.name), encoding="utf-8")
+
+
+def write_tokenizer(weights: Weights, folder: Path) -> None:
+    tokenizer = weights.tokenizer
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",  # else transformers guesses a class, and other ids
+        "bos_token": tokenizer.start_token,
+        "eos_token": tokenizer.end_token,
+        "pad_token": tokenizer.decode([tokenizer.pad_id]),
+        "clean_up_tokenization_spaces": False,
+        "model_input_names": ["input_ids", "attention_mask"],  # 4.x adds one that generate() refuses
+        "chat_template": write_template(weights.chat_format, tokenizer),
+    }
+    _write_json(settings, folder / "tokenizer_config.json")
+    (folder / "tokenizer.json").write_bytes(tokenizer.json.encode())
+
+
+def write_peft(adapter: Adapter, base: Weights, folder: Path, base_folder: str | None) -> None:
+    """`base_folder` is where transformers finds the base, if it is in that format already."""
+    adapter.merged_into(base)  # refuses another base
+    model_type_of(base.config)
+    if base.config.use_moe and (inside := [layer for layer in adapter.layers if ".mlp." in layer]):
+        raise InputError(
+            f"This adapter changes {inside[0]}, but transformers fuses a layer's experts into one tensor, "
+            "which PEFT cannot adapt expert by expert. Merge it instead: --to transformers."
+        )
+    tensors = {f"base_model.model.{key.replace('.lora.', '.lora_')}": t for key, t in adapter.tensors.items()}
+    _write_safetensors(tensors, folder / "adapter_model.safetensors")
+
+    names = sorted({layer.rpartition(".")[2] for layer in adapter.layers})
+    in_every_layer = len(adapter.layers) == len(names) * base.config.n_layers
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base_folder,
+        "r": adapter.rank,
+        "lora_alpha": adapter.alpha,
+        "target_modules": names if in_every_layer else adapter.layers,
+        "inference_mode": True,
+    }
+    _write_json(settings, folder / "adapter_config.json")
+    (folder / "README.md").write_text(adapter_card(adapter, folder.name), encoding="utf-8")
+
+
+def _write_safetensors(tensors: Mapping[str, Tensor], path: Path) -> None:
+    safetensors = import_extra("safetensors.torch", "Writing for transformers")
+    plain = {key: tensor.float().contiguous().clone() for key, tensor in tensors.items()}  # no shared storage
+    # Written by Python, so that a full disk is an OSError and the file has the usual permissions.
+    path.write_bytes(safetensors.save(plain, metadata={"format": "pt"}))
+
+
+def _write_json(value: Mapping[str, Any], path: Path) -> None:
+    path.write_text(json.dumps(value, ensure_ascii=False, indent=2) + "\n", encoding="utf-8")

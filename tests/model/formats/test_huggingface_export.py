@@ -1,0 +1,145 @@
+"""Exported folders, as transformers and PEFT load them."""
+
+import json
+import os
+import re
+from dataclasses import replace
+
+import peft
+import pytest
+import torch
+import transformers
+import yaml
+
+from model import InputError
+from model.chat import MINIMIND2, MINIMIND3, ChatFormat, encode_chat, parse_messages
+from model.formats.chat_template import write_template
+from model.loading import build_model, read_weights
+from model.lora import TARGETS, Adapter, add_lora
+from tests.dataset.corpora import TEXTS, small_tokenizer
+from tests.helpers import run
+from tests.model.formats.load_export import observe
+from tests.model.formats.models import (
+    CONVERSATIONS,
+    SHAPES,
+    export,
+    greedy,
+    logits_of,
+    prompt_ids,
+    random_weights,
+    some_ids,
+)
+
+AWKWARD = ChatFormat('Say "你好" {{ 1 }} %}\n\\n \'😀\' """')
+FORMATS = {"untied": AWKWARD, "qk_norm": MINIMIND3}
+
+
+def exported(name, folder):
+    weights = random_weights(chat_format=FORMATS.get(name), **SHAPES[name])
+    job = {"ids": some_ids().tolist(), "texts": list(TEXTS), "conversations": CONVERSATIONS}
+    return weights, {"folder": str(export(weights, folder, "transformers")), **job}
+
+
+def check(weights, seen):
+    prompts = [prompt_ids(weights, *conversation) for conversation in CONVERSATIONS]
+    assert not seen["complaints"]
+    assert (torch.tensor(seen["logits"]) - logits_of(weights, some_ids())).abs().max() < 1e-4
+    assert seen["ids"] == weights.tokenizer.encode_batch(TEXTS)
+    assert seen["prompts"] == [weights.tokenizer.decode(prompt) for prompt in prompts]
+    assert seen["prompt_ids"] == prompts[0]
+    assert seen["reply"] == greedy(weights, prompts[0], 8).tokens
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_transformers_runs_the_export_and_we_read_it_back(tmp_path, name):
+    weights, job = exported(name, tmp_path)
+    check(weights, observe(**job))
+    back = read_weights(tmp_path / "transformers")
+    assert (back.config, back.chat_format, back.is_chat) == (weights.config, weights.chat_format, True)
+    assert back.identity == weights.identity  # so an adapter fits both
+    assert back.tokenizer.fingerprint == weights.tokenizer.fingerprint
+
+
+def test_transformers_4_runs_the_exports(tmp_path):
+    if not (path := os.environ.get("TRANSFORMERS_4_PATH")):
+        pytest.skip("set TRANSFORMERS_4_PATH to the folder of `pip install --target FOLDER 'transformers<5'`")
+    models, jobs = zip(*(exported(name, tmp_path / name) for name in SHAPES), strict=True)
+    done = run("tests/model/formats/load_export.py", env={"PYTHONPATH": path}, input=json.dumps(jobs))
+    for weights, seen in zip(models, json.loads(done.stdout), strict=True):
+        assert seen["version"].startswith("4.")
+        check(weights, seen)
+
+
+@pytest.mark.parametrize("chat_format", [MINIMIND2, MINIMIND3])
+def test_the_template_renders_training_text_and_open_thinking(tmp_path, chat_format):
+    tokenizer = small_tokenizer()
+    (tmp_path / "tokenizer.json").write_text(tokenizer.json, "utf-8")
+    theirs = transformers.PreTrainedTokenizerFast(tokenizer_file=str(tmp_path / "tokenizer.json"))
+    theirs.chat_template = write_template(chat_format, tokenizer)
+    for messages, tools in CONVERSATIONS:
+        text = tokenizer.decode(encode_chat(tokenizer, chat_format, parse_messages(messages, tools))[0])
+        assert theirs.apply_chat_template(messages, tools, tokenize=False) == text
+        options = {"tokenize": False, "add_generation_prompt": True, "open_thinking": True}
+        assert (
+            theirs.apply_chat_template(messages, tools, **options)
+            == text + "<|im_start|>assistant\n<think>\n"
+        )
+
+
+@pytest.mark.parametrize("is_chat", [True, False])
+def test_the_card_gives_the_origin_and_code_that_runs(tmp_path, monkeypatch, is_chat):
+    origin = {"stage": "sft", "step": 30, "data": ["/home/ada/对话.jsonl", "C:\\Users\\ada\\```b.jsonl"]}
+    weights = replace(random_weights(), is_chat=is_chat, origin={**origin, "parent": {"val_loss": 2.5}})
+    folder = export(weights, tmp_path, "transformers", output="我的 model")
+    card = (folder / "README.md").read_text("utf-8")
+    said = yaml.safe_load(re.search(r"````yaml\n(.*)````", card, re.DOTALL)[1])
+    assert said == {**weights.origin, "data": ["对话.jsonl", "```b.jsonl"]}
+    assert read_weights(folder).is_chat == is_chat
+
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", card, re.DOTALL)[1], names)
+    assert names["output"][0, 0] == weights.tokenizer.start_id
+
+
+def adapted(weights, folder, targets):
+    """The logits with a random adapter, unmerged, and its file."""
+    model = build_model(weights.config, weights.tensors, torch.device("cpu")).eval()
+    add_lora(model, rank=4, alpha=6, targets=targets)
+    tensors = {key: t.normal_(std=0.1) for key, t in model.state_dict().items() if ".lora." in key}
+    Adapter(tensors, 4, 6, weights.identity, "source.pth").save(folder / "adapter.pth")
+    return model(some_ids()).detach(), folder / "adapter.pth"
+
+
+@pytest.mark.parametrize(
+    ("name", "targets"), [("dense", TARGETS), ("moe", TARGETS[:4]), ("moe_qk_norm", TARGETS[:1])]
+)
+@torch.no_grad()
+def test_peft_and_merged_exports_equal_the_adapter(tmp_path, name, targets):
+    weights = random_weights(**SHAPES[name])
+    expected, adapter = adapted(weights, tmp_path, targets)
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    base = load(export(weights, tmp_path, "transformers"))
+    assert (base(some_ids()).logits - expected).abs().max() > 0.1
+    with_peft = peft.PeftModel.from_pretrained(
+        base, export(weights, tmp_path, "peft", "--lora_name", adapter)
+    )
+    merged = load(export(weights, tmp_path, "transformers", "--lora_name", adapter, output="merged"))
+    for model in (with_peft, merged):
+        assert (model(some_ids()).logits - expected).abs().max() < 1e-4
+
+
+def test_an_adapter_on_experts_can_only_be_merged(tmp_path):
+    weights = random_weights(use_moe=True)
+    expected, adapter = adapted(weights, tmp_path, TARGETS)
+    with pytest.raises(InputError, match="Merge it instead"):
+        export(weights, tmp_path, "peft", "--lora_name", adapter)
+    merged = read_weights(export(weights, tmp_path, "transformers", "--lora_name", adapter))
+    assert (logits_of(merged, some_ids()) - expected).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("to", ["peft", "transformers"])
+def test_an_adapter_for_another_base_is_refused(tmp_path, to):
+    _, adapter = adapted(random_weights(qk_norm=True), tmp_path, TARGETS)
+    with pytest.raises(InputError, match="other weights"):
+        export(random_weights(), tmp_path, to, "--lora_name", adapter)
