@@ -52,7 +52,8 @@ polyline { fill: none; stroke: currentColor; stroke-width: 1.6; stroke-linejoin:
 polygon { fill: currentColor; opacity: .25 } .dotted { stroke-dasharray: 4 3 }
 .grid { stroke: var(--faint) } .mark { stroke: #d9484899; stroke-width: 1.5; stroke-dasharray: 2 3 }
 .table { overflow-x: auto; margin-bottom: 16px } table { border-collapse: collapse; width: 100% }
-th, td { text-align: left; vertical-align: top; padding: 4px 16px 4px 0; border-bottom: 1px solid var(--faint) }
+th, td { text-align: left; vertical-align: top; padding: 4px 16px 4px 0 }
+tr { border-bottom: 1px solid var(--faint) }
 th { font-size: 13px; font-weight: 500 } td { white-space: pre-wrap; overflow-wrap: anywhere; min-width: 5em }
 .text th:last-child { width: 70% }
 </style>

@@ -1,0 +1,98 @@
+"""Serve a model with OpenAI's API under /v1, and a chat page at /.
+
+python scripts/serve_openai_api.py                                   for this machine alone
+python scripts/serve_openai_api.py --host 0.0.0.0 --api_key SECRET   for the network
+"""
+
+import argparse
+import os
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from model.errors import InputError, import_extra
+from scripts.chat.minimind_flags import add_minimind_flags, apply_minimind_flags
+from trainer.command import Parser, run_command, say
+from trainer.weight_flags import add_weight_flags, find_weights, open_model, shape_of
+
+_DEFAULT_CONTEXT = 4096  # at most: every slot's keys and values are allocated at the start
+
+
+def parse_flags(argv: Sequence[str] | None = None) -> argparse.Namespace:
+    parser = Parser(__doc__)
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", help="the address to listen on; 0.0.0.0 is all of them")
+    add("--port", type=int, default=8998, help="0 takes any free port")
+    add("--api_key", help="the key that clients must send; or set POCKETMIND_API_KEY")
+    context = f"the model's own, up to {_DEFAULT_CONTEXT}"
+    add("--max_seq_len", type=int, help=f"tokens in a prompt and its reply together (default: {context})")
+    add("--max_batch_size", type=int, default=8, help="replies generated at once")
+    add("--max_queue", type=int, default=64, help="replies that may wait; past it, a request gets 429")
+    add_weight_flags(parser)
+    add_minimind_flags(parser)
+    args = parser.parse_args(argv)
+    apply_minimind_flags(args)
+
+    if args.api_key is None:
+        args.api_key = os.environ.get("POCKETMIND_API_KEY")
+    # An empty key is usually a variable that was never set, and must not quietly mean no key.
+    if args.api_key is not None and not re.fullmatch(r"[!-~]+", args.api_key):
+        raise InputError("The API key must be one or more ASCII letters, digits or signs, with no spaces.")
+    if not 0 <= args.port <= 65535:
+        raise InputError(f"--port must be from 0 to 65535, not {args.port}.")
+    for flag, least in (("max_seq_len", 2), ("max_batch_size", 1), ("max_queue", 0)):
+        if (value := getattr(args, flag)) is not None and value < least:
+            raise InputError(f"--{flag} must be at least {least}, not {value}.")
+    return args
+
+
+def main() -> None:
+    args = parse_flags()
+    for package in ("fastapi", "uvicorn"):
+        import_extra(package, "Serving")
+    name = find_weights(args.weight, args.out_dir, shape_of(args)).resolve().name.removesuffix(".pth")
+
+    from scripts.server.listener import Server, exposure_warning, listen, url_of
+
+    listener = listen(args.host, args.port)  # first, so that a port in use is reported at once
+    if warning := exposure_warning(listener.getsockname()[0], args.api_key):
+        say(warning)
+
+    from model.generation import Generator
+    from scripts.server.app import MAX_BODY_BYTES, create_app
+    from scripts.server.engine import Engine
+    from scripts.server.prompts import Prompts
+
+    loaded = open_model(args)
+    if args.model_mode == 0:
+        loaded = replace(loaded, is_chat=False)
+    trained, weight = loaded.model.config.context_len, loaded.model.lm_head.weight
+    context = args.max_seq_len or min(trained, _DEFAULT_CONTEXT)
+    try:
+        engine = Engine(Generator(loaded, args.max_batch_size, context), args.max_queue)
+    except RuntimeError as error:  # torch's way of saying that memory ran out
+        raise InputError(
+            f"There is no memory for {args.max_batch_size} replies of {context:,} tokens. "
+            "Lower --max_batch_size or --max_seq_len."
+        ) from error
+    app = create_app(engine, Prompts(loaded, context), name, args.api_key)
+
+    say(f"{name}: {str(weight.dtype).removeprefix('torch.')} on {weight.device}")
+    if context > trained:
+        say(f"The model was trained on {trained:,} tokens at a time. Expect worse replies past that.")
+    if not loaded.is_chat:
+        say("These weights are only pretrained: in chat, they continue the last message.")
+    say(
+        f"Limits: {context:,} tokens of context, {args.max_batch_size} replies at once, "
+        f"{args.max_queue} waiting, {MAX_BODY_BYTES >> 20} MB a request"
+    )
+    say(f"Chat at {url_of(listener)}/ and use the API at {url_of(listener)}/v1 (Ctrl-C stops)")
+    Server(app, engine.close).run([listener])
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,149 @@
+"""A request's replies in OpenAI's JSON, whole or as a stream of chunks."""
+
+import json
+import time
+import uuid
+from collections.abc import AsyncIterator, Sequence
+from typing import Any
+
+from .answer import Answer, split_answer
+from .api_error import ApiError
+from .bodies import Body
+from .engine import Job
+
+Json = dict[str, Any]
+
+_FINISH_REASONS = {"end": "stop", "stop": "stop", "length": "length", "loop": "length"}
+# JSON allows these inside a string, but clients that split a stream into lines would split at them.
+_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+
+
+def to_json(value: Json) -> bytes:
+    return json.dumps(value, ensure_ascii=False).translate(_LINE_BREAKS).encode("utf-8", "replace")
+
+
+class Completion:
+    """The answer to /v1/completions."""
+
+    id_prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, model: str, body: Body, jobs: Sequence[Job], openings: Sequence[str]) -> None:
+        """Each job's text is read as following its opening: an echoed prompt, or an open <think>."""
+        self.body, self.jobs, self.openings = body, jobs, openings
+        self._head = {
+            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "created": int(time.time()),
+            "model": model,
+        }
+
+    async def progress(self) -> None:
+        """Wait until a job has changed, and raise if one has failed."""
+        await self.jobs[0].changed.wait()
+        self.jobs[0].changed.clear()
+        self._raise_failure()
+
+    def _raise_failure(self) -> None:
+        for job in self.jobs:
+            if error := job.error:  # a copy, for a traceback would tie the shared one to this request
+                raise ApiError(error.status, str(error), error.code)
+
+    async def whole(self) -> Json:
+        while not all(job.finish_reason for job in self.jobs):
+            await self.progress()
+        choices = []
+        for index in range(len(self.jobs)):
+            answer = self.answer(index)
+            choices.append(self._choice(index, answer, self.whole_fields(answer)))
+        return {**self._head, "object": self.whole_kind, "choices": choices, "usage": self._usage()}
+
+    async def stream(self) -> AsyncIterator[bytes]:
+        """Server-sent events. Clients wait for the last line, [DONE], so it is sent after an error too."""
+        sent: dict[int, Answer | None] = dict.fromkeys(range(len(self.jobs)))
+        with_usage = self.body.stream_options.include_usage
+        try:
+            self._raise_failure()
+            while True:
+                events = b""
+                for index, before in list(sent.items()):
+                    sent[index] = answer = self.answer(index)
+                    if self.jobs[index].finish_reason:
+                        del sent[index]
+                    elif answer == before:
+                        continue
+                    choice = self._choice(index, answer, self.chunk_fields(answer, before))
+                    events += self._chunk([choice], {"usage": None} if with_usage else {})
+                if events:
+                    yield events
+                if not sent:
+                    break
+                await self.progress()
+            if with_usage:
+                yield self._chunk([], {"usage": self._usage()})
+        except ApiError as error:
+            yield b"data: %b\n\n" % to_json(error.body())
+        yield b"data: [DONE]\n\n"
+
+    def answer(self, index: int) -> Answer:
+        return Answer(content=self.openings[index] + self.jobs[index].text)
+
+    def whole_fields(self, answer: Answer) -> Json:
+        return {"text": answer.content}
+
+    def chunk_fields(self, answer: Answer, before: Answer | None) -> Json:
+        return {"text": answer.content[len(before.content) if before else 0 :]}
+
+    def _choice(self, index: int, answer: Answer, fields: Json) -> Json:
+        cause = self.jobs[index].finish_reason
+        reason = _FINISH_REASONS[cause] if cause else None
+        if answer.tool_calls and reason == "stop":
+            reason = "tool_calls"
+        why = {"stop_reason": "loop"} if cause == "loop" else {}  # OpenAI has no word for it
+        return {"index": index, **fields, "logprobs": None, "finish_reason": reason, **why}
+
+    def _chunk(self, choices: list[Json], extra: Json) -> bytes:
+        return b"data: %b\n\n" % to_json(
+            {**self._head, "object": self.chunk_kind, "choices": choices, **extra}
+        )
+
+    def _usage(self) -> Json:
+        prompt = sum(len(job.prompt) for job in self.jobs[:: self.body.n])  # once, however many choices
+        completion = sum(job.token_count for job in self.jobs)
+        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+
+
+class ChatCompletion(Completion):
+    """The answer to /v1/chat/completions."""
+
+    id_prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, model: str, body: Body, jobs: Sequence[Job], thinking: bool, has_tools: bool) -> None:
+        super().__init__(model, body, jobs, ["<think>" if thinking else ""] * len(jobs))
+        self._has_tools = has_tools
+
+    def answer(self, index: int) -> Answer:
+        finished = bool(self.jobs[index].finish_reason)
+        return split_answer(super().answer(index).content, finished, self._has_tools)
+
+    def whole_fields(self, answer: Answer) -> Json:
+        message = self.chunk_fields(answer, None)["delta"]
+        for call in message.get("tool_calls", []):
+            del call["index"]
+        return {"message": message}
+
+    def chunk_fields(self, answer: Answer, before: Answer | None) -> Json:
+        delta: Json = {} if before else {"role": "assistant"}
+        before = before or Answer()
+        delta["content"] = answer.content[len(before.content) :]
+        if reasoning := answer.reasoning[len(before.reasoning) :]:
+            delta["reasoning_content"] = reasoning
+        if answer.tool_calls:  # they come whole, in the last chunk
+            delta["tool_calls"] = [
+                {
+                    "index": index,
+                    "id": f"call_{uuid.uuid4().hex[:24]}",
+                    "type": "function",
+                    "function": {"name": call.name, "arguments": call.arguments},
+                }
+                for index, call in enumerate(answer.tool_calls)
+            ]
+        return {"delta": delta}

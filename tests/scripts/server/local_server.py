@@ -1,0 +1,57 @@
+"""The real app on a real loopback socket, but in a thread, so that a test can hold back its passes."""
+
+import threading
+import time
+from contextlib import contextmanager
+from dataclasses import replace
+from types import SimpleNamespace
+
+import openai
+
+from model.generation import Generator
+from model.loading import prepare_model
+from scripts.server.app import create_app
+from scripts.server.engine import Engine
+from scripts.server.listener import Server, listen, url_of
+from scripts.server.prompts import Prompts
+from tests.scripts.parrot import parrot
+
+
+class GatedGenerator(Generator):
+    """Notes the size of each batch. With `gated` set, each step takes one of the `permits`."""
+
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.batches, self.gated, self.permits = [], False, threading.Semaphore(0)
+
+    def step(self):
+        while self.gated and not self.permits.acquire(timeout=0.01):
+            pass
+        self.batches.append(len(self.active))
+        super().step()
+
+
+@contextmanager
+def local_server(slots=8, queue=64, api_key=None, context=256, is_chat=True):
+    loaded = replace(prepare_model(parrot(), "cpu", "float32"), is_chat=is_chat)
+    generator = GatedGenerator(loaded, slots, context)
+    engine, listener = Engine(generator, queue), listen("127.0.0.1", 0)
+    url = url_of(listener)
+    server = Server(create_app(engine, Prompts(loaded, context), "parrot", api_key), engine.close)
+    thread = threading.Thread(target=server.run, args=([listener],))
+    thread.start()
+    try:
+        with openai.OpenAI(
+            base_url=f"{url}/v1", api_key=api_key or "none", max_retries=0, timeout=60
+        ) as client:
+            yield SimpleNamespace(url=url, client=client, engine=engine, generator=generator, loaded=loaded)
+    finally:
+        generator.gated, server.should_exit = False, True
+        thread.join()
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)

@@ -1,0 +1,99 @@
+"""The server as a command."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+
+import openai
+import pytest
+
+from model.errors import InputError
+from scripts.benchmarks.serving import endure, running_server
+from scripts.serve_openai_api import parse_flags
+from scripts.server.listener import exposure_warning
+from tests.dataset.corpora import chat
+from tests.helpers import command, run
+from tests.scripts.parrot import GREETING, parrot
+
+SCRIPT = "scripts/serve_openai_api.py"
+
+
+@pytest.fixture(scope="module")
+def out_dir(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("模型 out")
+    parrot().save(folder / "full_sft_64.pth")
+    return folder
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends SIGINT")
+def test_minimind_flags_a_key_and_ctrl_c_in_mid_reply(out_dir):
+    flags = ["--out_dir", out_dir, "--hidden_size", 64, "--num_hidden_layers", 2, "--use_moe", "False"]
+    flags += ["--lora_name", "None", "--load", 0, "--model_mode", 1, "--max_seq_len", 8192, "--port", 0]
+    with subprocess.Popen(
+        command(SCRIPT, *flags),
+        stderr=subprocess.PIPE,
+        encoding="utf-8",
+        cwd=out_dir,
+        env={**os.environ, "POCKETMIND_API_KEY": "secret"},
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
+    ) as server:
+        try:
+            url = next(
+                found[0] for line in server.stderr if (found := re.search(r"http://127.0.0.1:\d+/v1", line))
+            )
+            client = openai.OpenAI(base_url=url, api_key="secret", max_retries=0)
+            reply = client.chat.completions.create(model="minimind", messages=chat("你好"), temperature=0)
+            assert (reply.model, reply.choices[0].message.content) == ("full_sft_64", GREETING)
+            with pytest.raises(openai.AuthenticationError):
+                client.with_options(api_key="wrong").models.list()
+
+            endless = {"temperature": 0, "n": 32, "stream": True, "extra_body": {"stop_loops": False}}
+            stream = client.chat.completions.create(model="minimind", messages=chat("Echo"), **endless)
+            server.send_signal(signal.SIGINT)
+            with pytest.raises(openai.APIError, match="shutting down"):
+                list(stream)
+            assert (server.stderr.read(), server.wait()) == ("", 130)
+        finally:
+            server.kill()
+
+
+def test_mixed_requests_leave_it_answering(out_dir):
+    with running_server("--out_dir", str(out_dir)) as (pid, port):
+        result = endure(pid, port, 300)
+    assert (result["wrong_answers"], result["still_answering"]) == (0, True)
+    assert min(result[kind] for kind in ("whole", "streamed", "malformed", "disconnected")) > 30
+
+
+def test_a_port_in_use_and_missing_weights(out_dir, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        done = run(SCRIPT, "--out_dir", out_dir, "--port", taken.getsockname()[1], expect=2)
+    assert "--port" in done.stderr
+    assert "No weights" in run(SCRIPT, "--out_dir", tmp_path, "--port", 0, expect=2).stderr
+
+
+def test_it_is_private_by_default_and_warns_when_not():
+    args = parse_flags([])
+    assert (args.host, args.port) == ("127.0.0.1", 8998)
+    for address in ("0.0.0.0", "::", "192.0.2.1"):
+        assert "--api_key" in exposure_warning(address, None)
+        assert exposure_warning(address, "secret") is None
+    assert exposure_warning("127.0.0.1", None) is exposure_warning("::1", None) is None
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--api_key=",
+        "--api_key=密钥",
+        "--port=70000",
+        "--max_batch_size=0",
+        "--max_queue=-1",
+        "--max_seq_len=1",
+    ],
+)
+def test_bad_flags(flag):
+    with pytest.raises(InputError, match="must be"):
+        parse_flags([flag])
