@@ -1,0 +1,94 @@
+"""Multiple choice by likelihood: a model's pick is the choice that it finds likeliest after the question."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from dataset.collate import collate_fn
+from dataset.steps import Sample
+from model.errors import RunError
+from model.hardware import send
+from model.loading import LoadedModel
+from trainer.command import say
+from trainer.evaluation import scored_hidden
+from trainer.loss import target_log_probs
+
+from .confidence import wilson_interval
+from .questions import Question
+
+
+def score_exam(
+    loaded: LoadedModel, exam: Mapping[str, Sequence[Question]], max_seq_len: int, token_budget: int
+) -> dict[str, Any]:
+    questions = [question for of_subject in exam.values() for question in of_subject]
+    log_probs = choice_log_probs(loaded, questions, max_seq_len, token_budget)
+    subjects, first = {}, 0
+    for subject, of_subject in exam.items():
+        subjects[subject] = _mark(of_subject, log_probs[first : first + len(of_subject)])
+        first += len(of_subject)
+    return {**_mark(questions, log_probs), "subjects": subjects}
+
+
+def _mark(questions: Sequence[Question], log_probs: Sequence[Sequence[float]]) -> dict[str, Any]:
+    right = right_per_character = 0
+    for question, scores in zip(questions, log_probs, strict=True):
+        # A long choice is less likely just for being long, which the second count corrects.
+        lengths = [max(1, len(choice)) for choice in question.choices]
+        right += int(np.argmax(scores)) == question.answer
+        right_per_character += int(np.argmax(np.divide(scores, lengths))) == question.answer
+    return {
+        "accuracy": right / len(questions),
+        "interval": wilson_interval(right, len(questions)),
+        "chance": sum(1 / len(question.choices) for question in questions) / len(questions),
+        "accuracy_norm": right_per_character / len(questions),
+        "questions": len(questions),
+    }
+
+
+@torch.no_grad()
+def choice_log_probs(
+    loaded: LoadedModel, questions: Sequence[Question], max_seq_len: int, token_budget: int
+) -> list[list[float]]:
+    """log p(choice | prompt), for each choice of each question."""
+    # A choice's last token is predicted but never read, so A, B, C and D can share one pass.
+    readers: dict[tuple[int, ...], list[tuple[int, int, list[int]]]] = defaultdict(list)
+    too_long = set()
+    for number, question in enumerate(questions):
+        texts = [question.prompt, *(f"{question.prompt} {choice}" for choice in question.choices)]
+        prompt, *wholes = loaded.tokenizer.encode_batch(texts)
+        for choice, whole in enumerate(wholes):
+            if len(whole) > max_seq_len + 1:
+                too_long.add(number)
+            ids = whole[-max_seq_len - 1 :]
+            targets = ids[1:][-max(1, len(whole) - len(prompt)) :]
+            readers[tuple(ids[:-1])].append((number, choice, targets))
+    if too_long:
+        say(f"{len(too_long):,} questions are longer than {max_seq_len} tokens, and lose their beginning.")
+
+    # collate_fn wants a last token and a mask. Both are stand-ins: the real targets are set below.
+    samples = [
+        Sample(i, [(np.array([*ids, 0]), np.zeros(len(ids) + 1, bool))]) for i, ids in enumerate(readers)
+    ]
+    choices_of_sample, weight = list(readers.values()), loaded.model.lm_head.weight
+    found = [[0.0] * len(question.choices) for question in questions]
+    for batch in tqdm(collate_fn(samples, token_budget), "Exam", leave=False, disable=None):
+        ends = zip(batch.sample_ids, np.cumsum(batch.lengths), strict=True)
+        wanted = [(end, *choice) for sample_id, end in ends for choice in choices_of_sample[sample_id]]
+        batch = replace(
+            batch,
+            scored=np.concatenate([np.arange(end - len(targets), end) for end, _, _, targets in wanted]),
+            targets=np.concatenate([targets for *_, targets in wanted]).astype(np.int64),
+        )
+        hidden, _ = scored_hidden(loaded.model, batch, weight.device)
+        each = target_log_probs(hidden, weight, send(batch.targets, weight.device), chunk_rows=512).cpu()
+        if not each.isfinite().all():
+            raise RunError("The model's output is not finite. In float16, try --dtype float32.")
+        parts = each.split([len(targets) for *_, targets in wanted])
+        for (_, number, choice, _), part in zip(wanted, parts, strict=True):
+            found[number][choice] = float(part.sum())
+    return found

@@ -1,0 +1,50 @@
+"""Loss, perplexity and bits per byte, on the same tokens that training would validate on."""
+
+import math
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from dataset.collate import collate_fn
+from dataset.corpus import Corpus
+from dataset.samples import fit_samples
+from dataset.steps import Sample
+from model.errors import RunError
+from model.loading import LoadedModel
+from trainer.command import say
+from trainer.evaluation import sequence_log_probs
+
+_SAMPLES_IN_MEMORY = 256
+
+
+def score_loss(
+    loaded: LoadedModel, corpus: Corpus, max_seq_len: int, token_budget: int, limit: int | None
+) -> dict[str, Any]:
+    samples = fit_samples(corpus, max_seq_len, "split" if corpus.can_split else "truncate")
+    say(samples.summary())
+    if limit and limit < samples.record_count():
+        samples = samples.take(samples.records < np.unique(samples.records)[limit])
+
+    model, sizes = loaded.model, loaded.tokenizer.token_bytes()
+    nats, tokens, text_bytes = 0.0, 0, 0
+    with tqdm(desc="Loss", total=len(samples), leave=False, disable=None) as bar:
+        for first in range(0, len(samples), _SAMPLES_IN_MEMORY):
+            indices = range(first, min(first + _SAMPLES_IN_MEMORY, len(samples)))
+            # Of a preference pair, the first sequence is the chosen one.
+            for batch in collate_fn([Sample(i, samples[i][:1]) for i in indices], token_budget):
+                log_probs = sequence_log_probs(model, [batch], model.lm_head.weight.device)
+                nats -= sum(map(sum, log_probs.values()))
+                tokens += len(batch.targets)
+                text_bytes += int(sizes[batch.targets].sum())
+                bar.update(len(batch.sample_ids))
+                if not math.isfinite(nats):
+                    raise RunError("The loss is not finite. In float16, try --dtype float32.")
+    return {
+        "loss": nats / tokens,
+        "perplexity": math.exp(min(nats / tokens, 700)),  # more would overflow
+        "bits_per_byte": nats / math.log(2) / max(1, text_bytes),
+        "records": samples.record_count(),
+        "tokens": tokens,
+        "bytes": text_bytes,
+    }
