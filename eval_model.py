@@ -15,11 +15,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parent))
 
 from model.errors import InputError
 from model.sampling import Sampling
+from scripts.chat.minimind_flags import add_minimind_flags, apply_minimind_flags
 from scripts.chat.terminal import Terminal, decode_input
 from trainer.command import Parser, run_command, say
 from trainer.weight_flags import add_weight_flags, open_model
-
-MODEL_MODES = ("pretrain", "full_sft", "rlhf", "reason", "ppo_actor", "grpo")  # MiniMind2's --model_mode
 
 
 def parse_flags() -> argparse.Namespace:
@@ -49,30 +48,14 @@ def parse_flags() -> argparse.Namespace:
     parser.add_switch("--open_thinking", help="start each reply inside a <think> block")
     parser.add_switch("--show_speed", default=True, help="print tokens/s on stderr")
     add_weight_flags(parser)
-    add(
-        "--model_mode",
-        type=int,
-        choices=range(len(MODEL_MODES)),
-        help=f"--weight by number: {', '.join(MODEL_MODES)}",
-    )
-    add("--load", type=int, choices=(0, 1), help="1 is --weight MiniMind2, a transformers folder")
-    add("--load_from", help="a transformers folder; `model` means --weight")
+    add_minimind_flags(parser)
     args = parser.parse_args()
 
     if args.prompt is not None and args.examples:
         raise InputError("Give --prompt or --examples, not both.")
     if (args.history_cnt or 0) < 0:
         raise InputError("--history_cnt must be 0 or more.")
-    if args.load_from and args.load_from.replace("\\", "/").strip("./") != "model":
-        args.weight = args.load_from
-    elif args.load == 1:
-        args.weight = "MiniMind2"
-    elif args.model_mode is not None:
-        if args.weight not in (parser.get_default("weight"), MODEL_MODES[args.model_mode]):
-            raise InputError("--model_mode and --weight both choose the weights. Give one of them.")
-        args.weight = MODEL_MODES[args.model_mode]
-        if args.weight == "rlhf" and not any(args.out_dir.glob("rlhf_*.pth")):
-            args.weight = "dpo"  # our name for that stage
+    apply_minimind_flags(args)
     return args
 
 

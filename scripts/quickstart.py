@@ -30,12 +30,9 @@ from trainer.weight_flags import weight_name
 
 READ_FLAGS = ("text_key", "encoding", "skip_bad_records")
 TRAIN_FLAGS = ("epochs", "max_steps", "max_minutes", "max_seq_len", "max_memory", "seed", "device", "dtype")
-# The sample has short sentences and few words. Flags that the user gives come later, and so win.
-SAMPLE_FLAGS = {
-    "tokenizer": ["--vocab_size", "1024"],
-    "pretrain": ["--max_seq_len", "128", "--epochs", "1", "--log_interval", "50"],
-    "sft": ["--max_seq_len", "128", "--epochs", "1", "--log_interval", "50"],
-}
+# The sample's SFT teaches new skills, not just a format, so it needs about pretraining's rate.
+_SHORT = ["--max_seq_len", "128", "--batch_size", "16", "--log_interval", "50"]
+SAMPLE_FLAGS = {"pretrain": _SHORT, "sft": [*_SHORT, "--learning_rate", "0.006"]}
 FULL_DISK_GB = 7
 
 
@@ -137,23 +134,16 @@ def fetch_full_data(args: argparse.Namespace) -> None:
     args.pretrain_data, args.sft_data = args.pretrain_data or [pretrain], args.sft_data or [sft]
 
 
-def train(args: argparse.Namespace, tuned: dict[str, list[str]]) -> Path:
-    """Run the stages, with the flags `tuned` for this data. Returns the final weights."""
+def train(args: argparse.Namespace, words: Path | None) -> Path:
+    """Run the stages, and return the final weights. Only the sample has `words` for the tokenizer."""
     from dataset.reader import find_files
 
     text, chats = args.pretrain_data or args.sft_data, args.sft_data or []
     find_files([*text, *chats])
+    tuned = SAMPLE_FLAGS if words else {}
     common = ["--out_dir", args.out_dir, *given(args, *READ_FLAGS)]
     if not args.tokenizer_path and (args.restart or not (args.out_dir / "tokenizer.json").exists()):
-        sources = text if args.text_key or text == chats else [*text, *chats]  # a chat has no --text_key
-        run(
-            "tokenizer",
-            "--data_path",
-            *sources,
-            *common,
-            *tuned.get("tokenizer", []),
-            *given(args, "restart"),
-        )
+        run("tokenizer", "--data_path", *([words] if words else text), *common, *given(args, "restart"))
     common += given(args, "tokenizer_path")
     if chats and not tuned:  # a fault in the conversations should show now, and not after pretraining
         run(
@@ -187,7 +177,7 @@ def main() -> None:
     on_sample = not (args.full or args.pretrain_data or args.sft_data)
     args.preset = args.preset or ("small" if args.full else "tiny")
     args.out_dir = args.out_dir or (home() / "out" / "quickstart" if on_sample else home() / "out")
-    held_out = []
+    words, held_out = None, []
     if args.full:
         fetch_full_data(args)
     elif on_sample:
@@ -195,8 +185,9 @@ def main() -> None:
 
         sample = write_sample(args.out_dir / "sample")
         say(f"The built-in sample, model-written and synthetic, is in {short(sample.sft.parent)}")
-        args.pretrain_data, args.sft_data, held_out = [sample.pretrain], [sample.sft], sample.held_out
-    weights = train(args, SAMPLE_FLAGS if on_sample else {})
+        args.pretrain_data, args.sft_data = [sample.pretrain], [sample.sft]
+        words, held_out = sample.words, sample.held_out
+    weights = train(args, words)
 
     from model.loading import load_model
     from scripts.chat.showcase import show_examples, show_score

@@ -2,28 +2,30 @@
 
 import json
 import random
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from model.chat import MINIMIND2
 from model.files import atomic_write
 
-from . import tasks
+from . import tasks, world
 from .tasks import Question
 
-DOCUMENTS, CONVERSATIONS = 2000, 6000
+DOCUMENTS, CONVERSATIONS = 2000, 7000
 
 
 @dataclass(frozen=True)
 class Sample:
+    words: Path
     pretrain: Path
     sft: Path
     held_out: list[Question]
 
 
 def write_sample(folder: Path, seed: int = 0) -> Sample:
-    """Write pretrain.jsonl, sft.jsonl, and held_out.jsonl, which no stage ever reads."""
+    """Write a file for each stage, and held_out.jsonl, which no stage reads."""
     draw = random.Random(seed)
     splits = [tasks.facts(draw, 40), tasks.comparisons(draw, 20), tasks.translations(draw, 40)]
     held_out = [question for _, tests in splits for question in tests]
@@ -32,21 +34,26 @@ def write_sample(folder: Path, seed: int = 0) -> Sample:
     def pick(count: int) -> list[Question]:
         return [draw.choice(pool) for pool in draw.choices(pools, weights=(32, 28, 28, 12), k=count)]
 
-    documents = [_document(pick(draw.randint(2, 5))) for _ in range(DOCUMENTS)]
+    documents = ["\n".join(q.statement for q in pick(draw.randint(2, 5))) for _ in range(DOCUMENTS)]
     # Chat keeps history, so most conversations have several turns.
-    conversations = [_conversation(pick(draw.randint(1, 5)), draw) for _ in range(CONVERSATIONS)]
+    conversations = [_conversation(pick(draw.randint(1, 4)), draw) for _ in range(CONVERSATIONS)]
+    _write(folder / "words.jsonl", ({"text": text} for pool in pools for text in _word_lists(pool)))
     _write(folder / "pretrain.jsonl", ({"text": text} for text in documents))
     _write(folder / "sft.jsonl", ({"conversations": turns} for turns in conversations))
     _write(folder / "held_out.jsonl", ({"conversations": _turn(q.prompt, q.answer)} for q in held_out))
-    return Sample(folder / "pretrain.jsonl", folder / "sft.jsonl", held_out)
+    return Sample(folder / "words.jsonl", folder / "pretrain.jsonl", folder / "sft.jsonl", held_out)
 
 
-def _document(questions: list[Question]) -> str:
-    if questions[0].task == "small talk":
-        # A transcript, so that the tokenizer learns the words that frame every chat.
-        turns = [f"user\n{q.prompt}\nassistant\n{q.answer}" for q in questions]
-        return "\n".join([f"system\n{MINIMIND2.default_system}", *turns])
-    return "\n".join(question.statement for question in questions)
+def _word_lists(questions: list[Question]) -> Iterator[str]:
+    """The same text with its Chinese words set apart, for the tokenizer.
+
+    Templates repeat whole clauses, which real text does not. BPE would learn each clause as one
+    token, and the model would never see that "红色的猫" is made of words.
+    """
+    word = re.compile("|".join(sorted(world.CHINESE_WORDS, key=len, reverse=True)))
+    frame = f"system\n{MINIMIND2.default_system}\nuser\nassistant\n"  # around every chat
+    for question in questions:
+        yield frame + word.sub("\n\\g<0>\n", f"{question.prompt}\n{question.answer}\n{question.statement}")
 
 
 def _conversation(questions: list[Question], draw: random.Random) -> list[dict[str, str]]:

@@ -43,16 +43,11 @@ _FACTS = (
     ),
     (
         world.DAY_AFTER,
-        ("After {0} comes {1}.", "What day comes after {}?|Which day is after {}?|Name the day after {}."),
-        ("{0}之后是{1}。", "{}之后是星期几？|{}的后一天是哪天？|{}之后是哪天？"),
-    ),
-    (
-        world.DAY_BEFORE,
         (
-            "Before {0} comes {1}.",
-            "What day comes before {}?|Which day is before {}?|Name the day before {}.",
+            "The day after {0} is {1}.",
+            "What day comes after {}?|Which day is after {}?|Name the day after {}.",
         ),
-        ("{0}之前是{1}。", "{}之前是星期几？|{}的前一天是哪天？|{}之前是哪天？"),
+        ("{0}之后是{1}。", "{}之后是星期几？|{}的后一天是哪天？|{}之后是哪天？"),
     ),
 )
 # For each language: the words for larger and smaller, the answer, a statement, and the ways to ask.

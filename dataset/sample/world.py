@@ -53,7 +53,6 @@ DAYS = _words(
     "Friday 星期五, Saturday 星期六, Sunday 星期日"
 )
 DAY_AFTER = dict(zip(DAYS, DAYS[1:] + DAYS[:1], strict=True))
-DAY_BEFORE = {later: day for day, later in DAY_AFTER.items()}
 
 # From small to large. Only animals of different rows are compared.
 _BY_SIZE = (
@@ -81,6 +80,9 @@ _BY_MEASURE_WORD = {
     "顶": "hats 帽子",
 }
 MEASURE_WORDS = {thing: measure for measure, row in _BY_MEASURE_WORD.items() for thing in _words(row)}
+
+_THINGS = [*CAPITALS, *CAPITALS.values(), *_PLACES, *DAYS, *SIZES, *NUMBERS, *COLOURS, *MEASURE_WORDS]
+CHINESE_WORDS = [word.zh for word in _THINGS]
 
 _SKILLS = Word(
     "I know a few capitals, continents and weekdays. I can compare animals and translate short phrases.",
