@@ -15,7 +15,7 @@ from model.sampling import Sampling
 from model.transformer import Transformer
 from model.weights import Weights
 from scripts.convert_model import main as convert
-from tests.dataset.corpora import assistant, small_tokenizer, user
+from tests.dataset.corpora import small_tokenizer
 
 MOE3 = {"use_moe": True, "qk_norm": True, "shared_experts": 0, "active_experts": 1}
 SHAPES = {
@@ -92,37 +92,3 @@ def greedy(weights, prompt, length):
 
 def prompt_ids(weights, messages, tools=None):
     return encode_prompt(weights.tokenizer, weights.chat_format, parse_messages(messages, tools))
-
-
-_CALL = {"function": {"name": "weather", "arguments": {"city": "北京 <b>"}}}
-_TOOLS = [
-    {
-        "type": "function",
-        "function": {
-            "name": name,
-            "description": "天气 & 'more'",
-            "parameters": {"type": "object", "properties": {}},
-        },
-    }
-    for name in ("weather", "time")
-]
-_SYSTEM = {"role": "system", "content": "Be brief."}
-CONVERSATIONS = [  # messages, and tools
-    ([user("你好")], None),
-    ([_SYSTEM, user("1+1?"), assistant("2"), user("谢谢")], None),
-    ([{"role": "system", "content": ""}, user(" a\n"), _SYSTEM, assistant("\n  b"), user("{{ c }}")], None),
-    ([user("a"), {**assistant("\nb"), "reasoning_content": "\nwhy\n"}, user("c")], None),
-    ([user("a"), assistant("<think>\nwhy\n</think>\n\nb"), user([{"type": "text", "text": "c"}])], None),
-    ([_SYSTEM, user("a")], _TOOLS),
-    (
-        [
-            user("a"),
-            {**assistant(None), "tool_calls": [_CALL, {"name": "time", "arguments": '{"zone":8}'}]},
-            {"role": "tool", "content": "sunny"},
-            {"role": "tool", "content": "noon"},
-            {**assistant("Again."), "tool_calls": [{"name": "time"}]},
-            {"role": "tool", "content": "one"},
-        ],
-        _TOOLS,
-    ),
-]

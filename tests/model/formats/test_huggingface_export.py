@@ -12,25 +12,16 @@ import transformers
 import yaml
 
 from model import InputError
-from model.chat import MINIMIND2, MINIMIND3, ChatFormat, encode_chat, parse_messages
+from model.chat import MINIMIND2, MINIMIND3, encode_chat, parse_messages
 from model.formats.chat_template import write_template
 from model.loading import build_model, read_weights
 from model.lora import TARGETS, Adapter, add_lora
 from tests.dataset.corpora import TEXTS, small_tokenizer
 from tests.helpers import run
+from tests.model.formats.conversations import AWKWARD, CONVERSATIONS
 from tests.model.formats.load_export import observe
-from tests.model.formats.models import (
-    CONVERSATIONS,
-    SHAPES,
-    export,
-    greedy,
-    logits_of,
-    prompt_ids,
-    random_weights,
-    some_ids,
-)
+from tests.model.formats.models import SHAPES, export, greedy, logits_of, prompt_ids, random_weights, some_ids
 
-AWKWARD = ChatFormat('Say "你好" {{ 1 }} %}\n\\n \'😀\' """')
 FORMATS = {"untied": AWKWARD, "qk_norm": MINIMIND3}
 
 

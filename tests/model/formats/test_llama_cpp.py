@@ -24,16 +24,8 @@ from model.tokenizer import Tokenizer
 from model.weights import Weights
 from tests.dataset.corpora import TEXTS, assistant, small_tokenizer, user
 from tests.helpers import read_jsonl, reference_file
-from tests.model.formats.models import (
-    CONVERSATIONS,
-    SHAPES,
-    export,
-    greedy,
-    logits_of,
-    prompt_ids,
-    random_weights,
-    smollm2,
-)
+from tests.model.formats.conversations import AWKWARD, CONVERSATIONS
+from tests.model.formats.models import SHAPES, export, greedy, logits_of, prompt_ids, random_weights, smollm2
 from trainer.bpe import _learn_merges
 
 ANSWERS = {"你好": "你好！我是一个小模型。", "Who are you?": "A small model, 2 layers deep."}
@@ -135,9 +127,12 @@ def test_ollama_renders_our_prompt_and_gives_our_reply(tmp_path, talker):
             reply = post("/api/chat", messages=[user(question)], **options)
             assert (reply["message"]["content"], reply["done_reason"]) == (answer, "stop")
             assert reply["prompt_eval_count"] == len(prompt_ids(talker, [user(question)]))
+        awkward = replace(talker, chat_format=replace(AWKWARD, think_block=talker.chat_format.think_block))
+        export(awkward, tmp_path / "awkward", "gguf")
+        output_of(ollama, "create", "talker", "-f", tmp_path / "awkward" / "Modelfile", env=env)
         for messages, _ in CONVERSATIONS[:2]:
             shown = post("/api/chat", messages=messages, _debug_render_only=True, **options)["_debug_info"]
-            assert shown["rendered_template"] == talker.tokenizer.decode(prompt_ids(talker, messages))
+            assert shown["rendered_template"] == talker.tokenizer.decode(prompt_ids(awkward, messages))
 
 
 @pytest.mark.parametrize(("name", "quantize"), [*((name, "f16") for name in SHAPES), ("moe", "q8_0")])
