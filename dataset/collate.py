@@ -29,7 +29,9 @@ class MicroBatch:
 IDLE = MicroBatch(np.zeros(8, np.int64), [8], 0, np.zeros(0, np.int64), np.zeros(0, np.int64), [])
 
 
-def collate_fn(samples: Sequence[Sample], token_budget: int, max_batch_size: int | None = None) -> list[MicroBatch]:
+def collate_fn(
+    samples: Sequence[Sample], token_budget: int, max_batch_size: int | None = None
+) -> list[MicroBatch]:
     """Sort by length, then cut wherever one more sample would pass a limit. A sample is never divided."""
     groups: list[list[Sample]] = []
     room = 0

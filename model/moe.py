@@ -33,7 +33,6 @@ class MixtureOfExperts(nn.Module):
         routing = torch.stack([picks / self.active, probabilities])  # [2, tokens, experts]
         return output, routing.mean(1) if real is None else (routing * real[:, None]).sum(1) / real.sum()
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]  # the groups' sizes depend on the data
     def _run_experts(self, x: Tensor, chosen: Tensor, counts: Tensor) -> Tensor:
         """Sort the tokens by expert, so that each expert does one product, then put them back."""
         order = chosen.argsort(stable=True)

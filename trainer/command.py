@@ -49,10 +49,14 @@ class Parser(argparse.ArgumentParser):
     """An argument parser that shows defaults, and answers a mistake with one line."""
 
     def __init__(self, description: str | None = None, **options: Any) -> None:
-        super().__init__(description=description, **{"formatter_class": _Help, "allow_abbrev": False, **options})
+        super().__init__(
+            description=description, **{"formatter_class": _Help, "allow_abbrev": False, **options}
+        )
 
     def add_switch(self, *flags: str, help: str, default: bool | None = False) -> None:
-        self.add_argument(*flags, type=switch, nargs="?", const=True, default=default, metavar="0|1", help=help)
+        self.add_argument(
+            *flags, type=switch, nargs="?", const=True, default=default, metavar="0|1", help=help
+        )
 
     def error(self, message: str) -> NoReturn:
         if message.startswith("unrecognized arguments: "):

@@ -13,7 +13,9 @@ from model.transformer import Transformer
 from trainer.loss import target_log_probs
 
 
-def scored_hidden(model: Transformer, batch: MicroBatch, device: torch.device) -> tuple[Tensor, Tensor | None]:
+def scored_hidden(
+    model: Transformer, batch: MicroBatch, device: torch.device
+) -> tuple[Tensor, Tensor | None]:
     """Hidden states [targets, d_model] at the supervised positions only, and the MoE routing."""
     layout = Packed(batch.lengths, device, batch.filler)
     hidden, routing = model.model(send(batch.tokens, device), layout)

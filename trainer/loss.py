@@ -21,7 +21,9 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     losses = -log_probs.gather(1, targets[:, None])[:, 0]
     gradient = log_probs.exp_()
     if torch.compiler.is_compiling():  # written so, it joins the softmax's kernel; eagerly it would be slow
-        gradient = gradient - (torch.arange(logits.shape[1], device=logits.device) == targets[:, None]).float()
+        gradient = (
+            gradient - (torch.arange(logits.shape[1], device=logits.device) == targets[:, None]).float()
+        )
     else:
         gradient.scatter_add_(1, targets[:, None], gradient.new_full((len(targets), 1), -1.0))
     return losses, gradient.to(logits.dtype)
@@ -72,4 +74,6 @@ def target_log_probs(hidden: Tensor, weight: Tensor, targets: Tensor, chunk_rows
     """log p(target) for each row, [rows]."""
     weight = weight.to(product_dtype(hidden))
     chunks = zip(hidden.split(chunk_rows), targets.split(chunk_rows), strict=True)
-    return torch.cat([(x @ weight.T).log_softmax(-1, dtype=torch.float32).gather(1, t[:, None])[:, 0] for x, t in chunks])
+    return torch.cat(
+        [(x @ weight.T).log_softmax(-1, dtype=torch.float32).gather(1, t[:, None])[:, 0] for x, t in chunks]
+    )

@@ -1,0 +1,122 @@
+"""Every training setting, once: its default, its help, and whether it changes the result."""
+# ruff: noqa: E501 - one setting a line reads as a table
+
+import re
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from model.config import PRESETS
+from trainer.command import DTYPES, switch
+
+
+def parse_memory(value: object) -> int:
+    """`0.8GB` or `800MB`, in powers of 1024, as bytes."""
+    match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([KMGT])(?:I?B)?\s*", str(value).upper())
+    if not match or not float(match[1]):
+        raise ValueError("expected a size such as 0.8GB or 800MB")
+    return int(float(match[1]) * 1024 ** ("KMGT".index(match[2]) + 1))
+
+
+def _memory(value: object) -> str:
+    parse_memory(value)
+    return str(value)
+
+
+def _grain(value: object) -> str:
+    word = str(value).lower()
+    word = {"0": "off", "false": "off", "1": "block", "true": "block"}.get(word, word)
+    if word not in ("off", "ffn", "block") and not (word.isdigit() and int(word) > 1):
+        raise ValueError("expected 0, 1, ffn, block, or a number of segments from 2 up")
+    return word
+
+
+def _setting(group: str, default: Any, kind: Any, help: str, **about: Any) -> Any:
+    """`about` may hold: alias, choices, many, and the bounds least, above, most and below."""
+    return field(default=default, metadata={"group": group, "kind": kind, "help": help, **about})
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    """None means "work it out": from the preset, the starting weights, the recipe or the device."""
+
+    # fmt: off
+    data_path: tuple[str, ...] = _setting("Files", (), str, "files, folders or patterns", many=True)
+    val_path: tuple[str, ...] = _setting("Files", (), str, "held-out data, instead of a split", many=True)
+    tokenizer_path: str | None = _setting("Files", None, str, "tokenizer.json or its folder")
+    out_dir: str | None = _setting("Files", None, str, "where all is written (default: out/)", alias="save_dir")
+    save_weight: str | None = _setting("Files", None, str, "the run's name")
+    from_weight: str = _setting("Files", "none", str, "weights to start from: a name, a path, or none")
+    text_key: str = _setting("Files", "text", str, "the field that holds a document's text")
+    encoding: str | None = _setting("Files", None, str, "of files that are not UTF-8, such as gb18030")
+    skip_bad_records: bool = _setting("Files", False, switch, "count and list bad records, and go on")
+
+    preset: str | None = _setting("Model", None, str, "a named shape (default: small)", choices=tuple(PRESETS))
+    d_model: int | None = _setting("Model", None, int, "width (small: 512)", alias="hidden_size", least=2)
+    n_layers: int | None = _setting("Model", None, int, "depth (small: 8)", alias="num_hidden_layers", least=1)
+    n_heads: int | None = _setting("Model", None, int, "query heads (small: 8)", least=1)
+    kv_heads: int | None = _setting("Model", None, int, "key and value heads (small: 2)", least=1)
+    use_moe: bool | None = _setting("Model", None, switch, "a mixture of experts in each block")
+    rope_theta: float | None = _setting("Model", None, float, "RoPE's base (small: 1e6)", above=1)
+    inference_rope_scaling: bool = _setting("Model", False, switch, "extend the starting weights with YaRN")
+    dropout: float = _setting("Model", 0.0, float, "share of activations dropped", least=0, below=1)
+
+    epochs: int = _setting("Length of run", 1, int, "passes over the data", least=1)
+    max_steps: int | None = _setting("Length of run", None, int, "overrides --epochs", least=1)
+    max_minutes: float | None = _setting("Length of run", None, float, "fit the schedule into this time", above=0)
+
+    batch_size: int | None = _setting("Batches", 32, int, "samples at once, on each process", least=1)
+    accumulation_steps: int | None = _setting("Batches", 8, int, "batches in one step", least=1)
+    max_seq_len: int = _setting("Batches", 512, int, "positions in a sample", least=2)
+    overlong: str = _setting("Batches", "split", str, "longer records", choices=("split", "truncate", "drop"))
+    val_fraction: float = _setting("Batches", 0.02, float, "held out, up to 512 records", least=0, below=1)
+    drop_last: bool = _setting("Batches", False, switch, "leave out an epoch's short last step")
+    curriculum: bool = _setting("Batches", False, switch, "order the first epoch from short to long")
+
+    recipe: str = _setting("Optimizer", "classic", str, "fast: Muon, and derived batch size and rates", choices=("classic", "fast"))
+    optimizer: str = _setting("Optimizer", "adamw", str, "muon covers the hidden matrices", choices=("adamw", "muon"))
+    learning_rate: float | None = _setting("Optimizer", 5e-4, float, "the peak rate", above=0)
+    adamw_rate: float | None = _setting("Optimizer", None, float, "with muon, the other weights' rate", above=0)
+    schedule: str = _setting("Optimizer", "cosine", str, "after warm-up", choices=("cosine", "hold_decay"))
+    warmup_steps: int | None = _setting("Optimizer", None, int, "(default: 100, or a tenth of a short run)", alias="warmup_iters", least=0)
+    weight_decay: float | None = _setting("Optimizer", 0.01, float, "decoupled weight decay", least=0)
+    grad_clip: float = _setting("Optimizer", 1.0, float, "largest gradient norm; 0 is no limit", least=0)
+    balance_weight: float = _setting("Optimizer", 0.01, float, "weight of the MoE balance loss", least=0)
+    seed: int = _setting("Optimizer", 1337, int, "for weights, order and dropout", least=0, below=2**32)
+
+    lora_rank: int = _setting("LoRA", 0, int, "rank of the correction", least=1)
+    lora_alpha: float | None = _setting("LoRA", None, float, "its scale times the rank (default: the rank)", above=0)
+    lora_targets: tuple[str, ...] = _setting("LoRA", (), str, "the matrices to correct", many=True)
+
+    beta: float = _setting("DPO", 0.1, float, "higher keeps closer to the starting weights", above=0)
+
+    from_teacher_weight: str | None = _setting("Distillation", None, str, "the teacher: a name or a path")
+    alpha: float = _setting("Distillation", 0.5, float, "weight of cross-entropy; the rest is KL", least=0, most=1)
+    temperature: float = _setting("Distillation", 1.0, float, "softens both distributions", above=0)
+
+    device: str = _setting("Execution", "auto", str, "auto, cpu, mps, cuda or cuda:N")
+    dtype: str = _setting("Execution", "auto", str, "format of the matrix products", choices=DTYPES)
+    use_compile: bool | None = _setting("Execution", None, switch, "(default: if the run is long enough to gain)")
+    use_checkpoint: str | None = _setting("Execution", None, _grain, "recompute activations: ffn, block (1), or N segments (default: if memory needs it)", bare="block")
+    max_memory: str | None = _setting("Execution", None, _memory, "most tensor memory, such as 0.8GB")
+    memory_threshold: float = _setting("Execution", 0.8, float, "share of the device to stay under", above=0, most=1)
+    max_batch_size: int | None = _setting("Execution", None, int, "most samples in a micro-batch", least=1)
+    use_fsdp: bool = _setting("Execution", False, switch, "under torchrun, shard the model over the processes")
+    num_workers: int = _setting("Execution", 0, int, "tokenizing threads; 0 is one a core", least=0)
+
+    log_interval: int = _setting("Reporting", 10, int, "steps between training lines", least=1)
+    eval_interval: int | None = _setting("Reporting", None, int, "(default: 100, or more if it would cost over 5%)", least=1)
+    save_interval: int = _setting("Reporting", 100, int, "steps between checkpoints", least=1)
+    use_wandb: bool = _setting("Reporting", False, switch, "also log to Weights & Biases")
+    wandb_project: str = _setting("Reporting", "PocketMind", str, "its project")
+    # fmt: on
+
+
+SETTINGS = {setting.name: setting.metadata for setting in fields(TrainConfig)}
+STAGE_GROUPS = ("LoRA", "DPO", "Distillation")  # only the stages that ask for them have these flags
+
+
+def result_settings(config: TrainConfig) -> dict[str, Any]:
+    """The settings that may not change during a run. Files and the shape are compared by content."""
+    free = ("Files", "Model", "Execution", "Reporting")
+    names = [name for name, about in SETTINGS.items() if about["group"] not in free]
+    return {name: getattr(config, name) for name in [*names, "dropout"] if name != "from_teacher_weight"}

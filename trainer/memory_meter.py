@@ -1,0 +1,116 @@
+"""Measuring memory. Nothing here is an estimate."""
+
+import gc
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from itertools import accumulate
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+MB = 2**20
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # Only CUDA's allocator has an exception of its own; the others must be known by their words.
+    words = (
+        "DefaultCPUAllocator",
+        "out of memory",
+        "bad_alloc",
+        "ALLOC_FAILED",
+        "could not create a primitive",
+    )
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
+        word in str(error) for word in words
+    )
+
+
+def release_memory(device: torch.device) -> None:
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    elif device.type == "mps":
+        torch.mps.empty_cache()
+
+
+def tensor_bytes(tensors: Iterable[Tensor | None]) -> int:
+    """Tensors that share storage count once, and a sharded one by its local part."""
+    storages = [getattr(t, "_local_tensor", t).untyped_storage() for t in tensors if t is not None]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+class MemoryMeter:
+    """The peak of tensor memory. CUDA's allocator counts it; on a CPU we follow every allocation."""
+
+    def __init__(self, device: torch.device, resident: Callable[[], Iterable[Tensor | None]]) -> None:
+        """`resident` lists the tensors that outlive a step."""
+        self.device, self.resident = device, resident
+        self.peak = self.recent_peak = 0  # bytes; whoever reads recent_peak resets it
+        self._largest_watched = 0
+        if device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(device)
+
+    def forget_sizes(self) -> None:
+        """Call when the plan has changed, and a step of a known size may need other memory."""
+        self._largest_watched = 0
+
+    @contextmanager
+    def watch(self, size: int) -> Iterator[None]:
+        """Watching a CPU slows it, so only steps of a larger `size` than any before are watched."""
+        if self.device.type != "cpu" or size <= self._largest_watched:
+            yield
+            if self.device.type == "mps":  # it keeps no peak, but its driver keeps what it was given
+                self.peak = max(self.peak, torch.mps.driver_allocated_memory())
+            return
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces itself on stderr
+        self._largest_watched = size
+        before = tensor_bytes(self.resident())
+        with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profiler:
+            yield
+        assert profiler is not None and profiler.kineto_results is not None
+        events = [event for event in profiler.kineto_results.events() if event.name() == "[memory]"]
+        changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+        self.recent_peak = max(self.recent_peak, *accumulate(changes, initial=before))
+        self.peak = max(self.peak, self.recent_peak)
+
+    def peak_bytes(self) -> int:
+        if self.device.type == "cuda":
+            self.peak = max(self.peak, torch.cuda.max_memory_allocated(self.device))
+        return self.peak
+
+    def used_share(self) -> float:
+        """How full the device has been since the last call, other programs included."""
+        if self.device.type != "cuda":
+            return _host_share() if self.device.type == "cpu" else 0.0
+        self.peak_bytes()
+        ours = self.recent_peak = torch.cuda.max_memory_allocated(self.device)
+        torch.cuda.reset_peak_memory_stats(self.device)
+        return 1 - (gpu_room(self.device, 1.0) - ours) / torch.cuda.mem_get_info(self.device)[1]
+
+
+def gpu_room(device: torch.device, threshold: float) -> int:
+    """The bytes that our tensors may take while the card as a whole stays under `threshold`."""
+    free, total = torch.cuda.mem_get_info(device)
+    others = total - free - torch.cuda.memory_reserved(device)
+    return int(threshold * total - others)
+
+
+def _host_share() -> float:
+    """This process's private memory as a share of what it could have. Known on Linux only."""
+    if sys.platform != "linux":
+        return 0.0
+    import resource
+
+    def read(path: str, key: str) -> int:
+        lines = Path(path).read_text().splitlines()
+        return next((int(line.split()[1]) * 1024 for line in lines if line.startswith(key)), 0)
+
+    ours = read("/proc/self/status", "RssAnon")
+    limits = [ours + read("/proc/meminfo", "MemAvailable"), resource.getrlimit(resource.RLIMIT_DATA)[0]]
+    container = Path("/sys/fs/cgroup/memory.max")
+    if container.exists() and (text := container.read_text().strip()).isdigit():
+        limits.append(int(text))
+    return ours / min((limit for limit in limits if limit > 0), default=sys.maxsize)

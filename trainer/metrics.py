@@ -1,0 +1,126 @@
+"""Where a run's figures go: the terminal, metrics.jsonl, events.jsonl, and wandb if asked for."""
+
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from model.errors import RunError
+from model.files import atomic_write
+from trainer.config import TrainConfig
+
+
+class Reporter:
+    """On every process but the first, `folder` is None and it does nothing."""
+
+    def __init__(
+        self, folder: Path | None, config: TrainConfig, run_id: str, step: int, total_steps: int
+    ) -> None:
+        self.folder, self.total_steps = folder, total_steps
+        silent = folder is None or not sys.stderr.isatty()
+        layout = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}{postfix}"
+        self.bar = tqdm(
+            total=total_steps, initial=step, disable=silent, dynamic_ncols=True, bar_format=layout
+        )
+        self.wandb: Any = None
+        self.forget_after(step)
+        if folder and config.use_wandb:
+            self._try_wandb(lambda: self._start_wandb(folder, config, run_id))
+
+    def forget_after(self, step: int) -> None:
+        """Steps after the checkpoint will be run again, so their lines go, as does a half-written one."""
+        for name in ("metrics.jsonl", "events.jsonl") if self.folder else ():
+            assert self.folder is not None
+            path = self.folder / name
+            lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+            with atomic_write(path) as file:
+                file.writelines(line for line in lines if _still_stands(line, step))
+
+    def advance(self, step: int, loss: float, seconds_left: float) -> None:
+        self.left = f"ETA {tqdm.format_interval(seconds_left)}"
+        self.bar.set_postfix_str(f"loss {loss:.3f}, {self.left}", refresh=False)
+        self.bar.update(step - self.bar.n)
+
+    def training(self, line: dict[str, Any]) -> None:
+        self._record(line)
+        if self.bar.disable:
+            self.say(
+                f"step {line['step']}/{self.total_steps}  loss {line['loss']:.4f}  lr {line['lr']:.2e}  "
+                f"{line['tokens_per_s']:,.0f} tokens/s  {line['peak_memory_mb']:,.0f} MB  {self.left}"
+            )
+
+    def validation(self, line: dict[str, Any]) -> None:
+        self._record(line)
+        figures = "  ".join(f"{name} {value:.4f}" for name, value in line.items() if name != "step")
+        self.say(f"step {line['step']}  {figures}")
+
+    def event(self, step: int, kind: str, message: str) -> None:
+        self.say(message)
+        self._append("events.jsonl", {"step": step, "kind": kind, "message": message})
+
+    def sample(self, step: int, prompt: str, text: str) -> None:
+        self._append("events.jsonl", {"step": step, "kind": "sample", "prompt": prompt, "text": text})
+
+    def say(self, message: str) -> None:
+        if self.folder:
+            try:
+                tqdm.write(message, file=sys.stderr)
+            except OSError:  # the terminal has gone, which is no reason to lose the run
+                self.bar.disable = True
+
+    def close(self) -> None:
+        self.bar.close()
+        if self.wandb:
+            self._try_wandb(self.wandb.finish)
+
+    def _record(self, line: dict[str, Any]) -> None:
+        self._append("metrics.jsonl", line)
+        if self.wandb:
+            figures = {name: value for name, value in line.items() if name != "step"}
+            self._try_wandb(lambda: self.wandb.log({"train_step": line["step"], **figures}))
+
+    def _append(self, name: str, line: dict[str, Any]) -> None:
+        if self.folder:
+            try:
+                with (self.folder / name).open("a", encoding="utf-8") as file:
+                    file.write(json.dumps(line) + "\n")
+            except OSError as error:
+                raise RunError(
+                    f"Could not write {self.folder / name}: {error.strerror}. The last checkpoint is "
+                    "whole. Free some disk space, then run the same command again."
+                ) from error
+
+    def _start_wandb(self, folder: Path, config: TrainConfig, run_id: str) -> None:
+        import wandb
+
+        patience = wandb.Settings(login_timeout=60, init_timeout=60)  # nobody may be there to log in
+        self.wandb = wandb.init(
+            project=config.wandb_project,
+            name=folder.name,
+            id=run_id,
+            resume="allow",
+            dir=folder,
+            config=vars(config),
+            settings=patience,
+        )
+        # wandb drops a step lower than one it has seen, as after a resume. An axis of our own does not.
+        self.wandb.define_metric("*", step_metric="train_step")
+
+    def _try_wandb(self, call: Callable[[], object]) -> None:
+        try:
+            call()
+        except Exception as error:  # whatever is wrong there, the run matters more
+            self.wandb = None
+            self.say(f"Warning: wandb failed ({error}). Training goes on; metrics.jsonl has every figure.")
+
+
+def _still_stands(line: bytes, step: int) -> bool:
+    try:
+        entry = json.loads(line)
+        happened = "message" in entry  # recovery events stay: they explain why steps were run twice
+        return line.endswith(b"\n") and (happened or entry["step"] <= step)
+    except (ValueError, KeyError, TypeError):
+        return False

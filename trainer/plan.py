@@ -1,0 +1,58 @@
+"""How a step is executed. A plan decides speed and memory, and never the result."""
+
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Plan:
+    token_budget: int  # most positions in a micro-batch
+    checkpointing: str = "off"  # "off", "ffn", "block", or a number of segments
+    compiled: bool = False
+    shortened: int = 0  # the one exception: times that sequences were cut by a fifth, as a last resort
+
+    def length_limit(self, max_seq_len: int) -> int:
+        return max(1, int(max_seq_len * 0.8**self.shortened))
+
+    def loss_rows(self, device_type: str, vocab_size: int) -> int:
+        """Rows of logits held at once: few enough for a CPU's cache, many enough to keep a GPU busy."""
+        most = (512 if device_type == "cpu" else 8192) * 6400 // vocab_size
+        return max(64, min(most, self.token_budget // 2))
+
+    def after_out_of_memory(self, largest: int, may_shorten: bool) -> tuple["Plan", str] | None:
+        """What to try next, and its story. `largest` is the largest micro-batch of several samples, or 0."""
+        if largest:
+            budget = max(1, min(self.token_budget, largest) // 2)
+            return replace(self, token_budget=budget), f"halving the micro-batch to {budget} tokens"
+        if self.checkpointing != "block":
+            return replace(self, checkpointing="block"), "turning on activation checkpointing"
+        if may_shorten and self.shortened < 3:
+            story = "WARNING: cutting every sequence by a fifth. THIS CHANGES THE RESULT: their ends are lost"
+            return replace(self, shortened=self.shortened + 1), story
+        return None
+
+    def after_memory_check(self, used_share: float, threshold: float, floor: int, ceiling: int) -> "Plan":
+        """Shrink the micro-batch by a fifth when memory is tight, and grow it back when there is room."""
+        if used_share > threshold:
+            return replace(self, token_budget=min(self.token_budget, max(floor, self.token_budget * 4 // 5)))
+        if used_share * 1.25 < threshold and self.token_budget < ceiling:
+            return replace(self, token_budget=min(ceiling, -(-self.token_budget * 5 // 4)))
+        return self
+
+
+def fastest_token_budget(device_type: str, batch_size: int, max_seq_len: int) -> int:
+    """A GPU likes all it can get. A CPU gains nothing past a few thousand tokens, and loses its cache."""
+    most = batch_size * max_seq_len
+    return min(most, max(2048, max_seq_len)) if device_type == "cpu" else most
+
+
+def compile_pays(device_type: str, run_flops: float, max_minutes: float | None) -> bool:
+    """Compiling takes up to a minute, and then saves a fifth or more: worth it from about five minutes."""
+    if device_type == "mps":
+        return False
+    seconds = run_flops / typical_flops(device_type)
+    return min(seconds, 60 * (max_minutes or seconds)) > 300
+
+
+def typical_flops(device_type: str) -> float:
+    """A round figure for a laptop CPU, an Apple GPU or an RTX 3090. Only rough sizing rests on it."""
+    return {"cpu": 1.5e11, "mps": 2e12}.get(device_type, 3e13)
