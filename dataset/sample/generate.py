@@ -13,7 +13,7 @@ from model.files import atomic_write
 from . import tasks, world
 from .tasks import Question
 
-DOCUMENTS, CONVERSATIONS = 2000, 7000
+DOCUMENTS, CONVERSATIONS = 2000, 8000
 
 
 @dataclass(frozen=True)
@@ -29,15 +29,16 @@ def write_sample(folder: Path, seed: int = 0) -> Sample:
     draw = random.Random(seed)
     splits = [tasks.facts(draw, 40), tasks.comparisons(draw, 20), tasks.translations(draw, 40)]
     held_out = [question for _, tests in splits for question in tests]
-    pools = [*(training for training, _ in splits), tasks.small_talk()]
+    known = [*(training for training, _ in splits), tasks.small_talk()]
+    pools = [*known, tasks.unknown()]
 
     def pick(count: int) -> list[Question]:
-        return [draw.choice(pool) for pool in draw.choices(pools, weights=(32, 28, 28, 12), k=count)]
+        return [draw.choice(pool) for pool in draw.choices(pools, weights=(36, 23, 26, 8, 7), k=count)]
 
     documents = ["\n".join(q.statement for q in pick(draw.randint(2, 5))) for _ in range(DOCUMENTS)]
     # Chat keeps history, so most conversations have several turns.
     conversations = [_conversation(pick(draw.randint(1, 4)), draw) for _ in range(CONVERSATIONS)]
-    _write(folder / "words.jsonl", ({"text": text} for pool in pools for text in _word_lists(pool)))
+    _write(folder / "words.jsonl", ({"text": text} for pool in known for text in _word_lists(pool)))
     _write(folder / "pretrain.jsonl", ({"text": text} for text in documents))
     _write(folder / "sft.jsonl", ({"conversations": turns} for turns in conversations))
     _write(folder / "held_out.jsonl", ({"conversations": _turn(q.prompt, q.answer)} for q in held_out))
@@ -51,19 +52,20 @@ def _word_lists(questions: list[Question]) -> Iterator[str]:
     token, and the model would never see that "红色的猫" is made of words.
     """
     word = re.compile("|".join(sorted(world.CHINESE_WORDS, key=len, reverse=True)))
-    frame = f"system\n{MINIMIND2.default_system}\nuser\nassistant\n"  # around every chat
+    frame = ["system", MINIMIND2.default_system or "", "user", "assistant", *world.UNKNOWN]
     for question in questions:
-        yield frame + word.sub("\n\\g<0>\n", f"{question.prompt}\n{question.answer}\n{question.statement}")
+        parts = [question.prompt, question.prompt.lower(), question.answer, question.statement]
+        yield word.sub("\n\\g<0>\n", "\n".join(parts + frame if question.task == "small talk" else parts))
 
 
 def _conversation(questions: list[Question], draw: random.Random) -> list[dict[str, str]]:
     messages = []
     for question in questions:
         prompt = question.prompt
-        if draw.random() < 0.2:  # people leave out the closing mark, and the first capital
+        if draw.random() < 0.2:  # people leave out the closing mark, and capital letters
             prompt = prompt.rstrip("?.!？。！")
         if draw.random() < 0.2:
-            prompt = prompt[0].lower() + prompt[1:]
+            prompt = prompt.lower()
         messages += _turn(prompt, question.answer)
     return messages
 

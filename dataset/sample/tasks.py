@@ -19,19 +19,18 @@ class Question:
     statement: str  # the same knowledge as plain text, for pretraining
 
 
-# A table, then for each language its answer and the ways to ask. No wording contains another.
+# For each language, the ways to ask. Here and below, no wording contains another.
+_ASK_CAPITAL = (
+    "What is the capital of {}?|Which city is the capital of {}?|Name the capital of {}.|"
+    "Tell me the capital city of {}.|What's {}'s capital?",
+    "{}的首都是哪里？|{}的首都在哪儿？|哪座城市是{}的首都？|告诉我{}的首都。|{}首都叫什么？",
+)
+# A table, then for each language its answer and the ways to ask.
 _FACTS = (
     (
         world.CAPITALS,
-        (
-            "The capital of {0} is {1}.",
-            "What is the capital of {}?|Which city is the capital of {}?|Name the capital of {}.|"
-            "Tell me the capital city of {}.|What's {}'s capital?",
-        ),
-        (
-            "{0}的首都是{1}。",
-            "{}的首都是哪里？|{}的首都在哪儿？|哪座城市是{}的首都？|告诉我{}的首都。|{}首都叫什么？",
-        ),
+        ("The capital of {0} is {1}.", _ASK_CAPITAL[EN]),
+        ("{0}的首都是{1}。", _ASK_CAPITAL[ZH]),
     ),
     (
         world.CONTINENTS,
@@ -44,7 +43,7 @@ _FACTS = (
     (
         world.DAY_AFTER,
         (
-            "The day after {0} is {1}.",
+            "{1} comes after {0}.",
             "What day comes after {}?|Which day is after {}?|Name the day after {}.",
         ),
         ("{0}之后是{1}。", "{}之后是星期几？|{}的后一天是哪天？|{}之后是哪天？"),
@@ -145,3 +144,14 @@ def small_talk() -> list[Question]:
         for answer, prompts in world.SMALL_TALK.items()
         for prompt in prompts.split("|")
     ]
+
+
+def unknown() -> list[Question]:
+    """Questions that the model cannot answer, so that it learns to say so."""
+    questions = []
+    for language, answer in enumerate(world.UNKNOWN):
+        about_capitals = product(_ASK_CAPITAL[language].split("|"), world.OTHER_COUNTRIES)
+        about_topics = product(world.OTHER_REQUESTS[language].split("|"), world.OTHER_TOPICS)
+        for wording, subject in (*about_capitals, *about_topics):
+            questions.append(Question("unknown", language, wording.format(subject[language]), answer, answer))
+    return questions

@@ -101,12 +101,21 @@ SMALL_TALK = {
     "不客气！": "谢谢！|谢谢你！",
     "Goodbye!": "Bye!|Goodbye!|See you!",
     "再见！": "再见！|拜拜！",
-    "Sorry, I have not learned that.": (
-        "Write a poem.|Tell me a joke.|Why is the sky blue?|How do I cook rice?|What time is it?|"
-        "Who wrote this song?|Explain how computers work.|Give me some advice.|What is 12 + 30?"
-    ),
-    "抱歉，这个我还没有学过。": (
-        "写一首诗。|讲个笑话。|天空为什么是蓝的？|怎么做米饭？|现在几点了？|"
-        "今天天气怎么样？|解释一下人工智能。|给我一些建议。|12加30等于多少？|推荐几部电影。"
-    ),
 }
+
+# What lies outside this world gets an honest refusal.
+UNKNOWN = Word("Sorry, I have not learned that.", "抱歉，这个我还没有学过。")
+OTHER_COUNTRIES = _words(
+    "Mexico 墨西哥, India 印度, Norway 挪威, Sweden 瑞典, Turkey 土耳其, Nepal 尼泊尔, Finland 芬兰, "
+    "Australia 澳大利亚, Korea 韩国, Portugal 葡萄牙"
+)
+OTHER_TOPICS = _words(
+    "music 音乐, history 历史, rain 下雨, football 足球, physics 物理, cooking 做饭, sleep 睡眠, money 金钱, "
+    "spring 春天, programming 编程, travel 旅行, health 健康, films 电影, stars 星星, water 水, work 工作"
+)
+OTHER_REQUESTS = Word(
+    "Write a poem about {}.|Tell me a joke about {}.|Why does {} matter?|How do I learn {}?|What is {}?|"
+    "Give me some advice on {}.|Explain {}.|Do you like {}?",
+    "写一首关于{}的诗。|讲个{}的故事。|{}为什么重要？|怎么学习{}？|什么是{}？|"
+    "给我一些{}方面的建议。|解释一下{}。|你喜欢{}吗？",
+)
