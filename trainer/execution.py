@@ -13,7 +13,7 @@ from model.hardware import has_native_bfloat16, training_dtype
 from trainer.config import SETTINGS, TrainConfig, parse_memory
 from trainer.memory_estimate import Workload, fit_plan
 from trainer.memory_meter import gpu_room
-from trainer.plan import Plan, compile_pays, fastest_token_budget, typical_flops
+from trainer.plan import Plan, fastest_plan, flops_per_token, typical_flops
 from trainer.processes import Processes
 
 
@@ -53,11 +53,6 @@ def execution_flags(config: TrainConfig, processes: Processes) -> dict[str, Any]
     return {**flags, "device": processes.device.type, "card": card, "processes": processes.count}
 
 
-def flops_per_token(model: LMConfig) -> int:
-    """Two for each weight in the forward pass, and four in the backward."""
-    return 6 * model.count_parameters(active_only=True)
-
-
 def token_limit(config: TrainConfig, model: LMConfig, processes: Processes) -> float:
     """Roughly how many tokens --max_minutes leaves time for."""
     rate = processes.count * typical_flops(processes.device.type) / flops_per_token(model)
@@ -66,19 +61,12 @@ def token_limit(config: TrainConfig, model: LMConfig, processes: Processes) -> f
 
 def choose_plan(work: Workload, steps: Steps, processes: Processes) -> Plan:
     config, device = work.config, processes.device
-    assert config.batch_size is not None
     longest = int(steps.lengths.max())
     total_steps = config.max_steps or config.epochs * steps.per_epoch
     flops = (
         total_steps * min(steps.size, len(steps.lengths)) * steps.lengths.mean() * flops_per_token(work.model)
     )
-    fastest = Plan(
-        max(longest, fastest_token_budget(device.type, config.batch_size, config.max_seq_len)),
-        config.use_checkpoint or "off",
-        compile_pays(device.type, flops, config.max_minutes)
-        if config.use_compile is None
-        else config.use_compile,
-    )
+    fastest = fastest_plan(config, device.type, longest, flops)
     if config.max_memory:
         return fit_plan(work, fastest, longest, parse_memory(config.max_memory))
     if device.type != "cuda":

@@ -110,7 +110,7 @@ def make_model(start: Weights, config: TrainConfig, device: torch.device) -> Tra
 
 
 def check_flags(stage: Stage, config: TrainConfig) -> TrainConfig:
-    """Refuse what can be refused before any file is made, and spell the LoRA targets one way."""
+    """Refuse what can be refused before any file is made."""
     if stage.defaults.lora_rank and not has_base(config):
         raise InputError("A LoRA adapter needs weights to adapt. Give --from_weight.")
     if config.overlong == "split" and not getattr(encoding, stage.encode).can_split:
@@ -118,6 +118,11 @@ def check_flags(stage: Stage, config: TrainConfig) -> TrainConfig:
     if stage.flag_group == "Distillation" and not config.from_teacher_weight:
         raise InputError("Distillation needs a teacher. Give --from_teacher_weight a name or a path.")
     find_files([*config.data_path, *config.val_path])
+    return with_lora_targets(config)
+
+
+def with_lora_targets(config: TrainConfig) -> TrainConfig:
+    """Spell the targets one way, whether they came with commas, in another order, or as `all`."""
     named = {name.strip() for item in config.lora_targets for name in item.split(",")}
     for name in named - {*TARGETS, "all"}:
         raise InputError(

@@ -2,6 +2,11 @@
 
 from dataclasses import dataclass, replace
 
+from model.config import LMConfig
+from trainer.config import TrainConfig
+
+CPU_TOKEN_BUDGET = 2048
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -39,10 +44,16 @@ class Plan:
         return self
 
 
-def fastest_token_budget(device_type: str, batch_size: int, max_seq_len: int) -> int:
-    """A GPU likes all it can get. A CPU gains nothing past a few thousand tokens, and loses its cache."""
-    most = batch_size * max_seq_len
-    return min(most, max(2048, max_seq_len)) if device_type == "cpu" else most
+def fastest_plan(config: TrainConfig, device_type: str, longest_sample: int, run_flops: float) -> Plan:
+    """The plan when memory is no object."""
+    assert config.batch_size is not None
+    budget = min(config.batch_size * config.max_seq_len, (config.max_batch_size or 2**31) * longest_sample)
+    if device_type == "cpu":  # a GPU likes all it can get; a CPU only loses its cache
+        budget = min(budget, CPU_TOKEN_BUDGET)
+    compiled = config.use_compile
+    if compiled is None:
+        compiled = compile_pays(device_type, run_flops, config.max_minutes)
+    return Plan(max(budget, longest_sample), config.use_checkpoint or "off", compiled)
 
 
 def compile_pays(device_type: str, run_flops: float, max_minutes: float | None) -> bool:
@@ -51,6 +62,11 @@ def compile_pays(device_type: str, run_flops: float, max_minutes: float | None) 
         return False
     seconds = run_flops / typical_flops(device_type)
     return min(seconds, 60 * (max_minutes or seconds)) > 300
+
+
+def flops_per_token(model: LMConfig) -> int:
+    """Two for each weight in the forward pass, and four in the backward."""
+    return 6 * model.count_parameters(active_only=True)
 
 
 def typical_flops(device_type: str) -> float:

@@ -18,6 +18,14 @@ DERIVED = ("batch_size", "accumulation_steps", "learning_rate", "adamw_rate", "w
 FAST: dict[str, Any] = {"optimizer": "muon", "schedule": "hold_decay", **dict.fromkeys(DERIVED)}
 
 
+STEP_SCALE = 2.0
+
+
+def best_step_tokens(run_tokens: float) -> float:
+    """A longer run gains more from less noisy steps than from more of them."""
+    return STEP_SCALE * math.sqrt(run_tokens)
+
+
 def derive_settings(
     config: TrainConfig,
     stage: Stage,
@@ -30,14 +38,10 @@ def derive_settings(
     samples, mean_length, d_model = len(lengths), float(lengths.mean()), model.d_model
     batch_size, accumulation = config.batch_size, config.accumulation_steps
     if batch_size is None:
-        # The best step grows with the square root of the run's tokens: D = steps x B and B = c sqrt(D).
-        c = 2.0
-        step_tokens = (
-            c * c * config.max_steps
-            if config.max_steps
-            else c * math.sqrt(config.epochs * samples * mean_length)
-        )
-        step_tokens = min(step_tokens, c * math.sqrt(token_limit))
+        step_tokens = best_step_tokens(config.epochs * samples * mean_length)
+        if config.max_steps:  # tokens = steps x B and B = c sqrt(tokens), so B = c^2 steps
+            step_tokens = STEP_SCALE**2 * config.max_steps
+        step_tokens = min(step_tokens, best_step_tokens(token_limit))
         per_process = max(1, round(min(step_tokens / mean_length, samples) / processes))
         accumulation = accumulation or math.ceil(per_process / 128)
         batch_size = math.ceil(per_process / accumulation)

@@ -1,0 +1,142 @@
+"""The trainers that are compared. Each takes one optimizer step on a list of samples."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+
+from dataset.collate import collate_fn
+from dataset.samples import Samples
+from dataset.steps import Sample, Steps, load_samples
+from model.config import LMConfig
+from model.errors import import_extra
+from model.hardware import send
+from model.transformer import Transformer
+from scripts.benchmarks.harness import Bench
+from trainer.config import TrainConfig
+from trainer.engine import Engine, mixed_precision
+from trainer.objectives import NextToken
+from trainer.plan import Plan
+from trainer.processes import Processes
+
+IGNORED = -100
+Rows = tuple[NDArray[np.int64], NDArray[np.int64]]  # inputs and targets, each [rows, length]
+Trainer = Callable[[Sequence[Sample]], int]  # takes a step, and returns the real tokens that it read
+
+
+class Ours:
+    def __init__(self, bench: Bench, shape: LMConfig, plan: Plan, optimizer: str = "adamw") -> None:
+        config = TrainConfig(optimizer=optimizer)
+        model = Transformer(shape).to(bench.device)
+        self.engine = Engine(model, NextToken(config), config, Processes(bench.device), bench.dtype, plan)
+        self.positions = self.filler = 0
+
+    def __call__(self, samples: Sequence[Sample]) -> int:
+        engine, tokens = self.engine, sum(sample.length for sample in samples)
+        batches = collate_fn(samples, engine.plan.token_budget)
+        engine.accumulate(batches, engine.objective.count(samples), tokens)
+        engine.reduce()
+        for update in engine.optimizer.updates(1.0):
+            update()
+        self.positions += sum(len(batch.tokens) for batch in batches)
+        self.filler += sum(batch.filler for batch in batches)
+        return tokens
+
+
+def llama(shape: LMConfig, device: torch.device) -> Any:
+    transformers = import_extra("transformers", "This benchmark")
+    config = transformers.LlamaConfig(
+        vocab_size=shape.vocab_size,
+        hidden_size=shape.d_model,
+        intermediate_size=shape.ffn_dim,
+        num_hidden_layers=shape.n_layers,
+        num_attention_heads=shape.n_heads,
+        num_key_value_heads=shape.kv_heads,
+        rms_norm_eps=shape.norm_eps,
+        rope_theta=shape.rope_theta,
+        tie_word_embeddings=True,
+        attn_implementation="sdpa",
+    )
+    return transformers.LlamaForCausalLM(config).to(device)
+
+
+class Peer:
+    """transformers' Llama. "padded" is MiniMind's way; "grouped" and "packed" are its faster set-ups.
+
+    None passes an attention mask, which would only slow it. So "packed" lets samples see each other.
+    """
+
+    def __init__(
+        self,
+        bench: Bench,
+        shape: LMConfig,
+        layout: str,
+        rows: int,
+        compiled: bool = False,
+        rate: float = 5e-4,
+    ) -> None:
+        self.bench, self.layout, self.rows, self.length = bench, layout, rows, shape.max_seq_len
+        self.model = llama(shape, bench.device)
+        self.optimizer = torch.optim.AdamW(
+            self.model.parameters(), rate, fused=True if layout != "padded" else None
+        )
+        self.scaler = torch.GradScaler(bench.device.type, enabled=bench.dtype == torch.float16)
+        self.loss = torch.compile(self.summed_loss) if compiled else self.summed_loss
+        self.left_over = np.zeros((2, 0), np.int64)
+
+    def summed_loss(self, inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        with mixed_precision(self.bench.device, self.bench.dtype):
+            logits = self.model(inputs, use_cache=False).logits
+            return F.cross_entropy(
+                logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORED, reduction="sum"
+            )
+
+    def __call__(self, samples: Sequence[Sample]) -> int:
+        batches = list(self.batches(samples))
+        count = sum(int((targets != IGNORED).sum()) for _, targets in batches)
+        for batch in batches:
+            loss = self.loss(*(send(part, self.bench.device) for part in batch))
+            self.scaler.scale(loss / max(count, 1)).backward()
+        if batches:
+            self.scaler.unscale_(self.optimizer)
+            torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+            self.optimizer.zero_grad()
+        packed = self.layout == "packed"
+        return sum(inputs.size for inputs, _ in batches) if packed else sum(s.length for s in samples)
+
+    def batches(self, samples: Iterable[Sample]) -> Iterator[Rows]:
+        sequences = [sequence for sample in samples for sequence in sample.sequences]
+        pairs = [np.stack([ids[:-1], np.where(flags, ids, IGNORED)[1:]]) for ids, flags in sequences]
+        if self.layout == "packed":  # one stream cut into full batches; what is left waits for the next step
+            stream, size = np.concatenate([self.left_over, *pairs], axis=1), self.rows * self.length
+            for start in range(0, stream.shape[1] - size + 1, size):
+                inputs, targets = stream[:, start : start + size].reshape(2, self.rows, -1).copy()
+                yield inputs, targets
+            self.left_over = stream[:, stream.shape[1] // size * size :]
+            return
+        if self.layout == "grouped":
+            pairs.sort(key=lambda pair: pair.shape[1])
+        for first in range(0, len(pairs), self.rows):
+            group = pairs[first : first + self.rows]
+            length = self.length if self.layout == "padded" else -(-group[-1].shape[1] // 8) * 8
+            inputs, targets = np.zeros((len(group), length), np.int64), np.full((len(group), length), IGNORED)
+            for row, pair in enumerate(group):
+                inputs[row, : pair.shape[1]], targets[row, : pair.shape[1]] = pair
+            yield inputs, targets
+
+
+def on_steps(trainer: Trainer, samples: Samples, device: torch.device) -> Callable[[int], float]:
+    """Round i gives every trainer the same samples: six steps of 256 on a GPU, one of 16 elsewhere."""
+    size, count = (256, 6) if device.type == "cuda" else (16, 1)
+    steps = Steps(samples.lengths, size, seed=0, drop_last=len(samples) > size)
+
+    def run(index: int) -> float:
+        numbers = range(index * count + 1, (index + 1) * count + 1)
+        return sum(trainer(load_samples(samples, steps.indices(step))) for step in numbers)
+
+    return run

@@ -1,0 +1,98 @@
+"""What the suites share: a scratch folder with a tokenizer, real training runs, and fair timing."""
+
+import argparse
+import gc
+import json
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stderr
+from dataclasses import dataclass
+from io import StringIO
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dataset.cache import build_corpus
+from dataset.encoding import DOCUMENTS, Encoder
+from dataset.samples import Samples, fit_samples
+from model.chat import MINIMIND2
+from model.hardware import has_native_bfloat16, pick_device, training_dtype
+from model.tokenizer import Tokenizer
+from scripts.plan_memory import STAGES
+from trainer.bpe import train_tokenizer
+from trainer.command import say
+from trainer.stage import run_stage
+
+
+@dataclass
+class Bench:
+    folder: Path  # scratch, holding tokenizer.json
+    tokenizer: Tokenizer
+    device: torch.device
+    dtype: torch.dtype
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    def samples(self, paths: Sequence[str], encoder: Encoder = DOCUMENTS, length: int = 512) -> Samples:
+        corpus = build_corpus(paths, encoder, self.tokenizer, MINIMIND2, self.folder / "cache")
+        return fit_samples(corpus, length, "split" if encoder.can_split else "truncate")
+
+    def train(self, stage: str, name: str, *flags: object) -> list[dict[str, Any]]:
+        """Run a training command in this process, quietly. Returns the lines of its metrics.jsonl."""
+        given = ["--out_dir", self.folder, "--save_weight", name, "--restart", "--save_interval", 10**9]
+        given += ["--device", self.device, "--dtype", self.dtype_name, *flags]
+        with redirect_stderr(StringIO()):
+            run_stage(STAGES[stage], None, [str(flag) for flag in given])
+        gc.collect()
+        newest = max(self.folder.glob(f"{name}_*/metrics.jsonl"), key=lambda path: path.stat().st_mtime)
+        for checkpoint in newest.parent.glob("checkpoint_*.pt"):
+            checkpoint.unlink()
+        return [json.loads(line) for line in newest.read_text(encoding="utf-8").splitlines()]
+
+
+@contextmanager
+def open_bench(args: argparse.Namespace) -> Iterator[Bench]:
+    device = pick_device(args.device)
+    dtype = training_dtype(args.dtype, device.type, has_native_bfloat16(device))[0]
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        folder = Path(scratch)
+        if args.tokenizer_path:
+            tokenizer = Tokenizer.load(args.tokenizer_path)
+            (folder / "tokenizer.json").write_text(tokenizer.json, encoding="utf-8")
+        else:
+            tokenizer = train_tokenizer(args.data_path, folder)
+        yield Bench(folder, tokenizer, device, dtype)
+
+
+def now(device: torch.device) -> float:
+    """The time, once the device has finished what it was given."""
+    if device.type != "cpu":
+        torch.accelerator.synchronize()
+    return time.perf_counter()
+
+
+def take_turns(
+    contenders: Mapping[str, Callable[[int], float]], rounds: int, device: torch.device
+) -> dict[str, dict[str, float]]:
+    """Each contender does round i's work and returns how much that was. Round 0 only warms up.
+
+    Taking turns spreads a machine's drift over all of them. `spread` is (max - min) / median.
+    """
+    rates: dict[str, list[float]] = {name: [] for name in contenders}
+    for index in range(rounds + 1):
+        say(f"Round {index} of {rounds}" if index else f"Warming up: {', '.join(contenders)}")
+        for name, work in contenders.items():
+            start = now(device)
+            amount = work(index)
+            if index:
+                rates[name].append(amount / (now(device) - start))
+    medians = {name: statistics.median(found) for name, found in rates.items()}
+    return {
+        name: {"median": medians[name], "spread": (max(r) - min(r)) / medians[name]}
+        for name, r in rates.items()
+    }

@@ -1,0 +1,176 @@
+"""The planner's figures against the peaks that real runs measure, over a grid of settings."""
+
+import argparse
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from model.chat import MINIMIND2
+from model.config import PRESETS, LMConfig
+from model.generation import generate_replies
+from model.loading import load_model
+from model.sampling import Sampling
+from model.transformer import Transformer
+from model.weights import Weights
+from scripts.benchmarks.harness import Bench, open_bench
+from scripts.plan_memory import plan_memory
+from trainer.command import ROOT, Parser, say
+from trainer.memory_meter import MB, MemoryMeter
+
+# stage, preset, samples in a batch on a CPU (eight times as many on a GPU), length, other flags
+GRID = [
+    ("pretrain", "tiny", 4, 512, ""),
+    ("pretrain", "tiny", 2, 128, "--dtype float32"),
+    ("pretrain", "tiny", 4, 512, "--use_checkpoint block"),
+    ("pretrain", "tiny", 2, 512, "--dropout 0.1"),
+    ("pretrain", "tiny", 4, 512, "--use_moe 1"),
+    ("pretrain", "small", 2, 512, ""),
+    ("pretrain", "small", 2, 512, "--dtype float32"),
+    ("pretrain", "small", 2, 512, "--use_compile 1"),
+    ("pretrain", "small", 2, 512, "--use_checkpoint ffn"),
+    ("pretrain", "small", 2, 512, "--use_checkpoint block"),
+    ("pretrain", "small", 2, 512, "--use_checkpoint 2"),
+    ("pretrain", "small", 1, 128, "--optimizer muon"),
+    ("pretrain", "small", 1, 2048, ""),
+    ("pretrain", "base", 1, 512, ""),
+    ("pretrain", "moe", 1, 512, ""),
+    ("pretrain", "minimind3", 1, 512, ""),
+    ("sft", "small", 2, 512, ""),
+    ("lora", "small", 2, 512, ""),
+    ("lora", "small", 2, 512, "--dtype float32 --lora_targets q_proj v_proj"),
+    ("lora", "small", 2, 512, "--use_checkpoint block"),
+    ("dpo", "small", 4, 256, ""),
+    ("distill", "tiny", 2, 512, ""),
+    ("inference", "small", 1, 512, "--dtype bfloat16"),
+    ("inference", "base", 1, 512, "--dtype float32"),
+]
+
+
+def add_flags(parser: Parser) -> None:
+    parser.add_argument("--presets", nargs="+", default=list(PRESETS), help="keep to these rows")
+
+
+def measure(args: argparse.Namespace) -> dict[str, Any]:
+    rows = []
+    with open_bench(args) as bench:
+        for stage, preset, batch, length, other in (row for row in GRID if row[1] in args.presets):
+            batch *= 8 if bench.device.type == "cuda" and stage != "inference" else 1
+            flags = ["--batch_size", str(batch), "--max_seq_len", str(length), *other.split()]
+            if stage == "distill":
+                flags += ["--from_teacher_weight", str(random_weights(bench, "small"))]
+            if stage == "inference":
+                measured = inference_peak(bench, preset, other.split()[-1], length)
+            else:
+                flags += [
+                    "--accumulation_steps",
+                    "1",
+                    "--max_steps",
+                    "2" if bench.device.type == "cuda" else "1",
+                ]
+                measured = full_length_run(bench, stage, preset, length, flags)[-1]["peak_memory_mb"]
+            common = ["--device", bench.device.type, "--dtype", bench.dtype_name, "--preset", preset]
+            common += ["--stage", stage, "--vocab_size", str(bench.tokenizer.vocab_size)]
+            planned = plan_memory(common + flags)[0]["peak_memory_mb"]
+            setting = f"{stage} {preset} {batch}x{length} {other}"
+            rows.append(
+                {
+                    "setting": setting,
+                    "planned_mb": planned,
+                    "measured_mb": measured,
+                    "error": planned / measured - 1,
+                }
+            )
+            say(str(rows[-1]))
+        worst = max(abs(row["error"]) for row in rows)
+        check = _against_resident(bench) if bench.device.type == "cpu" and sys.platform == "linux" else {}
+    return {"rows": rows, "dtype": bench.dtype_name, "worst_error": worst, **check}
+
+
+def random_weights(bench: Bench, preset: str) -> Path:
+    path = bench.folder / f"random-{preset}.pth"
+    if not path.exists():
+        model = Transformer(LMConfig(bench.tokenizer.vocab_size, **PRESETS[preset]))
+        Weights(model.state_dict(), model.config, bench.tokenizer, MINIMIND2, is_chat=True).save(path)
+    return path
+
+
+def full_length_data(bench: Bench, stage: str, length: int) -> list[str]:
+    """Flags for records that fill every position, which is the most that a setting can take."""
+    draw = random.Random(0)
+
+    def text() -> str:
+        return " ".join(str(draw.randrange(10)) for _ in range(length))
+
+    def chat() -> list[dict[str, str]]:
+        return [{"role": "user", "content": "?"}, {"role": "assistant", "content": text()}]
+
+    makers = {"pretrain": lambda: {"text": text()}, "dpo": lambda: {"chosen": chat(), "rejected": chat()}}
+    make = makers.get(stage, lambda: {"conversations": chat()})
+    path = bench.folder / "full.jsonl"
+    path.write_text(
+        "".join(
+            json.dumps(make()) + "\n"
+            for _ in range(4 if stage == "dpo" and bench.device.type == "cpu" else 64)
+        )
+    )
+    return ["--data_path", str(path), "--val_fraction", "0", "--overlong", "truncate"]
+
+
+def full_length_run(
+    bench: Bench, stage: str, preset: str, length: int, flags: list[str]
+) -> list[dict[str, Any]]:
+    start = (
+        ["--preset", preset] if stage == "pretrain" else ["--from_weight", str(random_weights(bench, preset))]
+    )
+    return bench.train(stage, "run", *start, *full_length_data(bench, stage, length), *flags)
+
+
+def inference_peak(bench: Bench, preset: str, dtype: str, length: int) -> float:
+    """In MB, for one stream that reads a prompt and answers up to `length` tokens in all."""
+    torch.cuda.empty_cache()
+    loaded = load_model(random_weights(bench, preset), device=str(bench.device), dtype=dtype)
+    meter = MemoryMeter(bench.device, loaded.model.parameters)
+    with meter.watch(1):
+        generate_replies(loaded, [[3] * (length - 4)], Sampling(4))
+    return round(meter.peak_bytes() / MB, 1)
+
+
+def _against_resident(bench: Bench) -> dict[str, float]:
+    """The meter against the system's own count: how much more each sees for the 26M model than for a toy."""
+    peaks = []
+    for shape in (["--d_model", "16", "--n_layers", "1", "--max_seq_len", "8"], ["--batch_size", "4"]):
+        command = [
+            sys.executable,
+            "-c",
+            _REPORT_PEAK,
+            sys.executable,
+            str(ROOT / "trainer/train_pretrain.py"),
+            *shape,
+        ]
+        command += [
+            "--out_dir",
+            str(bench.folder),
+            "--save_weight",
+            f"resident{len(peaks)}",
+            "--device",
+            "cpu",
+        ]
+        command += ["--dtype", bench.dtype_name, "--max_steps", "1", "--accumulation_steps", "1"]
+        output = subprocess.run(
+            command + full_length_data(bench, "pretrain", 512), capture_output=True, check=True
+        )
+        metrics = next(bench.folder.glob(f"resident{len(peaks)}_*/metrics.jsonl")).read_text()
+        peaks.append((json.loads(metrics.splitlines()[0])["peak_memory_mb"], int(output.stdout) / 1024))
+    return {"meter_growth_mb": peaks[1][0] - peaks[0][0], "resident_growth_mb": peaks[1][1] - peaks[0][1]}
+
+
+# Through a small parent, because a child's peak starts from its parent's size.
+_REPORT_PEAK = (
+    "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
+    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+)

@@ -1,0 +1,138 @@
+"""How much memory will it take? Answers for any stage and shape, without a GPU and without data.
+
+Takes the stage's own flags as well (see `train_pretrain.py --help`), such as --preset, --batch_size,
+--max_seq_len, --device, --dtype, --optimizer, --use_checkpoint, --use_fsdp and --max_memory.
+"""
+
+import argparse
+import json
+import math
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from model.config import PRESETS, LMConfig
+from model.errors import InputError
+from trainer import train_distillation, train_dpo, train_full_sft, train_lora, train_pretrain
+from trainer.command import Parser, run_command
+from trainer.config import TrainConfig, parse_memory
+from trainer.flags import read_config, training_parser
+from trainer.memory_estimate import MB, Workload, estimate_inference, estimate_training, fit_plan
+from trainer.plan import fastest_plan, flops_per_token
+
+STAGES = {
+    script.STAGE.name: script.STAGE
+    for script in (train_pretrain, train_full_sft, train_lora, train_dpo, train_distillation)
+}
+CUDA_CONTEXT_MB = 500  # the driver's and the kernels' own; it varies with the card and the build of torch
+
+
+def main() -> None:
+    answer, as_json = plan_memory(sys.argv[1:])
+    if as_json:
+        print(json.dumps(answer))
+        return
+    print(
+        f"{answer['stage']}: {answer['parameters']:,} parameters on {answer['device']} in {answer['dtype']}"
+    )
+    for part in ("weights", "gradients", "optimizer", "activations", "loss", "peak_memory"):
+        print(f"  {part.replace('_', ' '):<14}{answer[f'{part}_mb']:>10,.0f} MB")
+    if answer["cuda_context_mb"]:
+        print(f"  and about {answer['cuda_context_mb']} MB more for the CUDA context")
+    if "flags" in answer:
+        print(f"Micro-batches of up to {answer['token_budget']:,} tokens. Flags: {answer['flags']}")
+
+
+def plan_memory(argv: list[str]) -> tuple[dict[str, Any], bool]:
+    parser = Parser(__doc__)
+    parser.add_argument("--stage", default="pretrain", choices=[*STAGES, "inference"], help="what to plan")
+    parser.add_argument("--gpus", type=int, default=1, help="processes under torchrun; figures are for each")
+    parser.add_argument("--vocab_size", type=int, default=6400, help="unless a file gives it")
+    parser.add_argument("--teacher_preset", default="base", choices=list(PRESETS), help="for distill")
+    parser.add_switch("--json", help="print one JSON object")
+    args, rest = parser.parse_known_args(argv)
+    if args.gpus < 1:
+        raise InputError("--gpus must be at least 1.")
+    stage = STAGES.get(args.stage, train_pretrain.STAGE)
+    flags = training_parser(stage, None).parse_args(rest)
+    config = read_config(stage, flags)
+
+    from model.hardware import has_native_bfloat16, inference_dtype, pick_device, training_dtype
+    from trainer.inputs import with_lora_targets
+
+    # A GPU that is planned for need not be here. It is then taken to be Ampere or later.
+    device = "cuda" if config.device.startswith("cuda") else pick_device(config.device).type
+    native = config.device.startswith("cuda") or has_native_bfloat16(pick_device(config.device))
+    model, teacher = _shapes(config, args, from_file=flags.from_weight is not None)
+    if args.stage == "inference":
+        dtype = inference_dtype(config.dtype, device, native)
+        streams = int(flags.batch_size or 1)
+        parts, plan = estimate_inference(model, dtype.itemsize, streams, config.max_seq_len), {}
+        if config.max_memory and sum(parts.values()) > parse_memory(config.max_memory):
+            raise InputError(
+                f"Inference needs --max_memory {math.ceil(sum(parts.values()) / MB)}MB. For less, use "
+                "--dtype bfloat16, a shorter --max_seq_len or a smaller model."
+            )
+    else:
+        dtype = training_dtype(config.dtype, device, native)[0]
+        config = replace(
+            with_lora_targets(config), batch_size=config.batch_size or 128
+        )  # the most that `fast` derives
+        work = Workload(model, config, device, dtype.itemsize, args.gpus, teacher)
+        parts, plan = _plan_training(work, config.max_seq_len * (2 if stage.encode == "PAIRS" else 1))
+    return {
+        "stage": args.stage,
+        "device": device,
+        "dtype": str(dtype).removeprefix("torch."),
+        "parameters": model.count_parameters(),
+        "peak_memory_mb": round(sum(parts.values()) / MB, 1),
+        **{f"{name}_mb": round(size / MB, 1) for name, size in parts.items()},
+        "cuda_context_mb": CUDA_CONTEXT_MB if device == "cuda" else 0,
+        **plan,
+    }, args.json
+
+
+def _shapes(
+    config: TrainConfig, args: argparse.Namespace, from_file: bool
+) -> tuple[LMConfig, LMConfig | None]:
+    """The model's shape and the teacher's: from the files, where they are named."""
+    from model.loading import read_weights
+    from model.tokenizer import Tokenizer
+    from trainer import inputs
+    from trainer.weight_flags import find_weights, shape_of
+
+    def of_file(name: str, shape: dict[str, Any]) -> LMConfig:
+        path = find_weights(name, inputs.out_dir(config), shape)
+        return read_weights(path, inputs.tokenizer_path(config)).config
+
+    if from_file and inputs.has_base(config):
+        model = of_file(config.from_weight, shape_of(config))
+    else:
+        size = Tokenizer.load(config.tokenizer_path).vocab_size if config.tokenizer_path else args.vocab_size
+        model = inputs.new_shape(config, size)
+    if config.from_teacher_weight:
+        return model, of_file(config.from_teacher_weight, {})
+    return model, LMConfig(
+        model.vocab_size, **PRESETS[args.teacher_preset]
+    ) if args.stage == "distill" else None
+
+
+def _plan_training(work: Workload, longest: int) -> tuple[dict[str, float], dict[str, Any]]:
+    config = work.config
+    # Without --max_steps the run's length is unknown, and uncompiled is the safe side.
+    tokens = (config.max_steps or 0) * (config.batch_size or 1) * (config.accumulation_steps or 1) * longest
+    plan = fastest_plan(config, work.device_type, longest, tokens * flops_per_token(work.model))
+    flags = []
+    if config.max_memory:
+        plan = fit_plan(work, plan, longest, parse_memory(config.max_memory))
+        flags.append(f"--max_memory {config.max_memory}")
+    flags.append(f"--use_checkpoint {'0' if plan.checkpointing == 'off' else plan.checkpointing}")
+    flags.append(f"--use_compile {int(plan.compiled)}")
+    return estimate_training(work, plan), {"token_budget": plan.token_budget, "flags": " ".join(flags)}
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,109 @@
+"""A small tokenizer, data of each kind, and a way to train on them in a fraction of a second."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+
+from tests.helpers import read_jsonl, write_jsonl
+
+WORDS = ["猫", "狗", "喜欢", "看见", "小鸟", "。", "the", "cat", "dog", "sees", "likes", "a", "bird", "."]
+
+
+def sentence(draw, most=24):
+    start = draw.randrange(len(WORDS))
+    return " ".join(WORDS[(start + i) % len(WORDS)] for i in range(draw.randint(2, most)))
+
+
+def chat(question, answer):
+    return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+
+
+@pytest.fixture(scope="session")
+def toy(tmp_path_factory):
+    """Paths of toy data, its tokenizer, and a briefly pretrained model of width 32."""
+    from trainer.bpe import train_tokenizer
+    from trainer.stage import run_stage
+    from trainer.train_pretrain import STAGE
+
+    folder, draw = tmp_path_factory.mktemp("toy"), random.Random(0)
+    texts = [{"text": f"{i} {sentence(draw, 40)}"} for i in range(60)]
+    chats = [{"conversations": chat(f"{i} {sentence(draw, 5)}", sentence(draw))} for i in range(40)]
+    pairs = [
+        {"chosen": chat(str(i), sentence(draw, 9)), "rejected": chat(str(i), "no no " + sentence(draw, 9))}
+        for i in range(40)
+    ]
+    files = {
+        name: write_jsonl(folder / f"{name}.jsonl", records)
+        for name, records in {"text": texts, "chats": chats, "pairs": pairs}.items()
+    }
+    tokenizer = train_tokenizer([str(files["text"]), str(files["chats"])], folder, 320)
+    shape = ["--d_model", "32", "--n_layers", "2", "--n_heads", "4"]
+    flags = [
+        "--out_dir",
+        str(folder),
+        "--data_path",
+        str(files["text"]),
+        "--device",
+        "cpu",
+        "--dtype",
+        "float32",
+    ]
+    flags += [
+        "--max_steps",
+        "10",
+        "--batch_size",
+        "8",
+        "--accumulation_steps",
+        "1",
+        "--learning_rate",
+        "0.01",
+    ]
+    run_stage(STAGE, None, flags + shape)
+    return SimpleNamespace(
+        **files, folder=folder, tokenizer=tokenizer, shape=shape, base=folder / "pretrain_32.pth"
+    )
+
+
+@pytest.fixture
+def stage_flags(toy):
+    """The flags of a short run of any stage, named "run", on the toy data."""
+
+    def flags(stage, out_dir, *more):
+        data = {"pretrain": toy.text, "dpo": toy.pairs}.get(stage, toy.chats)
+        start = (
+            [*toy.shape, "--tokenizer_path", toy.folder]
+            if stage == "pretrain"
+            else ["--from_weight", toy.base]
+        )
+        start += ["--from_teacher_weight", toy.base] if stage == "distill" else []
+        run = ["--out_dir", out_dir, "--save_weight", "run", "--data_path", data, "--max_seq_len", 96]
+        run += ["--batch_size", 8, "--accumulation_steps", 1, "--max_steps", 6, "--log_interval", 1]
+        return [str(flag) for flag in (*run, *start, "--device", "cpu", "--dtype", "float32", *more)]
+
+    return flags
+
+
+@pytest.fixture
+def train(stage_flags, tmp_path):
+    """Run a training command in this process, and return what it left."""
+    import torch
+
+    from scripts.plan_memory import STAGES
+    from trainer.stage import run_stage
+
+    def run(stage, name, *more, expect=0):
+        assert run_stage(STAGES[stage], None, stage_flags(stage, tmp_path / name, *more)) == expect
+        folder = next(path for path in (tmp_path / name).glob("run_*") if path.is_dir())
+        lines = read_jsonl(folder / "metrics.jsonl")
+        return SimpleNamespace(
+            folder=folder,
+            path=folder.with_suffix(".pth"),
+            weights=torch.load(folder.with_suffix(".pth"), weights_only=True),
+            lines=[line for line in lines if "loss" in line],
+            losses=[line["loss"] for line in lines if "loss" in line],
+            validation=[line for line in lines if "val_loss" in line],
+            events=[event for event in read_jsonl(folder / "events.jsonl") if event["kind"] != "sample"],
+        )
+
+    return run
