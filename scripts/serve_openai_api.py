@@ -9,8 +9,10 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
@@ -18,6 +20,10 @@ from model.errors import InputError, import_extra
 from scripts.chat.minimind_flags import add_minimind_flags, apply_minimind_flags
 from trainer.command import Parser, run_command, say
 from trainer.weight_flags import add_weight_flags, find_weights, open_model, shape_of
+
+if TYPE_CHECKING:
+    from model.generation import Generator
+    from model.loading import LoadedModel
 
 _DEFAULT_CONTEXT = 4096  # at most: every slot's keys and values are allocated at the start
 
@@ -50,6 +56,22 @@ def parse_flags(argv: Sequence[str] | None = None) -> argparse.Namespace:
     return args
 
 
+def _load(args: argparse.Namespace) -> tuple["LoadedModel", "Generator"]:
+    from model.generation import Generator
+
+    loaded = open_model(args)
+    if args.model_mode == 0:
+        loaded = replace(loaded, is_chat=False)
+    context = args.max_seq_len or min(loaded.model.config.context_len, _DEFAULT_CONTEXT)
+    try:
+        return loaded, Generator(loaded, args.max_batch_size, context)
+    except RuntimeError as error:  # torch's way of saying that memory ran out
+        raise InputError(
+            f"There is no memory for {args.max_batch_size} replies of {context:,} tokens. "
+            "Lower --max_batch_size or --max_seq_len."
+        ) from error
+
+
 def main() -> None:
     args = parse_flags()
     for package in ("fastapi", "uvicorn"):
@@ -62,23 +84,16 @@ def main() -> None:
     if warning := exposure_warning(listener.getsockname()[0], args.api_key):
         say(warning)
 
-    from model.generation import Generator
     from scripts.server.app import MAX_BODY_BYTES, create_app
     from scripts.server.engine import Engine
     from scripts.server.prompts import Prompts
 
-    loaded = open_model(args)
-    if args.model_mode == 0:
-        loaded = replace(loaded, is_chat=False)
-    trained, weight = loaded.model.config.context_len, loaded.model.lm_head.weight
-    context = args.max_seq_len or min(trained, _DEFAULT_CONTEXT)
-    try:
-        engine = Engine(Generator(loaded, args.max_batch_size, context), args.max_queue)
-    except RuntimeError as error:  # torch's way of saying that memory ran out
-        raise InputError(
-            f"There is no memory for {args.max_batch_size} replies of {context:,} tokens. "
-            "Lower --max_batch_size or --max_seq_len."
-        ) from error
+    # Every thread that uses torch keeps a team of CPU workers, and a second team, even an idle one,
+    # slows the engine's. So the model is loaded by a thread that then ends.
+    with ThreadPoolExecutor(1) as loader:
+        loaded, generator = loader.submit(_load, args).result()
+    trained, context, weight = loaded.model.config.context_len, generator.length, loaded.model.lm_head.weight
+    engine = Engine(generator, args.max_queue)
     app = create_app(engine, Prompts(loaded, context), name, args.api_key)
 
     say(f"{name}: {str(weight.dtype).removeprefix('torch.')} on {weight.device}")

@@ -180,5 +180,5 @@ def endure(pid: int, port: int, requests: int) -> dict[str, Any]:
         **Counter(kind for kind, _ in results),
         "wrong_answers": sum(not right for _, right in results),
         "still_answering": _post(port, _body(4, 0, stream=False))[0] == 200,
-        "memory_mb_by_fifth": memory_mb,
+        **{f"memory_mb_at_{20 * fifth}_percent": size for fifth, size in enumerate(memory_mb, 1)},
     }

@@ -15,7 +15,7 @@ from scripts.scoring.confidence import wilson_interval
 from scripts.scoring.exam import choice_log_probs
 from scripts.scoring.questions import Question
 from tests.dataset.corpora import TEXTS, chat, small_tokenizer
-from tests.helpers import reference_file, run, write_jsonl
+from tests.helpers import read_jsonl, reference_file, run, write_jsonl
 from tests.scripts.parrot import CHATS, GREETING, parrot
 
 encode = small_tokenizer().encode
@@ -73,6 +73,20 @@ def test_loss_on_chats_and_pairs_counts_only_the_chosen_answers(score, loaded, t
     path = write_jsonl(tmp_path / "b.jsonl", [{"chosen": chats[0], "rejected": chat("你好", GREETING)}])
     assert score("--data_path", path, "--replies", 1)["loss"] == pytest.approx(
         -float(answers[0].mean()), rel=1e-5
+    )
+
+
+def test_the_score_equals_the_runs_own_validation(score, tmp_path):
+    (tmp_path / "tokenizer.json").write_text(small_tokenizer().json, encoding="utf-8")
+    train = write_jsonl(tmp_path / "train.jsonl", [{"text": text} for text in TEXTS[:2]])
+    held_out = write_jsonl(tmp_path / "held_out.jsonl", [{"text": text} for text in TEXTS[2:]])
+    flags = ["--data_path", train, "--val_path", held_out, "--out_dir", tmp_path, "--preset", "tiny"]
+    flags += ["--max_steps", 3, "--max_seq_len", 16, "--device", "cpu", "--dtype", "float32"]
+    run("trainer/train_pretrain.py", *flags)
+    last = [line for line in read_jsonl(tmp_path / "pretrain_128/metrics.jsonl") if "val_loss" in line][-1]
+    scores = score("--weight", "pretrain", "--data_path", held_out)
+    assert (scores["loss"], scores["bits_per_byte"]) == pytest.approx(
+        (last["val_loss"], last["val_bpb"]), rel=1e-5
     )
 
 

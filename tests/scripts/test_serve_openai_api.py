@@ -1,5 +1,6 @@
 """The server as a command."""
 
+import json
 import os
 import re
 import signal
@@ -65,6 +66,16 @@ def test_mixed_requests_leave_it_answering(out_dir):
         result = endure(pid, port, 300)
     assert (result["wrong_answers"], result["still_answering"]) == (0, True)
     assert min(result[kind] for kind in ("whole", "streamed", "malformed", "disconnected")) > 30
+    if sys.platform == "linux":
+        assert result["memory_mb_at_100_percent"] < result["memory_mb_at_40_percent"] + 10
+
+
+def test_the_benchmark_runs_at_the_26m_shape(tmp_path):
+    (tmp_path / "tokenizer.json").write_text(parrot().tokenizer.json, encoding="utf-8")
+    flags = ["--tokenizer_path", tmp_path, "--device", "cpu", "--reply_tokens", 2, "--requests", 10, "--json"]
+    result = json.loads(run("scripts/benchmark.py", "--suite", "serving", *flags).stdout)
+    assert [(row["streams"], row["tokens_per_s"] > 0) for row in result["rows"]] == [(1, True), (8, True)]
+    assert (result["requests"], result["wrong_answers"]) == (10, 0)
 
 
 def test_a_port_in_use_and_missing_weights(out_dir, tmp_path):
