@@ -59,9 +59,9 @@ def enter_venv(dev: bool = False) -> None:
     """Return only when running in a complete .venv; else start the same command again inside one."""
     venv = ROOT / ".venv"
     python = prepare_venv(venv, requirements(dev))
-    if Path(sys.prefix).resolve() == venv.resolve():
+    if Path(sys.executable) == python or Path(sys.prefix).resolve() == venv.resolve():
         return
-    command = [str(python), sys.argv[0], "--no_venv", *sys.argv[1:]]
+    command = [str(python), *sys.argv]
     if os.name != "nt":
         os.execv(python, command)
     # Windows cannot replace a process. Ctrl-C reaches both, and this one waits while the other saves.

@@ -114,7 +114,7 @@ def fetch_full_data(args: argparse.Namespace) -> None:
     missing = [path.name for path in wanted if args.revision or not path.exists()]
     data_gb = sum(FILE_SIZES[name] for name in DEFAULT_FILES) / 1e9
     say(
-        "With MiniMind's two standard files, the 26M recipe needs:\n"
+        "With MiniMind's two standard files, the 26M recipe needs, by estimate:\n"
         f"  disk    about {FULL_DISK_GB} GB: {data_gb:.1f} GB of data, "
         f"its token cache, and checkpoints ({shutil.disk_usage(home()).free / 1e9:.0f} GB are free)\n"
         "  memory  4 GB of RAM; on a GPU, batches are fitted to what the card has free\n"

@@ -114,6 +114,7 @@ def test_a_gbk_console_gets_what_it_can_show(out):
     [
         ((), "I am Al\nWho?\n", ["Hi", "Al"]),
         ((), "\ufeffI am Al\r\n\r\nWho?", ["Hi", "Al"]),
+        ((), "I am Al \rWho? \r", ["Hi", "Al"]),
         ((), "1\nI am Al\nWho?\n", ["Hi", "Al"]),
         ((), "I am Al\n/clear\nWho?\n", ["Hi", "No idea"]),
         (("--history_cnt", 0), "I am Al\nWho?\n", ["Hi", "No idea"]),

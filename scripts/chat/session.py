@@ -26,6 +26,7 @@ class Session:
         self.opening = "<think>\n" if self.open_thinking else ""  # the prompt already holds it
         self.system = [] if system is None else [Message("system", system)]
         self.turns: list[tuple[str, str]] = []  # (question, answer), oldest first
+        self.forgotten = 0  # how many turns the last prompt pushed out
         self.context_len = loaded.model.config.context_len
 
     def prompt_for(self, text: str) -> list[int]:
@@ -54,6 +55,7 @@ class Session:
             raise InputError(
                 f"The prompt has {len(prompt):,} tokens; the limit is {limit - 1:,}. Shorten it."
             )
+        self.forgotten = len(turns) - len(self.turns)
         # A KV cache of just this reply's size.
         generator = Generator(self.loaded, 1, min(len(prompt) + self.sampling.max_new_tokens, limit))
         reply = generator.start(prompt, self.sampling)

@@ -49,11 +49,10 @@ class Terminal:
 
     def answer(self, text: str, label: str = "") -> bool:
         """Print the reply as it is written. False if Ctrl-C cut it short."""
-        reply, shown, started, turns = None, 0, time.perf_counter(), len(self.session.turns)
+        reply, shown, started = None, 0, time.perf_counter()
         with suppress(KeyboardInterrupt), closing(self.session.stream(text)) as stream:
             for reply in stream:
                 if len(reply.tokens) == 1:
-                    turns -= len(self.session.turns)  # now the number that had to be forgotten
                     _show(label + self.session.opening)
                 _show(reply.text[shown:])
                 shown = len(reply.text)
@@ -61,10 +60,10 @@ class Terminal:
         if reply is None:
             return False
         if not self.quiet:
-            self._remark(reply, turns, time.perf_counter() - started)
+            self._remark(reply, time.perf_counter() - started)
         return reply.finish_reason is not None
 
-    def _remark(self, reply: "Reply", forgotten: int, seconds: float) -> None:
+    def _remark(self, reply: "Reply", seconds: float) -> None:
         if reply.finish_reason in _ENDINGS:
             say(_ENDINGS[reply.finish_reason])
         used, trained = len(reply.prompt) + len(reply.tokens) - 1, self.session.context_len
@@ -72,7 +71,7 @@ class Terminal:
             say(
                 f"[That took {used:,} tokens. The model was trained on {trained:,}, and is weaker past them.]"
             )
-        if forgotten:
+        if forgotten := self.session.forgotten:
             say(f"[Forgot the oldest {'turn' if forgotten == 1 else f'{forgotten} turns'} to make room.]")
         if self.show_speed:
             say(f"[{len(reply.tokens)} tokens, {len(reply.tokens) / seconds:.0f} tokens/s]")
@@ -127,14 +126,13 @@ def _typed_lines() -> Iterator[str]:
     with suppress(ImportError):  # Windows has no readline, and its console needs none
         import_module("readline")  # gives input() arrow keys, and a backspace that knows wide characters
     with suppress(EOFError):
-        while (line := input("You:   ")).strip():
+        while line := input("You:   ").rstrip():
             yield line
 
 
 def _piped_lines() -> Iterator[str]:
     for line in sys.stdin.buffer:
-        if (text := decode_input(line).rstrip("\r\n")).strip():
-            yield text
+        yield from filter(None, map(str.rstrip, decode_input(line).split("\r")))
 
 
 def decode_input(data: bytes) -> str:

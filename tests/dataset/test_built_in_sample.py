@@ -21,13 +21,13 @@ def sample(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def sentences(sample):
-    """All the training text, read back from the files."""
+    """All the text that the model trains on, read back from the files."""
     lines = {line for record in read_jsonl(sample.pretrain) for line in record["text"].split("\n")}
     return lines | {m["content"] for record in read_jsonl(sample.sft) for m in record["conversations"]}
 
 
 def test_no_held_out_prompt_occurs_in_any_training_text(sample, sentences):
-    text = "\n".join(map(plain, sentences))
+    text = "\n".join(map(plain, [*sentences, *(record["text"] for record in read_jsonl(sample.words))]))
     assert [question.prompt for question in sample.held_out if plain(question.prompt) in text] == []
 
 
