@@ -10,10 +10,10 @@ from typing import Protocol
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
 
+from .attention_kernels import causal_attention
 from .config import LMConfig
 from .hardware import attention_kernel, send
 from .layers import Linear, RMSNorm, apply_together
@@ -79,8 +79,7 @@ class Packed:
         # The kernel always took fewer K/V heads than query heads; from torch 2.12 we must say so.
         grouped = {"enable_gqa": True} if torch.__version__ >= "2.12" else {}
         bounds = (self.starts, self.starts, self.longest, self.longest)
-        output = varlen_attn(q, k, v, *bounds, window_size=(-1, 0), **grouped)  # type: ignore[arg-type]
-        assert isinstance(output, Tensor)
+        output: Tensor = varlen_attn(q, k, v, *bounds, window_size=(-1, 0), **grouped)  # type: ignore
         return output
 
     def _one_by_one(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
@@ -97,17 +96,3 @@ class Packed:
             return x.new_zeros(rows * longest, *x.shape[1:]).index_put_((slots,), x).unflatten(0, (rows, -1))
 
         return causal_attention(spread(q), spread(k), spread(v), dropout).flatten(0, 1).index_select(0, slots)
-
-
-def causal_attention(q: Tensor, k: Tensor, v: Tensor, dropout: float = 0.0) -> Tensor:
-    """softmax(q k^T / sqrt(head_dim)) v with no look ahead, on [rows, length, heads, head_dim]."""
-    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    if q.device.type != "cpu":
-        # In float32, or before Ampere, CUDA has no fused kernel for shared K/V heads, and would
-        # silently store every score instead. Repeating them is far cheaper.
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-    shared_heads = q.shape[1] != k.shape[1]
-    output = F.scaled_dot_product_attention(
-        q, k, v, dropout_p=dropout, is_causal=True, enable_gqa=shared_heads
-    )
-    return output.transpose(1, 2)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .attention import causal_attention
+from .attention_kernels import causal_attention
 from .config import LMConfig
 
 

@@ -1,5 +1,7 @@
 """The small parts of a block: linear layers, RMSNorm and the SwiGLU feed-forward."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -17,6 +19,15 @@ class Linear(nn.Linear):
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=0.02)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not torch.is_grad_enabled() and x.is_cpu and x.dim() == 2 and 0 < len(x) <= 4:
+            # Decoding only streams the weights from memory, and BLAS may give that to one core.
+            # As a batch of slices, every core streams its own.
+            slices = math.gcd(torch.get_num_threads(), self.out_features)
+            weight = self.weight.view(slices, -1, self.in_features)
+            return torch.bmm(weight, x.T.expand(slices, -1, -1)).view(self.out_features, -1).T.contiguous()
+        return F.linear(x, self.weight)
 
 
 def apply_together(x: Tensor, *layers: nn.Module) -> list[Tensor]:

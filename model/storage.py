@@ -26,6 +26,9 @@ def checksum(value: object) -> str:
             digest.update(f"[{len(item)}".encode())
             for element in item:
                 add(element)
+        elif type(item) not in (str, int, float, bool, type(None)):
+            # torch would save a numpy scalar or a Path, and refuse it only when the run must resume.
+            raise TypeError(f"{type(item)} cannot be stored, because it could not be loaded safely")
         else:
             digest.update(f"{item!a},".encode())  # repr() of rare characters differs between Pythons
 

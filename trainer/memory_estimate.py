@@ -111,6 +111,12 @@ def _activations(work: Workload, plan: Plan) -> tuple[float, float]:
         attention += (queries + keys) * (p if plan.compiled or not on_cpu else 8)
     if config.dropout and on_cpu:  # no fused kernel, so every score is kept, three times over
         attention += 12 * model.n_heads * min(config.max_seq_len, tokens) + 8 * queries
+    elif on_cpu and p == 2 and config.max_seq_len <= 512:  # attention in blocks keeps its probabilities
+        length = min(config.max_seq_len, tokens)
+        attention += (
+            2 * model.n_heads * (length if length <= 256 else length - 256 + 256 * 256 // length)
+            - p * queries
+        )
     attended = 0 if flash else inputs(queries, True, "o_proj")
 
     one_ffn = inputs(width, plan.compiled, "gate_proj", "up_proj") + inputs(model.ffn_dim, True, "down_proj")

@@ -61,7 +61,7 @@ def compile_pays(device_type: str, run_flops: float, max_minutes: float | None) 
     if device_type == "mps":
         return False
     seconds = run_flops / typical_flops(device_type)
-    return min(seconds, 60 * (max_minutes or seconds)) > 300
+    return bool(min(seconds, 60 * (max_minutes or seconds)) > 300)
 
 
 def flops_per_token(model: LMConfig) -> int:
