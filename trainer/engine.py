@@ -15,13 +15,13 @@ from model.moe import balance_loss
 from model.transformer import Transformer
 from trainer.config import TrainConfig
 from trainer.evaluation import scored_hidden
-from trainer.memory_meter import is_out_of_memory
+from trainer.memory_meter import MemoryMeter, is_out_of_memory
 from trainer.objectives import Figures, NextToken
 from trainer.optimizers import Optimizer
 from trainer.plan import Plan
 from trainer.processes import Processes
 from trainer.sharding import like, shard, whole
-from trainer.speedups import compiled, keep_freed_memory, set_compiled
+from trainer.speedups import compiled, set_compiled, tune_cpu_memory
 
 
 def mixed_precision(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
@@ -60,9 +60,10 @@ class Engine:
         self.model, self.objective, self.config, self.processes = model, objective, config, processes
         self.device, self.dtype = processes.device, dtype
         if self.device.type == "cpu":
-            keep_freed_memory()
+            tune_cpu_memory()
         self.root = ModelWithLoss(model, objective, self.device)
         self.sharded = config.use_fsdp and processes.count > 1
+        self.meter = MemoryMeter(self.device, self._lasting_tensors)
         self.follow(plan)
         if plan.compiled:
             self._compile()
@@ -106,20 +107,23 @@ class Engine:
         self._zero_gradients()
         totals: Figures = {}
         for batch in batches:
-            with self.autocast():
-                loss, routing, figures = self.root(batch, self.loss_rows)
-            loss = loss / max(count, 1)
-            figures = {name: value / max(count, 1) for name, value in figures.items()}
-            if routing is not None:
-                share = sum(batch.lengths) / tokens if batch.sample_ids else 0.0
-                balance = balance_loss(routing) * share
-                loss = loss + self.config.balance_weight * balance
-                figures.update(
-                    balance_loss=balance.detach(), expert_load=routing[:, 0].detach().mean(0) * share
-                )
-            self.scaler.scale(loss * self.processes.count).backward()  # DDP and FSDP take the mean
+            with self.meter.watch("micro-batch", len(batch.tokens) + len(batch.targets) // 8):
+                figures = self._forward_and_backward(batch, count, tokens)
             totals = {name: totals.get(name, 0) + value for name, value in figures.items()}
         return totals
+
+    def _forward_and_backward(self, batch: MicroBatch, count: int, tokens: int) -> Figures:
+        with self.autocast():
+            loss, routing, figures = self.root(batch, self.loss_rows)
+        loss = loss / max(count, 1)
+        figures = {name: value / max(count, 1) for name, value in figures.items()}
+        if routing is not None:
+            share = sum(batch.lengths) / tokens if batch.sample_ids else 0.0
+            balance = balance_loss(routing) * share
+            loss = loss + self.config.balance_weight * balance
+            figures.update(balance_loss=balance.detach(), expert_load=routing[:, 0].detach().mean(0) * share)
+        self.scaler.scale(loss * self.processes.count).backward()  # DDP and FSDP take the mean
+        return figures
 
     def reduce(self) -> float:
         """Sum the gradients over the processes, clip them, and return their norm before clipping."""
@@ -171,6 +175,10 @@ class Engine:
                 tensor.zero_()
         if state["scaler"] and self.scaler.is_enabled():
             self.scaler.load_state_dict(state["scaler"])
+
+    def _lasting_tensors(self) -> list[Tensor | None]:
+        weights = [*self.model.parameters(), *(self.objective.teacher or nn.Identity()).parameters()]
+        return [*weights, *(weight.grad for weight in weights), *self.optimizer.state.values()]
 
     def _compile(self) -> None:
         """Compile now, on a made-up batch: a missing compiler shows only once something runs."""

@@ -126,7 +126,8 @@ def with_lora_targets(config: TrainConfig) -> TrainConfig:
     named = {name.strip() for item in config.lora_targets for name in item.split(",")}
     for name in named - {*TARGETS, "all"}:
         raise InputError(
-            f"--lora_targets takes all, or some of {', '.join(TARGETS)}; not {name!r}.{nearest(name, TARGETS)}"
+            f"--lora_targets takes all, or some of {', '.join(TARGETS)}; "
+            f"not {name!r}.{nearest(name, TARGETS)}"
         )
     return replace(config, lora_targets=tuple(name for name in TARGETS if name in named or "all" in named))
 

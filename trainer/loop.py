@@ -46,7 +46,9 @@ def train(run: Run) -> int:
             if outcome.finite:
                 reporter.advance(step, float(outcome.figures["loss"]), clock.seconds_left())
                 if step == 1 or step % config.log_interval == 0 or progress.finished:
-                    reporter.training(_training_line(run, outcome, share, clock, stepper.meter.peak_bytes()))
+                    reporter.training(
+                        _training_line(run, outcome, share, clock, run.engine.meter.peak_bytes())
+                    )
             if healthy and len(run.data.validation) and (step % eval_interval == 0 or progress.finished):
                 line = validate(run, stepper)
                 if healthy := math.isfinite(line["val_loss"]):
@@ -56,7 +58,8 @@ def train(run: Run) -> int:
                         write_samples(run, stepper)
             if step % MEMORY_CHECK_INTERVAL == 0:
                 check_memory(run, stepper)
-            if healthy and (step % config.save_interval == 0 or progress.finished or stopped_by):
+            save_due = step % config.save_interval == 0 and outcome.finite
+            if healthy and (save_due or progress.finished or stopped_by):
                 if stopped_by and not progress.finished:
                     reporter.event(step, "stop", f"Stopping at step {step}. The same command resumes.")
                 healthy = run.save()
@@ -68,7 +71,8 @@ def train(run: Run) -> int:
         return 128 + stopped_by
     skipped = f", {run.progress.skipped} of them skipped" if run.progress.skipped else ""
     processes.say(
-        f"Finished {run.progress.step} steps{skipped} in {run.progress.elapsed:.0f} s: {run.folder.weights_path}"
+        f"Finished {run.progress.step} steps{skipped} in {run.progress.elapsed:.0f} s: "
+        f"{run.folder.weights_path}"
     )
     return 0
 

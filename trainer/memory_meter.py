@@ -49,27 +49,31 @@ class MemoryMeter:
         """`resident` lists the tensors that outlive a step."""
         self.device, self.resident = device, resident
         self.peak = self.recent_peak = 0  # bytes; whoever reads recent_peak resets it
-        self._largest_watched = 0
+        self._largest_watched: dict[str, int] = {}
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
 
     def forget_sizes(self) -> None:
-        """Call when the plan has changed, and a step of a known size may need other memory."""
-        self._largest_watched = 0
+        """Call when the plan has changed, and work of a known size may need other memory."""
+        self._largest_watched.clear()
 
     @contextmanager
-    def watch(self, size: int) -> Iterator[None]:
-        """Watching a CPU slows it, so only steps of a larger `size` than any before are watched."""
-        if self.device.type != "cpu" or size <= self._largest_watched:
+    def watch(self, kind: str, size: int = 1) -> Iterator[None]:
+        """Watching a CPU slows it, so only the largest work of each `kind` so far is watched."""
+        if self.device.type != "cpu" or size <= self._largest_watched.get(kind, 0):
             yield
             if self.device.type == "mps":  # it keeps no peak, but its driver keeps what it was given
                 self.peak = max(self.peak, torch.mps.driver_allocated_memory())
             return
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces itself on stderr
-        self._largest_watched = size
+        self._largest_watched[kind] = size
         before = tensor_bytes(self.resident())
         with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profiler:
-            yield
+            torch.autograd._enable_record_function(False)  # allocations only; a record of every call is large
+            try:
+                yield
+            finally:
+                torch.autograd._enable_record_function(True)
         assert profiler is not None and profiler.kineto_results is not None
         events = [event for event in profiler.kineto_results.events() if event.name() == "[memory]"]
         changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]

@@ -18,7 +18,9 @@ DERIVED = ("batch_size", "accumulation_steps", "learning_rate", "adamw_rate", "w
 FAST: dict[str, Any] = {"optimizer": "muon", "schedule": "hold_decay", **dict.fromkeys(DERIVED)}
 
 
-STEP_SCALE = 2.0
+STEP_SCALE = 2.5
+MUON_RATE = 0.004  # at width 128; a wider model takes less
+ADAMW_OVER_MUON = 4.0  # an embedding row is updated rarely, so it needs longer strides
 
 
 def best_step_tokens(run_tokens: float) -> float:
@@ -50,13 +52,13 @@ def derive_settings(
     step_samples = batch_size * accumulation * processes
     steps = config.max_steps or config.epochs * math.ceil(samples / step_samples)
     steps = max(1, int(min(steps, token_limit / (step_samples * mean_length))))
-    rate = stage.fast_rate * 0.008 * math.sqrt(128 / d_model) * (1 if config.optimizer == "muon" else 0.25)
+    rate = stage.fast_rate * MUON_RATE * math.sqrt(128 / d_model) * (1 if config.optimizer == "muon" else 0.5)
     rate = config.learning_rate or _round(rate)
     derived = {
         "batch_size": batch_size,
         "accumulation_steps": accumulation,
         "learning_rate": rate,
-        "adamw_rate": rate if config.optimizer == "muon" else None,
+        "adamw_rate": _round(ADAMW_OVER_MUON * rate) if config.optimizer == "muon" else None,
         "weight_decay": 0.1,
         "warmup_steps": min(100, steps // (50 if config.recipe == "fast" else 10)),
     }

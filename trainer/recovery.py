@@ -47,10 +47,10 @@ class StopRequest:
 def check_memory(run: Run, stepper: Stepper) -> None:
     """Shrink the micro-batch if memory is tight, or let it grow back to where it started."""
     config, plan, step = run.config, run.engine.plan, run.progress.step
-    used = stepper.meter.used_share()
-    if config.max_memory and stepper.meter.recent_peak > parse_memory(config.max_memory):
+    used = run.engine.meter.used_share()
+    if config.max_memory and run.engine.meter.recent_peak > parse_memory(config.max_memory):
         used = 2.0  # the estimate was wrong; the measurement decides
-    stepper.meter.recent_peak = 0
+    run.engine.meter.recent_peak = 0
     used = max(run.processes.gather(used))
     if used > 1:
         run.record["first_budget"] = plan.token_budget * 4 // 5  # and it must not grow back
@@ -59,9 +59,10 @@ def check_memory(run: Run, stepper: Stepper) -> None:
     )
     if adjusted != plan:
         why = "over --max_memory" if used > 1 else f"at {used:.0%}"
-        message = f"Memory is {why}: the micro-batch goes from {plan.token_budget} to {adjusted.token_budget} tokens."
+        message = f"Memory is {why}: micro-batches now hold up to {adjusted.token_budget} tokens."
         stepper.reporter.event(step, "memory", message)
-        stepper.follow(adjusted)
+        run.engine.follow(adjusted)
+        run.engine.meter.forget_sizes()
         release_memory(run.engine.device)
 
 
@@ -89,9 +90,9 @@ def roll_back(run: Run, stepper: Stepper) -> None:
     then = Progress(**stored["progress"])
     if now.rollbacks - then.rollbacks >= MOST_ROLLBACKS:
         raise RunError(
-            f"Training diverged at step {now.step}, again after {MOST_ROLLBACKS} rollbacks to lower rates. The "
-            f"checkpoint of step {then.step} is intact. Try a lower --learning_rate or --dtype float32, in "
-            "a new run (--save_weight) that starts from these weights (--from_weight), or with --restart."
+            f"Training diverged at step {now.step}, again after {MOST_ROLLBACKS} rollbacks to lower rates. "
+            f"The checkpoint of step {then.step} is intact. Try a lower --learning_rate or --dtype float32, "
+            "in a new run (--save_weight) that starts from these weights (--from_weight), or with --restart."
         )
     run.engine.load(stored)
     run.progress = replace(

@@ -5,9 +5,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from dataset.steps import Steps
 from model.lora import Adapter
 from model.weights import Weights
@@ -91,12 +88,6 @@ class Run:
         self.folder.save(state, step)
         if step:
             write_report([self.folder.path], self.folder.path / "report.html")
-
-    def resident_tensors(self) -> list[Tensor | None]:
-        engine = self.engine
-        teacher = engine.objective.teacher or torch.nn.Identity()
-        weights = [*engine.model.parameters(), *teacher.parameters()]
-        return [*weights, *(weight.grad for weight in weights), *engine.optimizer.state.values()]
 
 
 def write_weights(state: dict[str, Any], folder: RunFolder) -> None:

@@ -1,6 +1,7 @@
 """Two ways to run the same arithmetic faster: compiling it, and keeping freed memory at hand."""
 
 import ctypes
+import os
 import platform
 from collections.abc import Callable
 from typing import Any
@@ -12,8 +13,11 @@ from model.layers import FeedForward
 from model.transformer import Transformer
 
 
-def keep_freed_memory() -> None:
-    """glibc returns each large freed tensor to the system, and pays a page fault per 4 kB to get it back."""
+def tune_cpu_memory() -> None:
+    # oneDNN keeps a kernel for each size of product that it has met: gigabytes, unless it is limited.
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "256")
+    # glibc returns each large freed tensor to the system, and pays a page fault per 4 kB to get it back.
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         trim_threshold, mmap_max = -1, -4  # mallopt's names for them

@@ -68,7 +68,8 @@ def open_run(
     if stored:
         resumed, identity = settle(with_stored_choices(config, stored["identity"]))
         changes = differences(stored["identity"], identity)
-        if changes and (stored["progress"]["step"] or not start.tensors and inputs.has_base(config)):
+        base_is_gone = inputs.has_base(config) and not start.tensors
+        if changes and (stored["progress"]["step"] or base_is_gone):
             raise refuse_changed_run(folder, changes)
         stored = None if changes else stored  # a run that never made a step has nothing to lose
     config, identity = (resumed, stored["identity"]) if stored else settle(config)

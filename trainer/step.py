@@ -11,7 +11,7 @@ import torch
 from dataset.collate import MicroBatch, collate_fn
 from dataset.steps import load_samples, share_out
 from model.errors import RunError
-from trainer.memory_meter import MemoryMeter, is_out_of_memory, release_memory
+from trainer.memory_meter import is_out_of_memory, release_memory
 from trainer.metrics import Reporter
 from trainer.plan import Plan
 from trainer.run import Run
@@ -41,7 +41,6 @@ class Outcome:
 class Stepper:
     def __init__(self, run: Run, reporter: Reporter) -> None:
         self.run, self.engine, self.reporter = run, run.engine, reporter
-        self.meter = MemoryMeter(run.engine.device, run.resident_tensors)
         self._upcoming: Work | None = None
 
     def take(self, step: int, rate_share: float) -> Outcome:
@@ -49,27 +48,22 @@ class Stepper:
         engine, processes = self.engine, self.run.processes
         while True:
             work = self._work(step)
-            sizes = [len(batch.tokens) + len(batch.targets) for batch in work.batches]
-            with self.meter.watch(max(sizes, default=1)):
-                figures = self._gradient(work)
-                if figures is None:
-                    continue
-                if engine.device.type != "cpu":  # the GPU is still busy, so this costs no time
-                    self._upcoming = self._work(step + 1)
-                scale = engine.scaler.get_scale()
-                grad_norm = engine.reduce()
-                figures = processes.add_up(figures)
-                finite_loss = math.isfinite(figures.get("loss", 0))
-                if finite_loss and not math.isfinite(grad_norm) and scale > 1:
-                    continue  # only float16's loss scale was too high; it has been halved, so go again
-                finite = finite_loss and math.isfinite(grad_norm)
+            figures = self._gradient(work)
+            if figures is None:
+                continue
+            if engine.device.type != "cpu":  # the GPU is still busy, so this costs no time
+                self._upcoming = self._work(step + 1)
+            scale = engine.scaler.get_scale()
+            grad_norm = engine.reduce()
+            figures = processes.add_up(figures)
+            finite_loss = math.isfinite(figures.get("loss", 0))
+            if finite_loss and not math.isfinite(grad_norm) and scale > 1:
+                continue  # only float16's loss scale was too high; it has been halved, so go again
+            finite = finite_loss and math.isfinite(grad_norm)
+            with engine.meter.watch("update"):
                 for update in engine.optimizer.updates(rate_share) if finite else ():
                     self._insist(update, step)
             return Outcome(work, figures, grad_norm, finite)
-
-    def follow(self, plan: Plan) -> None:
-        self.engine.follow(plan)
-        self.meter.forget_sizes()
 
     def _work(self, step: int) -> Work:
         run, plan = self.run, self.engine.plan
@@ -125,7 +119,8 @@ class Stepper:
             )
         kind = "shortened" if smaller[0].shortened > plan.shortened else "out_of_memory"
         self.reporter.event(step, kind, f"Out of memory at step {step}: {smaller[1]}. Redoing the step.")
-        self.follow(smaller[0])
+        self.engine.follow(smaller[0])
+        self.engine.meter.forget_sizes()
         return False
 
     def _insist(self, update: Callable[[], object], step: int) -> None:

@@ -37,7 +37,8 @@ def find_weights(name: str, out_dir: Path, shape: Mapping[str, Any]) -> Path:
         there = f"It holds {', '.join(path.name for path in files)}." if files else "It holds no weights."
         raise InputError(
             f"No weights named {name!r}: there is no such file or transformers folder, and no "
-            f"{Path(name).name}_WIDTH.pth in {out_dir}. {there} Train that stage first, or give --out_dir or a path."
+            f"{Path(name).name}_WIDTH.pth in {out_dir}. {there} "
+            "Train that stage first, or give --out_dir or a path."
         )
     fitting = [path for path, says in named.items() if all(shape.get(k, v) == v for k, v in says.items())]
     if len(fitting) > 1 and "d_model" in shape and "use_moe" not in shape:

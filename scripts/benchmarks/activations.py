@@ -54,10 +54,9 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
             memory = {}  # all that a pass adds to the weights, gradients and optimizer state
             for grain, run in passes.items():
                 before = torch.cuda.memory_allocated() if device.type == "cuda" else 0
-                meter = MemoryMeter(device, list)
-                with meter.watch(1):
-                    run(0)
-                memory[grain] = meter.peak_bytes() - before
+                engine.meter = MemoryMeter(device, list)
+                run(0)
+                memory[grain] = engine.meter.peak_bytes() - before
             rows += [
                 {
                     "length": length,

@@ -27,8 +27,8 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
     with open_bench(args) as bench:
         for preset in args.presets:
             batch, budgets = TABLE[preset]
-            flags = f"--batch_size {batch} --accumulation_steps 1 --max_steps {args.steps} --log_interval 1".split()
-            flags += ["--use_compile", "0"]
+            flags = f"--batch_size {batch} --accumulation_steps 1 --max_steps {args.steps}".split()
+            flags += ["--use_compile", "0", "--log_interval", "1"]
             for stage, budget in zip(STAGES, budgets, strict=True):
                 row: dict[str, Any] = {"preset": preset, "stage": stage, "budget_mb": 1024 * budget}
                 if stage == "inference":

@@ -98,8 +98,9 @@ class Peer:
         batches = list(self.batches(samples))
         count = sum(int((targets != IGNORED).sum()) for _, targets in batches)
         for batch in batches:
-            loss = self.loss(*(send(part, self.bench.device) for part in batch))
-            self.scaler.scale(loss / max(count, 1)).backward()
+            loss = self.loss(*(send(part, self.bench.device) for part in batch)) / max(count, 1)
+            self.scaler.scale(loss).backward()
+            self.last_loss = loss.detach()
         if batches:
             self.scaler.unscale_(self.optimizer)
             torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)

@@ -3,6 +3,7 @@
 import argparse
 import gc
 import json
+import math
 import statistics
 import tempfile
 import time
@@ -93,6 +94,6 @@ def take_turns(
                 rates[name].append(amount / (now(device) - start))
     medians = {name: statistics.median(found) for name, found in rates.items()}
     return {
-        name: {"median": medians[name], "spread": (max(r) - min(r)) / medians[name]}
+        name: {"median": medians[name], "spread": (max(r) - min(r)) / (medians[name] or math.inf)}
         for name, r in rates.items()
     }

@@ -135,7 +135,7 @@ def inference_peak(bench: Bench, preset: str, dtype: str, length: int) -> float:
     torch.cuda.empty_cache()
     loaded = load_model(random_weights(bench, preset), device=str(bench.device), dtype=dtype)
     meter = MemoryMeter(bench.device, loaded.model.parameters)
-    with meter.watch(1):
+    with meter.watch("inference"):
         generate_replies(loaded, [[3] * (length - 4)], Sampling(4))
     return round(meter.peak_bytes() / MB, 1)
 

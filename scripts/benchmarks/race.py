@@ -1,0 +1,111 @@
+"""Wall-clock time to the padded baseline's final held-out bits per byte.
+
+The baseline is transformers' Llama, padded to 512, with the classic recipe at the rate and batch size
+that `--suite recipes` found best. Ours is `--recipe fast` on a share of the tokens. Held-out scoring
+is outside both clocks.
+"""
+
+import argparse
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dataset.samples import Samples
+from dataset.steps import Steps, load_samples
+from model.config import LMConfig
+from model.errors import import_extra
+from scripts.benchmarks.contenders import Peer
+from scripts.benchmarks.harness import Bench, now, open_bench
+from scripts.benchmarks.recipes import length_flags, shape_flags
+from trainer.command import Parser, say
+from trainer.schedule import rate_share
+
+
+def add_flags(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--val_path", required=True, help="held-out text to report on")
+    add("--tokens", type=float, default=1e6, help="real tokens that the baseline trains on")
+    add("--rate", type=float, default=2e-3, help="the baseline's")
+    add("--batch", type=int, default=2, help="the baseline's")
+    add("--share", type=float, default=0.3, help="of those tokens, for ours")
+    add("--seeds", type=int, nargs="+", default=[1, 2], help="one race each")
+    add("--plot", type=Path, help="draw training loss against time into this picture")
+
+
+def measure(args: argparse.Namespace) -> dict[str, Any]:
+    rows, curves = [], {}
+    with open_bench(args) as bench:
+        text, held_out = bench.samples(args.data_path), bench.samples([args.val_path])
+        flags = [
+            "--data_path",
+            *args.data_path,
+            "--val_path",
+            args.val_path,
+            *shape_flags(128),
+            "--recipe",
+            "fast",
+        ]
+        flags += [*length_flags(args.share * args.tokens, float(text.lengths.mean())), "--log_interval", 1]
+        flags += ["--eval_interval", 10**9, "--use_compile", 0]
+        for seed in args.seeds:
+            curves["padded, classic"], their_bpb = _baseline(bench, text, held_out, args, seed)
+            *lines, last = bench.train("pretrain", "ours", *flags, "--seed", seed)
+            curves["PocketMind, fast"] = [(line["elapsed_s"], line["loss"]) for line in lines]
+            theirs, ours = (curve[-1][0] for curve in curves.values())
+            reached = last["val_bpb"] <= their_bpb
+            rows.append(
+                {
+                    "seed": seed,
+                    "padded_s": theirs,
+                    "padded_bpb": their_bpb,
+                    "ours_s": ours,
+                    "ours_bpb": last["val_bpb"],
+                    "times_sooner": theirs / ours if reached else "not reached: raise --share",
+                }
+            )
+            say(str(rows[-1]))
+    if args.plot:
+        _plot(curves, args.plot)
+    return {"rows": rows, "dtype": bench.dtype_name}
+
+
+def _baseline(
+    bench: Bench, text: Samples, held_out: Samples, args: argparse.Namespace, seed: int
+) -> tuple[list[tuple[float, float]], float]:
+    torch.manual_seed(seed)
+    peer = Peer(bench, LMConfig(bench.tokenizer.vocab_size, 128, 4, 4), "padded", args.batch)
+    steps, total = (
+        Steps(text.lengths, args.batch, seed),
+        round(args.tokens / args.batch / text.lengths.mean()),
+    )
+    start, curve = now(bench.device), []
+    for step in range(1, total + 1):
+        peer.optimizer.param_groups[0]["lr"] = args.rate * rate_share(
+            "cosine", step, min(100, total // 10), total
+        )
+        peer(load_samples(text, steps.indices(step)))
+        curve.append((now(bench.device) - start, float(peer.last_loss)))
+
+    samples, sizes = load_samples(held_out, range(len(held_out))), bench.tokenizer.token_bytes()
+    peer.layout = "grouped"  # the same figure, sooner
+    with torch.no_grad():
+        batches = (
+            [torch.from_numpy(part).to(bench.device) for part in batch] for batch in peer.batches(samples)
+        )
+        nats = sum(float(peer.summed_loss(*batch)) for batch in batches)
+    text_bytes = sum(int(sizes[ids[flags]].sum()) for sample in samples for ids, flags in sample.sequences)
+    return curve, nats / math.log(2) / text_bytes
+
+
+def _plot(curves: dict[str, list[tuple[float, float]]], path: Path) -> None:
+    figure = import_extra("matplotlib.figure", "--plot").Figure(figsize=(7, 3.6), layout="tight")
+    axes = figure.subplots()
+    for name, curve in curves.items():
+        means = torch.stack([part.mean(0) for part in torch.tensor(curve).tensor_split(min(20, len(curve)))])
+        axes.plot(*means.T, marker=".", label=name)
+    axes.set(xlabel="wall-clock seconds", ylabel="training loss (mean of each 5% of a run)", xlim=(0, None))
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(path, dpi=100)

@@ -1,0 +1,153 @@
+import numpy as np
+import pytest
+import torch
+
+from model import InputError, LMConfig, Transformer
+from model.attention import Packed
+from model.attention_kernels import causal_attention
+from model.config import PRESETS
+from model.hardware import attention_kernel, inference_dtype, pick_device, training_dtype
+from model.layers import Linear
+from model.moe import MixtureOfExperts, balance_loss
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize(
+    ("preset", "count"),
+    [
+        ("small", 25_829_888),
+        ("base", 104_030_976),
+        ("moe", 145_029_760),
+        ("minimind3", 63_912_192),
+        ("minimind3-moe", 198_416_640),
+    ],
+)
+def test_parameter_counts(preset, count):
+    config = LMConfig(**PRESETS[preset])
+    with torch.device("meta"):
+        assert sum(p.numel() for p in Transformer(config).parameters()) == config.count_parameters() == count
+
+
+@pytest.mark.parametrize(
+    "shape", [{"d_model": 100}, {"kv_heads": 3}, {"d_model": 24}, {"dropout": 1}, {"n_layers": 0}]
+)
+def test_an_impossible_shape_names_the_setting(shape):
+    with pytest.raises(InputError, match=next(iter(shape))):
+        LMConfig(**shape)
+
+
+@pytest.mark.parametrize("lengths", [[5, 9, 1], [90, 70, 130]], ids=["side by side", "one by one"])
+def test_packed_sequences_do_not_see_each_other(lengths):
+    model = Transformer(LMConfig(50, 32, 2, 4))
+    sequences = [torch.randint(50, (n,)) for n in lengths]
+    hidden, _ = model.model(
+        torch.cat([*sequences, torch.zeros(3, dtype=torch.long)]), Packed(lengths, CPU, 3)
+    )
+    alone = torch.cat([model(sequence[None])[0] for sequence in sequences])
+    torch.testing.assert_close(model.lm_head(hidden[:-3]), alone)
+
+
+@pytest.mark.parametrize("length", [2, 77, 256, 301, 512, 513])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
+def test_attention_and_its_gradient_equal_the_formula(length, dtype, tolerance):
+    exact = [
+        torch.randn(2, length, heads, 16, dtype=torch.float64, requires_grad=True) for heads in (6, 2, 2)
+    ]
+    q, k, v = (x.repeat_interleave(6 // x.shape[2], dim=2) for x in exact)
+    scores = torch.einsum("bqhd,bkhd->bhqk", q, k) / 4 + torch.full((length, length), -torch.inf).triu(1)
+    expected = torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1), v)
+    found, upstream = causal_attention(*(x.to(dtype) for x in exact)).double(), torch.randn_like(expected)
+    gradients = [torch.autograd.grad(output, exact, upstream) for output in (found, expected)]
+    for ours, theirs in [(found, expected), *zip(*gradients, strict=True)]:
+        assert (ours - theirs).norm() / theirs.norm() < tolerance
+
+
+@pytest.mark.parametrize("rows", [1, 2, 8, 40])
+@pytest.mark.parametrize("width", [512, 515])
+def test_a_linear_layer_gives_the_same_for_few_rows_at_inference(rows, width):
+    layer, x, threads = Linear(256, width), torch.randn(rows, 256), torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        with torch.inference_mode():
+            torch.testing.assert_close(layer(x), x @ layer.weight.T)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def moe_layer(active):
+    torch.manual_seed(0)
+    layer = MixtureOfExperts(LMConfig(d_model=16, n_heads=2, use_moe=True, active_experts=active))
+    for parameter in layer.parameters():
+        parameter.data.normal_(0, 0.3)
+    return layer
+
+
+@pytest.mark.parametrize("active", [1, 2])
+def test_moe_equals_a_loop_over_tokens_and_its_router_learns(active):
+    layer, x = moe_layer(active), torch.randn(30, 16)
+    output, _ = layer(x, None)
+    for token, found in zip(x, output, strict=True):
+        weights, chosen = layer.gate(token).softmax(-1).topk(active)
+        routed = sum(
+            w / weights.sum() * layer.experts[e](token) for w, e in zip(weights, chosen, strict=True)
+        )
+        torch.testing.assert_close(found, routed + layer.shared_experts[0](token), atol=1e-4, rtol=1e-4)
+    output.square().sum().backward()
+    assert layer.gate.weight.grad.norm() > 1
+
+
+def test_filler_stays_out_of_the_balance_loss():
+    layer, x = moe_layer(2), torch.randn(30, 16)
+    routing = layer(x, torch.arange(30) < 20)[1]
+    torch.testing.assert_close(routing, layer(x[:20], None)[1])
+    probabilities = layer.gate(x[:20]).softmax(-1)
+    share = np.bincount(probabilities.topk(2).indices.flatten(), minlength=4) / 40
+    assert balance_loss(routing[None]).item() == pytest.approx(
+        4 * share @ probabilities.mean(0).detach().numpy()
+    )
+
+
+@pytest.mark.parametrize(
+    ("asked", "device", "native", "expected", "warns"),
+    [
+        ("auto", "cuda", True, torch.bfloat16, False),
+        ("auto", "cuda", False, torch.float16, False),
+        ("bfloat16", "cuda", False, torch.float16, True),
+        ("auto", "cpu", True, torch.bfloat16, False),
+        ("auto", "cpu", False, torch.float32, False),
+        ("bfloat16", "cpu", False, torch.float32, True),
+        ("float16", "cpu", True, torch.float32, True),
+        ("auto", "mps", False, torch.float32, False),
+        ("float32", "cuda", True, torch.float32, False),
+    ],
+)
+def test_training_dtype(asked, device, native, expected, warns):
+    dtype, warning = training_dtype(asked, device, native)
+    assert (dtype, bool(warning)) == (expected, warns)
+
+
+def test_inference_dtype():
+    assert inference_dtype("auto", "cpu", True) == torch.float32
+    assert inference_dtype("auto", "cuda", False) == torch.float16
+    assert inference_dtype("bfloat16", "cpu", False) == torch.bfloat16
+
+
+def test_the_varlen_kernel_is_used_only_where_it_exists(monkeypatch):
+    cuda = torch.device("cuda")
+    monkeypatch.setattr("model.hardware.has_flash_attention", lambda device: True)
+    assert attention_kernel(cuda, torch.bfloat16, 64, 0.0, 300) == "varlen"
+    for dtype, head_dim, dropout in [
+        (torch.float32, 64, 0),
+        (torch.bfloat16, 64, 0.1),
+        (torch.bfloat16, 12, 0),
+    ]:
+        assert attention_kernel(cuda, dtype, head_dim, dropout, 300) == "side_by_side"
+    monkeypatch.setattr("model.hardware.has_flash_attention", lambda device: False)
+    assert attention_kernel(cuda, torch.float16, 64, 0.0, 300) == "side_by_side"
+
+
+@pytest.mark.parametrize("name", ["gpu", "cuda:99", "cuda:x"])
+def test_a_device_that_is_not_there_is_refused(name):
+    with pytest.raises(InputError, match="--device"):
+        pick_device(name)

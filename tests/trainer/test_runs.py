@@ -1,0 +1,191 @@
+"""Whole runs of every stage: what they write, and how they resume."""
+
+import math
+import shutil
+import signal
+
+import pytest
+import torch
+
+from model import InputError, load_model
+from tests.helpers import read_jsonl, write_jsonl
+from tests.trainer.interference import STAGES, assert_identical, before_step, snapshot
+from trainer.schedule import rate_share
+
+
+@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("recipe", ["classic", "fast"])
+def test_a_stopped_run_resumes_bit_for_bit(train, monkeypatch, stage, recipe):
+    flags = ["--recipe", recipe, "--dropout", 0.1, "--max_steps", 11, "--eval_interval", 2]  # past an epoch
+    whole = train(stage, "whole", *flags)
+    with before_step(monkeypatch, 4, lambda _: signal.raise_signal(signal.SIGTERM)):
+        assert len(train(stage, "parts", *flags, expect=143).lines) == 4
+    parts = train(stage, "parts", *flags)
+    assert_identical(parts.weights, whole.weights)
+    assert (parts.losses, parts.validation) == (whole.losses, whole.validation)
+    assert [event["kind"] for event in parts.events] == ["stop", "resume"]
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_accumulation_and_execution_flags_leave_the_curve_alone(train, stage):
+    expected = train(stage, "8x1", "--max_steps", 9).losses  # the epoch's short last step included
+    for i, flags in enumerate(
+        ["--batch_size 1 --accumulation_steps 8", "--max_batch_size 3 --use_checkpoint"]
+    ):
+        assert train(stage, str(i), "--max_steps", 9, *flags.split()).losses == pytest.approx(
+            expected, abs=1e-4
+        )
+
+
+def test_what_a_run_writes(train, toy):
+    run = train("sft", "a", "--max_steps", 3, "--learning_rate", 0.002)
+    names = "step loss perplexity lr grad_norm tokens tokens_per_s padding peak_memory_mb elapsed_s"
+    assert set(run.lines[0]) == set(names.split())
+    assert max(line["lr"] for line in run.lines) == 0.002
+    assert [set(line) for line in run.validation] == [{"step", "val_loss", "val_bpb"}]
+    assert (run.folder / "report.html").exists()
+    final = torch.load(run.folder / "checkpoint_0000003.pt", weights_only=True)["state"]["weights"]
+    assert_identical(run.weights, final)
+    assert load_model(run.path).is_chat
+
+
+def test_held_out_figures_are_those_of_the_saved_model(train, toy, tmp_path):
+    text = "猫 likes the 小鸟"
+    run = train("pretrain", "a", "--val_path", write_jsonl(tmp_path / "val.jsonl", [{"text": text}]))
+    ids = torch.tensor([1, *toy.tokenizer.encode(text), 2])
+    logits = load_model(run.path, device="cpu").model(ids[None, :-1])[0]
+    loss = torch.nn.functional.cross_entropy(logits, ids[1:]).item()
+    bits_per_byte = loss * (len(ids) - 1) / math.log(2) / len(text.encode())
+    assert run.validation == [
+        pytest.approx({"step": 6, "val_loss": loss, "val_bpb": bits_per_byte}, abs=1e-5)
+    ]
+
+
+def test_a_finished_run_is_untouched_and_its_config_names_it(train, tmp_path, capsys):
+    from trainer.stage import run_stage
+    from trainer.train_full_sft import STAGE
+
+    run = train("sft", "a", "--recipe", "fast")
+    before = snapshot(tmp_path / "a")
+    assert run_stage(STAGE, None, ["--config", str(run.folder / "config.yaml"), "--log_interval", "3"]) == 0
+    assert "already finished" in capsys.readouterr().err and snapshot(tmp_path / "a") == before
+    run.path.unlink()
+    assert_identical(train("sft", "a", "--recipe", "fast").weights, run.weights)
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ("--seed 1", "seed"),
+        ("--batch_size 4", "batch_size"),
+        ("--n_layers 1", "n_layers"),
+        ("--max_steps 7", "max_steps"),
+    ],
+)
+def test_a_changed_setting_is_named_and_nothing_is_lost(train, tmp_path, flags, named):
+    first = train("pretrain", "a")
+    before = snapshot(tmp_path / "a")
+    with pytest.raises(InputError, match=f"{named} \\(was .*--restart"):
+        train("pretrain", "a", *flags.split())
+    assert snapshot(tmp_path / "a") == before
+    assert train("pretrain", "a", *flags.split(), "--restart").losses != first.losses
+
+
+def test_data_is_judged_by_content(train, toy, tmp_path):
+    train("pretrain", "a")
+    train("pretrain", "a", "--data_path", shutil.copy(toy.text, tmp_path / "另一个 name.jsonl"))
+    with pytest.raises(InputError, match="training data"):
+        train("pretrain", "a", "--data_path", write_jsonl(tmp_path / "less.jsonl", read_jsonl(toy.text)[1:]))
+
+
+def test_weights_without_a_run_are_never_overwritten(train, toy, tmp_path):
+    (tmp_path / "a").mkdir()
+    shutil.copy(toy.base, tmp_path / "a/run_32.pth")
+    with pytest.raises(InputError, match="exists"):
+        train("pretrain", "a")
+    with pytest.raises(InputError, match="starts from"):
+        train("sft", "a", "--from_weight", "run", "--restart")
+    assert (tmp_path / "a/run_32.pth").read_bytes() == toy.base.read_bytes()
+
+
+@pytest.mark.parametrize("stage", ["sft", "lora", "dpo"])
+def test_a_run_folder_alone_resumes_elsewhere(train, monkeypatch, toy, tmp_path, stage):
+    base = ["--from_weight", shutil.copy(toy.base, tmp_path / "base.pth")]
+    whole = train(stage, "whole", *base)
+    with before_step(monkeypatch, 3, lambda _: signal.raise_signal(signal.SIGINT)):
+        stopped = train(stage, "here", *base, expect=130)
+    shutil.copytree(stopped.folder, tmp_path / "别处 there/run_32")
+    (tmp_path / "base.pth").unlink()
+    assert_identical(train(stage, "别处 there", *base).weights, whole.weights)
+
+
+@pytest.mark.parametrize("harm", ["cut", "flip", "empty"])
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(train, capsys, harm):
+    whole = train("pretrain", "a", "--save_interval", 2)
+    newest = whole.folder / "checkpoint_0000006.pt"
+    data = bytearray(newest.read_bytes())
+    data[len(data) // 2] ^= 1
+    newest.write_bytes({"cut": data[:9000], "flip": data, "empty": b""}[harm])
+    with (whole.folder / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 7, "lo')
+    again = train("pretrain", "a", "--save_interval", 2)
+    assert "Resuming from step 4" in capsys.readouterr().err
+    assert_identical(again.weights, whole.weights)
+    assert again.losses == whole.losses
+
+
+def test_max_minutes_ends_the_schedule_in_time(train, monkeypatch):
+    monkeypatch.setattr("trainer.clock.Clock.now", lambda clock: 3.0 * clock.run.progress.step)
+    run = train(
+        "pretrain", "a", "--recipe", "fast", "--max_steps", 10**6, "--max_minutes", 1, "--learning_rate", 0.01
+    )
+    rates = [line["lr"] for line in run.lines]
+    assert (len(rates), run.validation[-1]["step"]) == (19, 19)
+    assert max(rates) == 0.01 and rates[-1] < 0.002
+
+
+def test_schedules():
+    cosine = [rate_share("cosine", step, 100, 1100) for step in (1, 100, 600, 1100)]
+    assert cosine == pytest.approx([0.01, 1, 0.55, 0.1])
+    assert [rate_share("hold_decay", step, 0, 1000) for step in (1, 401, 701)] == pytest.approx([1, 1, 0.5])
+
+
+def test_lora_starts_at_its_base_merges_exactly_and_knows_its_base(train, toy, tmp_path):
+    from model.lora import add_lora
+
+    ten = ["--data_path", write_jsonl(tmp_path / "ten.jsonl", read_jsonl(toy.chats)[:10])]
+    run = train("lora", "a", *ten, "--lora_rank", 2, "--lora_alpha", 6, "--lora_targets", "v_proj,up_proj")
+    tuned = train("sft", "b", *ten)
+    assert run.losses[0] == pytest.approx(tuned.losses[0], abs=1e-5)
+    assert len(run.weights) == 2 * 2 * 2
+    unmerged, ids = load_model(toy.base, device="cpu").model, torch.tensor([[1, 5, 9, 40]])
+    before = unmerged(ids)
+    add_lora(unmerged, 2, 6, ["v_proj", "up_proj"])
+    unmerged.load_state_dict(run.weights, strict=False)
+    torch.testing.assert_close(
+        load_model(toy.base, device="cpu", lora_path=run.path).model(ids), unmerged(ids)
+    )
+    assert not torch.allclose(before, unmerged(ids), atol=1e-3)
+    with pytest.raises(InputError, match="other weights"):
+        load_model(tuned.path, lora_path=run.path)
+
+
+def test_dpo_starts_at_ln_2_and_learns_the_preference_at_its_default_rate(train):
+    run = train("dpo", "a", "--max_steps", 20)
+    assert run.losses[0] == pytest.approx(math.log(2), abs=1e-5) and "perplexity" not in run.lines[0]
+    assert run.validation[-1]["val_accuracy"] == 1 and run.validation[-1]["val_loss"] < 0.68
+
+
+def test_a_teacher_with_another_tokenizer_is_refused(train, toy, tmp_path):
+    from trainer.bpe import train_tokenizer
+
+    train_tokenizer([str(toy.pairs)], tmp_path / "other", 320)
+    teacher = train("pretrain", "a", "--tokenizer_path", tmp_path / "other").path
+    with pytest.raises(InputError, match="another tokenizer"):
+        train("distill", "b", "--from_teacher_weight", teacher)
+
+
+def test_moe_trains_with_muon_and_logs_its_load(train):
+    run = train("pretrain", "a", "--use_moe", "--recipe", "fast", "--max_steps", 12)
+    assert run.path.name == "run_32_moe.pth" and run.losses[-1] < run.losses[0] - 0.5
+    assert sum(run.lines[-1]["expert_load"]) == pytest.approx(1, abs=1e-5)
