@@ -42,7 +42,7 @@ class Steps:
                 f"--drop_last would drop all {len(lengths)} samples, since a step takes {size}. "
                 "Leave it out, or lower --batch_size or --accumulation_steps."
             )
-        self._epoch, self._order = -1, np.arange(0)
+        self._epoch, self._order = -1, np.arange(0, dtype=np.int32)
 
     def indices(self, step: int) -> list[int]:
         """The samples of a step, counted from 1."""

@@ -6,6 +6,7 @@ treats tokens one by one, so only attention must know where each sequence ends. 
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -15,7 +16,7 @@ from torch.nn.attention.varlen import varlen_attn
 
 from .attention_kernels import causal_attention
 from .config import LMConfig
-from .hardware import attention_kernel, send
+from .hardware import fits_varlen, send
 from .layers import Linear, RMSNorm, apply_together
 from .rope import Rotation, rotate
 
@@ -48,7 +49,7 @@ class Attention(nn.Module):
         projected = apply_together(x, self.q_proj, self.k_proj, self.v_proj)
         q, k, v = (part.unflatten(-1, (-1, self.head_dim)) for part in projected)
         if self.q_norm is not None and self.k_norm is not None:
-            q, k = self.q_norm(q), self.k_norm(k)
+            q, k = self.q_norm(q).to(v.dtype), self.k_norm(k).to(v.dtype)
         return rotate(q, rotation), rotate(k, rotation), v.contiguous()
 
 
@@ -66,33 +67,52 @@ class Packed:
         self.starts = send(starts.astype(np.int32), device)
         self.longest = max(self.lengths)
 
+    @cached_property
+    def groups(self) -> list[list[int]]:
+        return similar_lengths(self.lengths, self.positions.device.type)
+
     def attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
-        kernel = attention_kernel(q.device, q.dtype, q.shape[-1], dropout, len(q) / len(self.lengths))
-        if kernel == "varlen":
+        if fits_varlen(q.device, q.dtype, q.shape[-1], dropout):
             return self._in_one_kernel(q, k, v)
-        if kernel == "one_by_one":
-            return self._one_by_one(q, k, v, dropout)
-        return self._side_by_side(q, k, v, dropout)
+        sizes = [sum(group) for group in self.groups]
+        parts = zip(self.groups, *(x.split(sizes) for x in (self.positions, q, k, v)), strict=True)
+        return torch.cat([_side_by_side(group, at, q, k, v, dropout) for group, at, q, k, v in parts])
 
     def _in_one_kernel(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """FlashAttention reads the sequence boundaries itself."""
-        # The kernel always took fewer K/V heads than query heads; from torch 2.12 we must say so.
-        grouped = {"enable_gqa": True} if torch.__version__ >= "2.12" else {}
+        grouped = {"enable_gqa": True}
+        if torch.__version__ < "2.12":  # which does not promise to share K/V heads
+            k, v, grouped = *(x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v)), {}
         bounds = (self.starts, self.starts, self.longest, self.longest)
         output: Tensor = varlen_attn(q, k, v, *bounds, window_size=(-1, 0), **grouped)  # type: ignore
         return output
 
-    def _one_by_one(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
-        """One call a sequence: no padding at all, where calls are cheap beside the work in them."""
-        sequences = zip(*(x.split(self.lengths) for x in (q, k, v)), strict=True)
-        return torch.cat([causal_attention(q[None], k[None], v[None], dropout)[0] for q, k, v in sequences])
 
-    def _side_by_side(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
-        """One call for all, padded to the longest. Causality hides the padding, so it needs no mask."""
-        rows, longest = len(self.lengths), self.longest
-        slots = (self.positions == 0).cumsum(0).sub(1) * longest + self.positions  # [tokens]
+def similar_lengths(lengths: Sequence[int], device_type: str) -> list[list[int]]:
+    """Runs of sequences that one call can take together, with at most a quarter more for padding."""
+    groups: list[list[int]] = []
+    for length in lengths:
+        joined = [*groups[-1], length] if groups else [length]
+        alone = device_type == "cpu" and max(joined) >= 64  # there a call is cheap beside the work in it
+        if groups and not alone and len(joined) * max(joined) <= 1.25 * sum(joined):
+            groups[-1] = joined
+        else:
+            groups.append([length])
+    return groups
 
-        def spread(x: Tensor) -> Tensor:
-            return x.new_zeros(rows * longest, *x.shape[1:]).index_put_((slots,), x).unflatten(0, (rows, -1))
 
-        return causal_attention(spread(q), spread(k), spread(v), dropout).flatten(0, 1).index_select(0, slots)
+def _side_by_side(
+    lengths: list[int], positions: Tensor, q: Tensor, k: Tensor, v: Tensor, dropout: float
+) -> Tensor:
+    """Attention on sequences padded to the longest. Causality hides the padding, so it needs no mask."""
+    rows, longest = len(lengths), max(lengths)
+    if min(lengths) == longest:
+        q, k, v = (x.unflatten(0, (rows, longest)) for x in (q, k, v))
+        return causal_attention(q, k, v, dropout).flatten(0, 1)
+    slots = (positions == 0).cumsum(0).sub(1) * longest + positions  # [tokens]
+
+    def spread(x: Tensor) -> Tensor:
+        padded = x.new_zeros(rows * longest, *x.shape[1:]).index_put_((slots,), x)
+        return padded.reshape(rows, longest, *x.shape[1:])
+
+    return causal_attention(spread(q), spread(k), spread(v), dropout).flatten(0, 1).index_select(0, slots)

@@ -2,8 +2,9 @@
 
 import glob
 import os
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -20,7 +21,7 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        _replace(partial, path)
     except (OSError, RuntimeError) as error:
         # torch.save reports a failed write as a RuntimeError, with the OSError behind it.
         cause = error if isinstance(error, OSError) else error.__context__
@@ -33,6 +34,16 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
     finally:
         if partial.exists():
             partial.unlink()
+
+
+def _replace(partial: Path, path: Path) -> None:
+    """Windows refuses while another program, such as a virus scanner, has either file open."""
+    for _ in range(20 if os.name == "nt" else 0):
+        with suppress(PermissionError):
+            partial.replace(path)
+            return
+        time.sleep(0.5)
+    partial.replace(path)
 
 
 def remove_partial_writes(path: Path) -> None:

@@ -54,14 +54,10 @@ def inference_dtype(asked: str, device_type: str, native_bfloat16: bool) -> torc
     return dtype
 
 
-def attention_kernel(
-    device: torch.device, dtype: torch.dtype, head_dim: int, dropout: float, mean_length: float
-) -> str:
-    """How `Packed` attends: "varlen", "one_by_one" or "side_by_side"."""
-    if device.type == "cpu":
-        return "one_by_one" if mean_length >= 64 else "side_by_side"
-    flash_fits = dtype != torch.float32 and dropout == 0 and head_dim % 8 == 0 and head_dim <= 128
-    return "varlen" if flash_fits and has_flash_attention(device) else "side_by_side"
+def fits_varlen(device: torch.device, dtype: torch.dtype, head_dim: int, dropout: float) -> bool:
+    """Whether FlashAttention can take packed sequences as they are."""
+    shape_fits = dtype != torch.float32 and dropout == 0 and head_dim % 8 == 0 and head_dim <= 128
+    return shape_fits and has_flash_attention(device)
 
 
 @cache

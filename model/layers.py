@@ -27,6 +27,10 @@ class Linear(nn.Linear):
             slices = math.gcd(torch.get_num_threads(), self.out_features)
             weight = self.weight.view(slices, -1, self.in_features)
             return torch.bmm(weight, x.T.expand(slices, -1, -1)).view(self.out_features, -1).T.contiguous()
+        if not torch.is_grad_enabled() and x.is_cpu and x.dim() == 2 and 4 < len(x) <= 16:
+            # For a few more rows BLAS first copies the weights, and thin slices keep that copy in cache.
+            weight = self.weight.view(-1, math.gcd(32, self.out_features), self.in_features)
+            return torch.bmm(x.expand(len(weight), -1, -1), weight.mT).transpose(0, 1).contiguous().flatten(1)
         return F.linear(x, self.weight)
 
 

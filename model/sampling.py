@@ -49,10 +49,12 @@ def choose_token(
         scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
     if sampling.temperature == 0:
         return int(scores.argmax())
-    likeliest = np.argsort(-scores)[: sampling.top_k or None]
-    cumulative = np.exp((scores[likeliest] - scores.max()) / sampling.temperature).cumsum()
+    ranked = np.sort(scores)[::-1][: sampling.top_k or None]  # several times faster than argsort
+    cumulative = np.exp((ranked - ranked[0]) / sampling.temperature).cumsum()
     last = np.searchsorted(cumulative, sampling.top_p * cumulative[-1])
-    return int(likeliest[np.searchsorted(cumulative, random.random() * cumulative[last])])
+    rank = np.searchsorted(cumulative, random.random() * cumulative[last])
+    tied = np.flatnonzero(scores == ranked[rank])  # equal scores take their ranks in the order of their ids
+    return int(tied[rank - np.count_nonzero(scores > ranked[rank])])
 
 
 def is_looping(tokens: Sequence[int]) -> bool:

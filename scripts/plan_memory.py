@@ -19,7 +19,7 @@ from model.errors import InputError
 from trainer import train_distillation, train_dpo, train_full_sft, train_lora, train_pretrain
 from trainer.command import Parser, run_command
 from trainer.config import TrainConfig, parse_memory
-from trainer.flags import read_config, training_parser
+from trainer.flags import read_config, read_yaml, training_parser
 from trainer.memory_estimate import MB, Workload, estimate_inference, estimate_training, fit_plan
 from trainer.plan import fastest_plan, flops_per_token
 
@@ -66,11 +66,18 @@ def plan_memory(argv: list[str]) -> tuple[dict[str, Any], bool]:
     # A GPU that is planned for need not be here. It is then taken to be Ampere or later.
     device = "cuda" if config.device.startswith("cuda") else pick_device(config.device).type
     native = config.device.startswith("cuda") or has_native_bfloat16(pick_device(config.device))
-    model, teacher = _shapes(config, args, from_file=flags.from_weight is not None)
+    model, teacher = _shapes(
+        config,
+        args,
+        from_file=bool(
+            flags.from_weight or (flags.config and "from_weight" in read_yaml(flags.config, stage))
+        ),
+    )
     if args.stage == "inference":
         dtype = inference_dtype(config.dtype, device, native)
         streams = int(flags.batch_size or 1)
-        parts, plan = estimate_inference(model, dtype.itemsize, streams, config.max_seq_len), {}
+        parts = estimate_inference(model, dtype.itemsize, streams, config.max_seq_len)
+        plan: dict[str, Any] = {}
         if config.max_memory and sum(parts.values()) > parse_memory(config.max_memory):
             raise InputError(
                 f"Inference needs --max_memory {math.ceil(sum(parts.values()) / MB)}MB. For less, use "

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -53,9 +53,9 @@ class RunFolder:
         )
         return sorted(named, key=lambda path: -int(path.stem.partition("_")[2]))
 
-    def load(self) -> dict[str, Any] | None:
-        """The newest checkpoint that is intact, or None if the run has none."""
-        paths = self.checkpoints()
+    def load(self, older: bool = False) -> dict[str, Any] | None:
+        """The newest checkpoint that is intact, or else the `older` one. None if the run has none."""
+        paths = self.checkpoints()[:: -1 if older else 1]
         for path in paths:
             try:
                 stored = load_tensors(path)
@@ -82,4 +82,5 @@ class RunFolder:
         paths = self.checkpoints()
         place = paths.index(path)
         for old in paths[:place] + paths[place + 2 :]:
-            old.unlink()
+            with suppress(PermissionError):  # open elsewhere, on Windows; the next save tries again
+                old.unlink()

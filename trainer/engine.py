@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -130,7 +131,7 @@ class Engine:
         if self.ddp:
             # DDP sees only this empty pass, so it reduces once a step, and only after every process
             # has come through its micro-batches, however many it had and whichever experts they used.
-            self.ddp(None)[0].backward()
+            self.scaler.scale(self.ddp(None)[0]).backward()
         self.scaler.unscale_(self.optimizer)  # type: ignore[arg-type]
         norm = nn.utils.clip_grad_norm_(self.optimizer.parameters, self.config.grad_clip or math.inf)
         self.scaler.update()
@@ -202,5 +203,5 @@ class Engine:
                 )
                 set_compiled(self.model, False)
                 self.objective.kernel = eager_kernel
-                self.follow(Plan(self.plan.token_budget, self.plan.checkpointing, False, self.plan.shortened))
+                self.follow(replace(self.plan, compiled=False))
         self.model.zero_grad()

@@ -20,7 +20,8 @@ from trainer.processes import Processes
 def choose_dtype(config: TrainConfig, processes: Processes) -> torch.dtype:
     """Also prints a run's first lines: hours have been lost to a CPU that nobody noticed."""
     device = processes.device
-    dtype, warning = training_dtype(config.dtype, device.type, has_native_bfloat16(device))
+    native = all(processes.gather(has_native_bfloat16(device)))  # mixed cards must agree on one format
+    dtype, warning = training_dtype(config.dtype, device.type, native)
     name = (
         torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} threads"
     )
@@ -50,7 +51,7 @@ def execution_flags(config: TrainConfig, processes: Processes) -> dict[str, Any]
     flags = {name: getattr(config, name) for name in [*names, "batch_size"] if name != "num_workers"}
     on_gpu = processes.device.type == "cuda"
     card = torch.cuda.get_device_name(processes.device) if on_gpu else None
-    return {**flags, "device": processes.device.type, "card": card, "processes": processes.count}
+    return {**flags, "device": processes.device.type, "cards": processes.gather(card)}
 
 
 def token_limit(config: TrainConfig, model: LMConfig, processes: Processes) -> float:
@@ -60,7 +61,12 @@ def token_limit(config: TrainConfig, model: LMConfig, processes: Processes) -> f
 
 
 def choose_plan(work: Workload, steps: Steps, processes: Processes) -> Plan:
-    config, device = work.config, processes.device
+    """The fastest plan that fits every process."""
+    return min(processes.gather(_plan_for(work, steps, processes.device)), key=lambda plan: plan.token_budget)
+
+
+def _plan_for(work: Workload, steps: Steps, device: torch.device) -> Plan:
+    config = work.config
     longest = int(steps.lengths.max())
     total_steps = config.max_steps or config.epochs * steps.per_epoch
     flops = (

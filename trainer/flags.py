@@ -65,7 +65,7 @@ def training_parser(stage: Stage, description: str | None) -> Parser:
 
 
 def read_config(stage: Stage, args: argparse.Namespace) -> TrainConfig:
-    chosen = _read_yaml(args.config, stage) if args.config else {}
+    chosen = read_yaml(args.config, stage) if args.config else {}
     for name in setting_names(stage):
         if getattr(args, name) is not None:
             chosen[name] = _convert(name, getattr(args, name), f"--{name}")
@@ -89,7 +89,7 @@ def config_yaml(stage: Stage, config: TrainConfig) -> str:
     return yaml.safe_dump({"format_version": CONFIG_VERSION, **kept}, sort_keys=False, allow_unicode=True)
 
 
-def _read_yaml(path: Path, stage: Stage) -> dict[str, Any]:
+def read_yaml(path: Path, stage: Stage) -> dict[str, Any]:
     try:
         values = yaml.safe_load(path.read_bytes()) or {}
     except OSError as error:

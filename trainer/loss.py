@@ -37,8 +37,8 @@ def product_dtype(x: Tensor) -> torch.dtype:
 
 def chunked_loss(hidden: Tensor, weight: Tensor, chunk_loss: ChunkLoss, chunk_rows: int) -> Tensor:
     """The summed loss of logits = hidden [rows, d_model] @ weight.T, never all held at once."""
-    total: Tensor = _ChunkedLoss.apply(hidden, weight, chunk_loss, chunk_rows, torch.is_grad_enabled())
-    return total
+    apply: Callable[..., Tensor] = _ChunkedLoss.apply
+    return apply(hidden, weight, chunk_loss, chunk_rows, torch.is_grad_enabled())
 
 
 class _ChunkedLoss(torch.autograd.Function):

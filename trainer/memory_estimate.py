@@ -23,6 +23,7 @@ class Workload:
     product_bytes: int  # 2 under mixed precision, else 4
     processes: int = 1
     teacher: LMConfig | None = None
+    has_flash: bool = True
 
 
 def estimate_training(work: Workload, plan: Plan) -> dict[str, float]:
@@ -61,16 +62,16 @@ def estimate_training(work: Workload, plan: Plan) -> dict[str, float]:
     )
     loss = head_gradient + half_head + tokens * width * (12 + 2 * (p == 2)) + max(logits, head_product)
     # The moments that can be the fullest: (activations, loss, the optimizer's scratch space).
-    moments = [
+    moments: list[tuple[float, float, float]] = [
         (kept + final_norm, loss, 0.0),
         (kept + rebuilt + _backward_scratch(work, plan), head_gradient, 0.0),
         (0.0, 2 * head_gradient, 0.0),
         (0.0, 0.0, _muon_scratch(work, muon)),
     ]
-    activations, loss, scratch = max(moments, key=sum)
+    activations, loss_at_peak, scratch = max(moments, key=sum)
     lasting["optimizer"] += scratch
     workspaces = CUDA_WORKSPACES if work.device_type == "cuda" else 0
-    return {**lasting, "activations": activations + workspaces, "loss": loss}
+    return {**lasting, "activations": activations + workspaces, "loss": loss_at_peak}
 
 
 def _block_matrices(model: LMConfig) -> dict[str, tuple[int, int, int]]:
@@ -104,9 +105,9 @@ def _activations(work: Workload, plan: Plan) -> tuple[float, float]:
         size = sum(math.prod(_block_matrices(model)[name]) for name in names)
         return size * (2 if p == 2 else 4 if joined and not set(names) & set(config.lora_targets) else 0)
 
-    flash = not on_cpu and p == 2 and not config.dropout
+    flash = not on_cpu and p == 2 and not config.dropout and work.has_flash
     attention = norm(plan.compiled) + inputs(width, plan.compiled, "q_proj", "k_proj", "v_proj")
-    attention += p * (2 * queries + 2 * keys if on_cpu or flash else 4 * queries)
+    attention += p * (2 * queries + 2 * keys if on_cpu or flash else 5 * queries)
     if model.qk_norm:
         attention += (queries + keys) * (p if plan.compiled or not on_cpu else 8)
     if config.dropout and on_cpu:  # no fused kernel, so every score is kept, three times over

@@ -69,11 +69,13 @@ class MemoryMeter:
         self._largest_watched[kind] = size
         before = tensor_bytes(self.resident())
         with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profiler:
-            torch.autograd._enable_record_function(False)  # allocations only; a record of every call is large
+            torch._C._autograd._enable_record_function(
+                False
+            )  # allocations only; a record of every call is large
             try:
                 yield
             finally:
-                torch.autograd._enable_record_function(True)
+                torch._C._autograd._enable_record_function(True)
         assert profiler is not None and profiler.kineto_results is not None
         events = [event for event in profiler.kineto_results.events() if event.name() == "[memory]"]
         changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]

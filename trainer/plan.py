@@ -39,6 +39,8 @@ class Plan:
         """Shrink the micro-batch by a fifth when memory is tight, and grow it back when there is room."""
         if used_share > threshold:
             return replace(self, token_budget=min(self.token_budget, max(floor, self.token_budget * 4 // 5)))
+        if used_share * 1.25 < threshold and self.shortened:
+            return replace(self, shortened=0)  # whole sequences matter more than speed
         if used_share * 1.25 < threshold and self.token_budget < ceiling:
             return replace(self, token_budget=min(ceiling, -(-self.token_budget * 5 // 4)))
         return self

@@ -91,10 +91,8 @@ def join_processes(device_name: str) -> Iterator[Processes]:
         yield Processes(device)
         return
     dist.init_process_group("nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo")
-    try:
-        # The others wait here while the first trains a tokenizer. A process that dies is noticed at once.
-        talk = dist.new_group(backend="gloo", timeout=timedelta(hours=6))
-        with lost_peer_explained():
-            yield Processes(device, dist.get_rank(), count, talk)
-    finally:
-        dist.destroy_process_group()
+    # The others wait on this while the first trains a tokenizer. A process that dies is noticed at once.
+    talk = dist.new_group(backend="gloo", timeout=timedelta(hours=6))
+    with lost_peer_explained():
+        yield Processes(device, dist.get_rank(), count, talk)
+    dist.destroy_process_group()  # not after a failure: NCCL would wait for peers that wait for us

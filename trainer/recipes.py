@@ -18,9 +18,9 @@ DERIVED = ("batch_size", "accumulation_steps", "learning_rate", "adamw_rate", "w
 FAST: dict[str, Any] = {"optimizer": "muon", "schedule": "hold_decay", **dict.fromkeys(DERIVED)}
 
 
-STEP_SCALE = 2.5
-MUON_RATE = 0.004  # at width 128; a wider model takes less
-ADAMW_OVER_MUON = 4.0  # an embedding row is updated rarely, so it needs longer strides
+STEP_SCALE = 3.5
+MUON_RATE = 0.003  # at width 128; a wider model takes less
+ADAMW_OVER_MUON = 6.0  # an embedding row is updated rarely, so it needs longer strides
 
 
 def best_step_tokens(run_tokens: float) -> float:
@@ -54,7 +54,7 @@ def derive_settings(
     steps = max(1, int(min(steps, token_limit / (step_samples * mean_length))))
     rate = stage.fast_rate * MUON_RATE * math.sqrt(128 / d_model) * (1 if config.optimizer == "muon" else 0.5)
     rate = config.learning_rate or _round(rate)
-    derived = {
+    derived: dict[str, Any] = {
         "batch_size": batch_size,
         "accumulation_steps": accumulation,
         "learning_rate": rate,

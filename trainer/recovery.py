@@ -60,6 +60,8 @@ def check_memory(run: Run, stepper: Stepper) -> None:
     if adjusted != plan:
         why = "over --max_memory" if used > 1 else f"at {used:.0%}"
         message = f"Memory is {why}: micro-batches now hold up to {adjusted.token_budget} tokens."
+        if adjusted.shortened < plan.shortened:
+            message = f"Memory is {why}: sequences are whole again."
         stepper.reporter.event(step, "memory", message)
         run.engine.follow(adjusted)
         run.engine.meter.forget_sizes()
@@ -85,18 +87,25 @@ def roll_back(run: Run, stepper: Stepper) -> None:
     """Return to the last checkpoint, and go on at half the learning rate."""
     now = run.progress
     run.wait_for_writer()
-    stored = run.processes.from_first(run.folder.load)
+    # Weights can be finite and still overflow every pass. If the newest did not help, try the one before.
+    stored = run.processes.from_first(lambda: run.folder.load(older=now.rollbacks_unsaved > 0))
     assert stored is not None  # every run saves at step 0
     then = Progress(**stored["progress"])
-    if now.rollbacks - then.rollbacks >= MOST_ROLLBACKS:
+    if now.rollbacks_unsaved >= MOST_ROLLBACKS:
         raise RunError(
             f"Training diverged at step {now.step}, again after {MOST_ROLLBACKS} rollbacks to lower rates. "
-            f"The checkpoint of step {then.step} is intact. Try a lower --learning_rate or --dtype float32, "
-            "in a new run (--save_weight) that starts from these weights (--from_weight), or with --restart."
+            f"The checkpoint of step {now.furthest_saved} is intact. Try a lower --learning_rate or "
+            "--dtype float32, with a new --save_weight or with --restart."
         )
     run.engine.load(stored)
     run.progress = replace(
-        then, elapsed=now.elapsed, skipped=now.skipped, recent_skips=[], rollbacks=now.rollbacks + 1
+        then,
+        elapsed=now.elapsed,
+        skipped=now.skipped,
+        recent_skips=[],
+        furthest_saved=now.furthest_saved,
+        rollbacks=now.rollbacks + 1,
+        rollbacks_unsaved=now.rollbacks_unsaved + 1,
     )
     stepper.reporter.forget_after(then.step)
     message = (

@@ -28,6 +28,8 @@ class Progress:
     skipped: int = 0  # non-finite steps, in all
     recent_skips: list[int] = field(default_factory=list)
     rollbacks: int = 0  # each halves the learning rate
+    rollbacks_unsaved: int = 0  # those since the run last saved a step further than ever
+    furthest_saved: int = 0
 
 
 @dataclass
@@ -54,6 +56,8 @@ class Run:
         if not all(math.isfinite(tensor.sum()) for tensor in state["weights"].values()):
             return False
         progress = self.progress
+        if progress.step > progress.furthest_saved:
+            progress.furthest_saved, progress.rollbacks_unsaved = progress.step, 0
         origin = {
             **self.product.origin,
             "step": progress.step,

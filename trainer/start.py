@@ -1,6 +1,5 @@
 """From a command's settings to a Run: a new one, a resumed one, or the news that it has finished."""
 
-import glob
 import secrets
 from contextlib import ExitStack
 from dataclasses import replace
@@ -13,6 +12,7 @@ from dataset.collate import collate_fn
 from dataset.steps import Steps, load_samples
 from model.errors import InputError, RunError
 from model.files import atomic_write
+from model.hardware import has_flash_attention
 from model.loading import build_model
 from model.transformer import Transformer
 from model.weights import Weights
@@ -28,10 +28,9 @@ from trainer.memory_meter import is_out_of_memory
 from trainer.plan import Plan
 from trainer.processes import Processes, join_processes
 from trainer.recipes import derive_settings
-from trainer.resume import differences, refuse_changed_run, run_identity, with_stored_choices
+from trainer.resume import differences, find_start, refuse_changed_run, run_identity, with_stored_choices
 from trainer.run import Progress, Run, write_weights
 from trainer.stage import Stage
-from trainer.weight_flags import check_shape, find_weights, shape_of, weight_name
 
 
 def start_run(stage: Stage, config: TrainConfig, restart: bool) -> int:
@@ -54,7 +53,7 @@ def open_run(
 ) -> Run | None:
     """Nothing that was there is touched until every check has passed. `held` keeps the folder's lock."""
     dtype = choose_dtype(config, processes)
-    folder, start, base, stored = processes.from_first(lambda: _find_start(config, restart, held))
+    folder, start, base, stored = processes.from_first(lambda: find_start(config, restart, held))
     data = inputs.read_data(stage, config, start)
     teacher = inputs.read_teacher(config, start)
     if any(other != data.fingerprint() for other in processes.gather(data.fingerprint())):
@@ -88,13 +87,15 @@ def open_run(
         processes.device.type,
         dtype.itemsize,
         processes.count,
-        teacher and teacher.config,
+        teacher.config if teacher else None,
+        has_flash_attention(processes.device),
     )
     flags = execution_flags(config, processes)
-    if stored and stored["execution"] == flags:
+    # A plan that cut sequences was a last resort. The memory may well be there now.
+    if stored and stored["execution"] == flags and not stored["plan"]["shortened"]:
         plan, first_budget = Plan(**stored["plan"]), stored["first_budget"]
     else:
-        plan = min(processes.gather(choose_plan(work, steps, processes)), key=lambda plan: plan.token_budget)
+        plan = choose_plan(work, steps, processes)
         first_budget = plan.token_budget
 
     model = inputs.make_model(start, config, processes.device)
@@ -104,6 +105,9 @@ def open_run(
     else:
         _prepare(objective, model, data, plan, processes, dtype)
     engine = Engine(model, objective, config, processes, dtype, plan)
+    if any(processes.gather(engine.plan != plan)):  # it could not be compiled, and so needs more memory
+        engine.follow(choose_plan(replace(work, config=replace(config, use_compile=False)), steps, processes))
+        first_budget = engine.plan.token_budget
     record = {
         "identity": identity,
         "execution": flags,
@@ -120,50 +124,6 @@ def open_run(
         raise InputError(f"The weights in {config.from_weight} are not finite. Start from an earlier file.")
     processes.from_first(lambda: _write_config(stage, config, folder, is_new=not stored))
     return run
-
-
-def _find_start(
-    config: TrainConfig, restart: bool, held: ExitStack
-) -> tuple[RunFolder, Weights, str | None, dict[str, Any] | None]:
-    """The run's folder, the model to start from and its hash, and the checkpoint to resume, if any."""
-    assert config.save_weight is not None
-    out_dir, base, path = inputs.out_dir(config), None, None
-    if inputs.has_base(config):
-        try:
-            path = find_weights(config.from_weight, out_dir, shape_of(config))
-        except InputError:
-            # A checkpoint holds the whole model, so a run copied elsewhere resumes without its base.
-            runs = {
-                p.parent.name
-                for p in out_dir.glob(f"{glob.escape(config.save_weight)}_[0-9]*/checkpoint_*.pt")
-            }
-            if restart or len(runs) != 1:
-                raise
-            name = runs.pop()
-        else:
-            base = inputs.read_base(config, path)
-            name = weight_name(config.save_weight, base.config)
-    else:
-        name = weight_name(config.save_weight, inputs.new_shape(config))
-
-    folder = RunFolder(out_dir, name)
-    if path and path.resolve() == folder.weights_path.resolve():
-        raise InputError(f"This run would overwrite {path}, which it starts from. Give a new --save_weight.")
-    held.enter_context(folder.locked())
-    stored = None if restart else folder.load()
-    if not stored and not restart and folder.weights_path.exists():
-        raise InputError(
-            f"{folder.weights_path} exists, and there is no checkpoint of its run to resume. To keep it, "
-            "give a new --save_weight or --out_dir. To replace it, add --restart."
-        )
-    if base:
-        return folder, base, base.identity, stored
-    resumed = Weights.from_description({}, stored["model"]) if stored else None
-    if stored and resumed and inputs.has_base(config):
-        check_shape(folder.path, resumed.config, shape_of(config))
-        return folder, resumed, stored["identity"]["base"], stored
-    known = resumed.tokenizer if stored and resumed and stored["progress"]["step"] else None
-    return folder, inputs.blank_weights(config, known), None, stored
 
 
 def _place(teacher: Weights | None, processes: Processes, dtype: torch.dtype) -> Transformer | None:
@@ -217,13 +177,13 @@ def _write_config(stage: Stage, config: TrainConfig, folder: RunFolder, is_new: 
     paths = {
         name: anywhere(getattr(config, name)) for name in ("out_dir", "tokenizer_path", "from_teacher_weight")
     }
-    lists = {name: tuple(map(anywhere, getattr(config, name))) for name in ("data_path", "val_path")}
+    paths |= {name: tuple(map(anywhere, getattr(config, name))) for name in ("data_path", "val_path")}
     base = (
         anywhere(config.from_weight)
         if Path(config.from_weight).name != config.from_weight
         else config.from_weight
     )
     with atomic_write(folder.path / "config.yaml") as file:
-        file.write(config_yaml(stage, replace(config, from_weight=base, **paths, **lists)).encode())
+        file.write(config_yaml(stage, replace(config, from_weight=base, **paths)).encode())
     if is_new:
         (folder.path / "events.jsonl").unlink(missing_ok=True)

@@ -46,6 +46,7 @@ class Stepper:
     def take(self, step: int, rate_share: float) -> Outcome:
         """Compute the step's gradient, and update the weights unless it is not finite."""
         engine, processes = self.engine, self.run.processes
+        loss_scale = None  # as it was before any backing off
         while True:
             work = self._work(step)
             figures = self._gradient(work)
@@ -54,12 +55,15 @@ class Stepper:
             if engine.device.type != "cpu":  # the GPU is still busy, so this costs no time
                 self._upcoming = self._work(step + 1)
             scale = engine.scaler.get_scale()
+            loss_scale = loss_scale or scale
             grad_norm = engine.reduce()
             figures = processes.add_up(figures)
             finite_loss = math.isfinite(figures.get("loss", 0))
             if finite_loss and not math.isfinite(grad_norm) and scale > 1:
                 continue  # only float16's loss scale was too high; it has been halved, so go again
             finite = finite_loss and math.isfinite(grad_norm)
+            if not finite and engine.scaler.is_enabled():  # the scale was not to blame
+                engine.scaler.load_state_dict({**engine.scaler.state_dict(), "scale": loss_scale})
             with engine.meter.watch("update"):
                 for update in engine.optimizer.updates(rate_share) if finite else ():
                     self._insist(update, step)

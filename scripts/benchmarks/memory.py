@@ -5,6 +5,7 @@ import json
 import random
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -109,7 +110,10 @@ def full_length_data(bench: Bench, stage: str, length: int) -> list[str]:
     def chat() -> list[dict[str, str]]:
         return [{"role": "user", "content": "?"}, {"role": "assistant", "content": text()}]
 
-    makers = {"pretrain": lambda: {"text": text()}, "dpo": lambda: {"chosen": chat(), "rejected": chat()}}
+    makers: dict[str, Callable[[], object]] = {
+        "pretrain": lambda: {"text": text()},
+        "dpo": lambda: {"chosen": chat(), "rejected": chat()},
+    }
     make = makers.get(stage, lambda: {"conversations": chat()})
     path = bench.folder / "full.jsonl"
     path.write_text(
@@ -142,7 +146,7 @@ def inference_peak(bench: Bench, preset: str, dtype: str, length: int) -> float:
 
 def _against_resident(bench: Bench) -> dict[str, float]:
     """The meter against the system's own count: how much more each sees for the 26M model than for a toy."""
-    peaks = []
+    peaks: list[tuple[float, float]] = []
     for shape in (["--d_model", "16", "--n_layers", "1", "--max_seq_len", "8"], ["--batch_size", "4"]):
         command = [
             sys.executable,

@@ -1,7 +1,7 @@
 """What each speed-up contributes: our step, with one thing changed at a time."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
@@ -53,7 +53,7 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
 
             return step
 
-        variants = {
+        variants: dict[str, Callable[[], Trainer]] = {
             "not compiled": lambda: changed(compiled=False),
             "separate QKV and gate/up": separate_products,
             "whole logits": whole_logits,
@@ -66,11 +66,9 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
             ),
         }
         chosen = {name: make() for name, make in variants.items() if any(word in name for word in args.only)}
+        chosen = {"default": changed(), **chosen}
         text = bench.samples(args.data_path)
-        contenders = {
-            name: on_steps(trainer, text, device)
-            for name, trainer in {"default": changed(), **chosen}.items()
-        }
+        contenders = {name: on_steps(trainer, text, device) for name, trainer in chosen.items()}
         found = take_turns(contenders, args.rounds, device)
     default = found["default"]["median"]
     rows = [

@@ -18,8 +18,6 @@ from scripts.benchmarks.harness import Bench, open_bench
 from trainer.command import Parser, say
 from trainer.recipes import best_step_tokens
 
-SHARES = (1 / 5, 1 / 3, 1 / 2, 1)  # of the classic run's tokens
-
 
 def add_flags(parser: Parser) -> None:
     add = parser.add_argument
@@ -34,6 +32,7 @@ def add_flags(parser: Parser) -> None:
     add("--tokens", type=float, nargs="+", default=[1e6], help="training tokens of the classic run")
     add("--rates", type=float, nargs="+", default=[5e-4, 1e-3, 2e-3, 4e-3], help="classic rates to try")
     add("--batches", type=int, nargs="+", default=[1, 2, 4], help="classic batch sizes to try")
+    add("--shares", type=float, nargs="+", default=[0.25, 0.5, 1], help="of those tokens, for fast")
     add("--seeds", type=int, nargs="+", default=[1, 2], help="averaged in the report")
     add("--workers", type=int, default=1, help="runs at once; small models leave a GPU mostly idle")
 
@@ -65,7 +64,7 @@ def _final_loss(bench: Bench, flags: Sequence[object]) -> float:
 
 
 def measure(args: argparse.Namespace) -> dict[str, Any]:
-    rows, tuning = [], []
+    rows, tuning, shares = [], [], sorted(args.shares)
     spawn = multiprocessing.get_context("spawn")
     with open_bench(args) as bench, ProcessPoolExecutor(args.workers, spawn) as pool:
         mean_length = float(bench.samples(args.data_path).lengths.mean())
@@ -88,7 +87,7 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
                     )
                     for run in reported
                 ]
-                for share in SHARES
+                for share in shares
             ]
             best = min(tried, key=lambda setting: tried[setting].result())
             classic = np.mean(
@@ -96,7 +95,7 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
             )
             losses = [float(np.mean([run.result() for run in runs])) for runs in fast]
             # Between the measured shares, loss is about linear in the logarithm of the tokens.
-            needed = np.exp(np.interp(classic, losses[::-1], np.log(SHARES)[::-1], left=np.nan))
+            needed = np.exp(np.interp(classic, losses[::-1], np.log(shares)[::-1], left=np.nan))
             size = {"width": width, "tokens": tokens}
             tuning += [{**size, "rate": r, "batch": b, "loss": run.result()} for (r, b), run in tried.items()]
             rows.append(
@@ -105,8 +104,8 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
                     "classic_rate": best[0],
                     "classic_batch": best[1],
                     "classic_loss": float(classic),
-                    **{f"fast_at_{share:.2f}": loss for share, loss in zip(SHARES, losses, strict=True)},
-                    "share_needed_at_most": float(needed) if np.isfinite(needed) else "over 1",
+                    **{f"fast_at_{share:.2f}": loss for share, loss in zip(shares, losses, strict=True)},
+                    "share_needed_at_most": float(needed) if np.isfinite(needed) else f"over {shares[-1]}",
                 }
             )
             say(str(rows[-1]))

@@ -3,10 +3,10 @@ import pytest
 import torch
 
 from model import InputError, LMConfig, Transformer
-from model.attention import Packed
+from model.attention import Packed, similar_lengths
 from model.attention_kernels import causal_attention
 from model.config import PRESETS
-from model.hardware import attention_kernel, inference_dtype, pick_device, training_dtype
+from model.hardware import fits_varlen, inference_dtype, pick_device, training_dtype
 from model.layers import Linear
 from model.moe import MixtureOfExperts, balance_loss
 
@@ -37,7 +37,7 @@ def test_an_impossible_shape_names_the_setting(shape):
         LMConfig(**shape)
 
 
-@pytest.mark.parametrize("lengths", [[5, 9, 1], [90, 70, 130]], ids=["side by side", "one by one"])
+@pytest.mark.parametrize("lengths", [[9, 8, 7, 1], [90, 70, 130]], ids=["side by side", "one by one"])
 def test_packed_sequences_do_not_see_each_other(lengths):
     model = Transformer(LMConfig(50, 32, 2, 4))
     sequences = [torch.randint(50, (n,)) for n in lengths]
@@ -136,18 +136,32 @@ def test_inference_dtype():
 def test_the_varlen_kernel_is_used_only_where_it_exists(monkeypatch):
     cuda = torch.device("cuda")
     monkeypatch.setattr("model.hardware.has_flash_attention", lambda device: True)
-    assert attention_kernel(cuda, torch.bfloat16, 64, 0.0, 300) == "varlen"
+    assert fits_varlen(cuda, torch.bfloat16, 64, 0.0)
     for dtype, head_dim, dropout in [
         (torch.float32, 64, 0),
         (torch.bfloat16, 64, 0.1),
         (torch.bfloat16, 12, 0),
     ]:
-        assert attention_kernel(cuda, dtype, head_dim, dropout, 300) == "side_by_side"
+        assert not fits_varlen(cuda, dtype, head_dim, dropout)
     monkeypatch.setattr("model.hardware.has_flash_attention", lambda device: False)
-    assert attention_kernel(cuda, torch.float16, 64, 0.0, 300) == "side_by_side"
+    assert not fits_varlen(cuda, torch.float16, 64, 0.0)
 
 
 @pytest.mark.parametrize("name", ["gpu", "cuda:99", "cuda:x"])
 def test_a_device_that_is_not_there_is_refused(name):
     with pytest.raises(InputError, match="--device"):
         pick_device(name)
+
+
+def test_the_varlen_call_is_well_formed():
+    """It has no CPU kernel, but on meta tensors torch still checks the call, forward and backward."""
+    q, k, v = (
+        torch.empty(12, n, 16, dtype=torch.bfloat16, device="meta", requires_grad=True) for n in (4, 2, 2)
+    )
+    Packed([5, 7], torch.device("meta"))._in_one_kernel(q, k, v).sum().backward()
+    assert (q.grad.shape, k.grad.shape) == (q.shape, k.shape)
+
+
+def test_one_long_sequence_does_not_pad_many_short_ones():
+    assert similar_lengths([500, 480, 100, 90, 9, 8, 8], "cuda") == [[500, 480], [100, 90], [9, 8, 8]]
+    assert similar_lengths([500, 480, 9, 8, 8], "cpu") == [[500], [480], [9, 8, 8]]

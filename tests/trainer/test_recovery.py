@@ -180,3 +180,29 @@ def test_the_planner_needs_no_gpu_and_its_parts_add_up(stage):
     answer = json.loads(json.dumps(plan_memory(["--stage", stage, "--preset", "moe", "--device", "cuda"])[0]))
     parts = [answer[f"{part}_mb"] for part in ("weights", "gradients", "optimizer", "activations", "loss")]
     assert sum(parts) == pytest.approx(answer["peak_memory_mb"], abs=0.5) and answer["cuda_context_mb"] > 0
+
+
+def test_a_checkpoint_whose_weights_overflow_gives_way_to_the_one_before(train, monkeypatch):
+    poison = iter([1e30])
+
+    def before_the_save(stepper):  # step 4 itself stays finite: this runs after its update
+        updates = stepper.engine.optimizer.updates
+        spoil = lambda: stepper.engine.model.model.layers[0].input_layernorm.weight.data.mul_(next(poison, 1))  # noqa: E731
+        stepper.engine.optimizer.updates = lambda share: [*updates(share), spoil]
+
+    with before_step(monkeypatch, 4, before_the_save):
+        run = train("pretrain", "a", "--max_steps", 10, "--save_interval", 2)
+    rollbacks = [event["message"] for event in run.events if event["kind"] == "rollback"]
+    assert ["step 4," in rollbacks[0], "step 2," in rollbacks[1]] == [True, True] and len(run.lines) == 10
+
+
+def test_a_skipped_step_leaves_float16s_scale_alone(train, monkeypatch):
+    monkeypatch.setattr("trainer.start.choose_dtype", lambda *_: torch.float16)
+
+    def spoil(stepper):
+        stepper.engine.model.model.norm.weight.register_hook(lambda gradient: gradient * torch.nan)
+
+    with before_step(monkeypatch, 6, spoil):
+        run = train("pretrain", "a")
+    assert [event["kind"] for event in run.events] == ["skipped"]
+    assert torch.load(run.folder / "checkpoint_0000006.pt")["state"]["scaler"]["scale"] == 2**16

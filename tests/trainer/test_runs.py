@@ -189,3 +189,9 @@ def test_moe_trains_with_muon_and_logs_its_load(train):
     run = train("pretrain", "a", "--use_moe", "--recipe", "fast", "--max_steps", 12)
     assert run.path.name == "run_32_moe.pth" and run.losses[-1] < run.losses[0] - 0.5
     assert sum(run.lines[-1]["expert_load"]) == pytest.approx(1, abs=1e-5)
+
+
+def test_a_mistyped_base_is_not_taken_for_one_that_has_moved(train):
+    train("sft", "a")
+    with pytest.raises(InputError, match="No weights named"):
+        train("sft", "a", "--from_weight", "pretrian")
