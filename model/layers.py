@@ -21,17 +21,19 @@ class Linear(nn.Linear):
         nn.init.normal_(self.weight, std=0.02)
 
     def forward(self, x: Tensor) -> Tensor:
-        if not torch.is_grad_enabled() and x.is_cpu and x.dim() == 2 and 0 < len(x) <= 4:
-            # Decoding only streams the weights from memory, and BLAS may give that to one core.
-            # As a batch of slices, every core streams its own.
-            slices = math.gcd(torch.get_num_threads(), self.out_features)
-            weight = self.weight.view(slices, -1, self.in_features)
-            return torch.bmm(weight, x.T.expand(slices, -1, -1)).view(self.out_features, -1).T.contiguous()
-        if not torch.is_grad_enabled() and x.is_cpu and x.dim() == 2 and 4 < len(x) <= 16:
-            # For a few more rows BLAS first copies the weights, and thin slices keep that copy in cache.
-            weight = self.weight.view(-1, math.gcd(32, self.out_features), self.in_features)
-            return torch.bmm(x.expand(len(weight), -1, -1), weight.mT).transpose(0, 1).contiguous().flatten(1)
+        if not torch.is_grad_enabled() and x.is_cpu and x.dim() == 2 and 0 < len(x) <= 16:
+            return _few_rows(x, self.weight)
         return F.linear(x, self.weight)
+
+
+def _few_rows(x: Tensor, weight: Tensor) -> Tensor:
+    """x @ weight.T as a batch of slices of the weight, which is how a CPU decodes fastest."""
+    outputs, inputs = weight.shape
+    if len(x) <= 4:  # the time goes to streaming the weight, and BLAS may leave that to one core
+        slices = weight.view(math.gcd(torch.get_num_threads(), outputs), -1, inputs)
+        return torch.bmm(slices, x.T.expand(len(slices), -1, -1)).view(outputs, -1).T.contiguous()
+    slices = weight.view(-1, math.gcd(32, outputs), inputs)  # BLAS copies it first: thin slices stay in cache
+    return torch.bmm(x.expand(len(slices), -1, -1), slices.mT).transpose(0, 1).contiguous().flatten(1)
 
 
 def apply_together(x: Tensor, *layers: nn.Module) -> list[Tensor]:

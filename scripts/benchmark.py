@@ -5,6 +5,7 @@
   race      wall-clock time to the padded baseline's final held-out bits per byte
   recipes   the held-out loss of the classic and the fast recipe, over a grid of rates and batch sizes
   memory    the planner against measured peaks;  budgets: the memory table;  activations: checkpointing
+  context   loss by position past the trained length, with and without YaRN
   startup   time to the first step on a small and a large corpus
   kills     kill a run at random moments, and compare its weights with an undisturbed run's
   data      tokenizing large files;  serving: the server under load
@@ -32,6 +33,7 @@ SUITES = (
     "memory",
     "budgets",
     "activations",
+    "context",
     "startup",
     "kills",
     "data",

@@ -5,13 +5,13 @@ from contextlib import closing
 from typing import Any
 
 from trainer.clock import Clock
-from trainer.memory_meter import MB
+from trainer.memory_estimate import MB
 from trainer.metrics import Reporter
 from trainer.recovery import MEMORY_CHECK_INTERVAL, StopRequest, check_memory, note_skipped_step, roll_back
 from trainer.run import Run
 from trainer.schedule import rate_share
 from trainer.step import Outcome, Stepper
-from trainer.validation import validate, write_samples
+from trainer.validation import affordable_interval, validate, write_samples
 
 
 def train(run: Run) -> int:
@@ -23,10 +23,7 @@ def train(run: Run) -> int:
     with closing(reporter), StopRequest() as stop:
         stepper, clock = Stepper(run, reporter), Clock(run)
         _announce(run, reporter)
-        # Held-out samples cost a third as much as training ones; keep them under 5% of the time.
-        eval_interval = config.eval_interval or 100 * math.ceil(
-            0.07 * len(run.data.validation) / run.steps.size or 1
-        )
+        eval_interval = config.eval_interval or affordable_interval(run)
         stopped_by = 0
 
         while not run.progress.finished and not stopped_by:
@@ -46,9 +43,7 @@ def train(run: Run) -> int:
             if outcome.finite:
                 reporter.advance(step, float(outcome.figures["loss"]), clock.seconds_left())
                 if step == 1 or step % config.log_interval == 0 or progress.finished:
-                    reporter.training(
-                        _training_line(run, outcome, share, clock, run.engine.meter.peak_bytes())
-                    )
+                    reporter.training(_training_line(run, outcome, share, clock))
             if healthy and len(run.data.validation) and (step % eval_interval == 0 or progress.finished):
                 line = validate(run, stepper)
                 if healthy := math.isfinite(line["val_loss"]):
@@ -77,11 +72,12 @@ def train(run: Run) -> int:
     return 0
 
 
-def _training_line(run: Run, outcome: Outcome, share: float, clock: Clock, peak: int) -> dict[str, Any]:
+def _training_line(run: Run, outcome: Outcome, share: float, clock: Clock) -> dict[str, Any]:
     figures = {name: value.tolist() for name, value in outcome.figures.items()}
     if run.engine.objective.per_token:
         figures["perplexity"] = math.exp(min(figures["loss"], 700))
-    batches = outcome.work.batches
+    filler = sum(batch.filler for batch in outcome.work.batches)
+    positions = sum(len(batch.tokens) for batch in outcome.work.batches)
     return {
         "step": run.progress.step,
         **figures,
@@ -89,9 +85,8 @@ def _training_line(run: Run, outcome: Outcome, share: float, clock: Clock, peak:
         "grad_norm": outcome.grad_norm,
         "tokens": run.progress.tokens,
         "tokens_per_s": round(clock.tokens_per_second(), 1),
-        "padding": sum(batch.filler for batch in batches)
-        / max(1, sum(len(batch.tokens) for batch in batches)),
-        "peak_memory_mb": round(peak / MB, 1),
+        "padding": filler / max(1, positions),
+        "peak_memory_mb": round(run.engine.meter.peak_bytes() / MB, 1),
         "elapsed_s": round(run.progress.elapsed, 3),
     }
 

@@ -1,4 +1,7 @@
-"""Peak tensor memory, worked out by counting tensors; and the fastest plan that fits a budget."""
+"""Peak tensor memory, worked out by counting tensors; and the fastest plan that fits a budget.
+
+Throughout, `p` is the bytes of a number in a matrix product, and a bare 4 is a float32.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -6,7 +9,7 @@ from dataclasses import dataclass, replace
 from model.config import LMConfig
 from model.errors import InputError
 from trainer.config import TrainConfig
-from trainer.plan import Plan
+from trainer.plan import MUON_GROUP_ELEMENTS, Plan
 
 MB = 2**20
 CUDA_WORKSPACES = 66 * MB  # cuBLAS keeps one for the forward thread and one for the backward
@@ -52,15 +55,8 @@ def estimate_training(work: Workload, plan: Plan) -> dict[str, float]:
 
     kept, rebuilt = _activations(work, plan)
     head_gradient = 0 if config.lora_rank else 4 * embedding
-    rows = min(plan.loss_rows(work.device_type, model.vocab_size), tokens)
-    per_logit = (2 * p if plan.compiled else 4 if p == 4 else 6) + (0 if plan.compiled else 4)
-    logits = rows * model.vocab_size * (per_logit + (8 if work.teacher else 0))
-    half_head = 2 * embedding if p == 2 else 0
     final_norm = tokens * width * (8 if work.device_type == "cpu" else 4)
-    head_product = rows * model.vocab_size * 2 * p + (
-        head_gradient and embedding * (p + 4 * (p == 2 and work.device_type == "cpu"))
-    )
-    loss = head_gradient + half_head + tokens * width * (12 + 2 * (p == 2)) + max(logits, head_product)
+    loss = head_gradient + _loss_scratch(work, plan)
     # The moments that can be the fullest: (activations, loss, the optimizer's scratch space).
     moments: list[tuple[float, float, float]] = [
         (kept + final_norm, loss, 0.0),
@@ -99,9 +95,7 @@ def _activations(work: Workload, plan: Plan) -> tuple[float, float]:
         copies = sum(name in config.lora_targets for name in names) if frozen else 1
         return size * p * (copies if p == 2 and not compiled else min(1, copies))
 
-    def weight_copies(
-        *names: str, joined: bool = True
-    ) -> int:  # cast to half precision, or laid side by side
+    def weight_copies(*names: str, joined: bool = True) -> int:  # cast to half, or laid side by side
         size = sum(math.prod(_block_matrices(model)[name]) for name in names)
         return size * (2 if p == 2 else 4 if joined and not set(names) & set(config.lora_targets) else 0)
 
@@ -114,10 +108,8 @@ def _activations(work: Workload, plan: Plan) -> tuple[float, float]:
         attention += 12 * model.n_heads * min(config.max_seq_len, tokens) + 8 * queries
     elif on_cpu and p == 2 and config.max_seq_len <= 512:  # attention in blocks keeps its probabilities
         length = min(config.max_seq_len, tokens)
-        attention += (
-            2 * model.n_heads * (length if length <= 256 else length - 256 + 256 * 256 // length)
-            - p * queries
-        )
+        keys_seen = length if length <= 256 else length - 256 + 256 * 256 // length  # on average
+        attention += 2 * model.n_heads * keys_seen - p * queries
     attended = 0 if flash else inputs(queries, True, "o_proj")
 
     one_ffn = inputs(width, plan.compiled, "gate_proj", "up_proj") + inputs(model.ffn_dim, True, "down_proj")
@@ -136,9 +128,22 @@ def _activations(work: Workload, plan: Plan) -> tuple[float, float]:
     if plan.checkpointing == "ffn":
         return model.n_layers * (first_half + tokens * attended), second_half - tokens * attended
     segment = 1 if plan.checkpointing == "block" else math.ceil(model.n_layers / int(plan.checkpointing))
-    return (math.ceil(model.n_layers / segment) - 1) * tokens * 4 * width, segment * (
-        first_half + second_half
-    )
+    segment_inputs = (math.ceil(model.n_layers / segment) - 1) * tokens * 4 * width
+    return segment_inputs, segment * (first_half + second_half)
+
+
+def _loss_scratch(work: Workload, plan: Plan) -> float:
+    """The hidden states and their gradient, and one chunk: first its softmax, then its products."""
+    model, p, half = work.model, work.product_bytes, work.product_bytes == 2
+    embedding = model.vocab_size * model.d_model
+    logits = model.vocab_size * min(plan.loss_rows(work.device_type, model.vocab_size), plan.token_budget)
+    bytes_per_logit = 2 * p if plan.compiled else 10 if half else 8  # unfused, it has float32 copies
+    softmax = logits * (bytes_per_logit + (8 if work.teacher else 0))
+    products = logits * 2 * p
+    if not work.config.lora_rank:  # the chunk's share of the weight's gradient; a CPU widens it to add it
+        products += embedding * (6 if half and work.device_type == "cpu" else p)
+    hidden = plan.token_budget * model.d_model * (14 if half else 12)
+    return hidden + (2 * embedding if half else 0) + max(softmax, products)
 
 
 def _backward_scratch(work: Workload, plan: Plan) -> float:
@@ -149,9 +154,8 @@ def _backward_scratch(work: Workload, plan: Plan) -> float:
 
 
 def _muon_scratch(work: Workload, elements: int) -> float:
-    largest_group = min(
-        6_000_000, 2 * work.model.n_layers * work.model.ffn_dim * work.model.d_model, elements
-    )
+    gates_and_ups = 2 * work.model.n_layers * work.model.ffn_dim * work.model.d_model
+    largest_group = min(MUON_GROUP_ELEMENTS, gates_and_ups, elements)
     return largest_group * (9 if work.product_bytes == 2 else 17)
 
 

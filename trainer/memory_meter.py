@@ -11,8 +11,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-MB = 2**20
-
 
 def is_out_of_memory(error: BaseException) -> bool:
     # Only CUDA's allocator has an exception of its own; the others must be known by their words.

@@ -8,12 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from trainer.config import TrainConfig
+from trainer.plan import MUON_GROUP_ELEMENTS
 from trainer.sharding import like, whole
 
 MUON_MOMENTUM = 0.9
-MUON_GROUP_ELEMENTS = (
-    6_000_000  # matrices of one shape are stacked up to this size: few kernels, bounded memory
-)
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:

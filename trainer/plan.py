@@ -6,6 +6,7 @@ from model.config import LMConfig
 from trainer.config import TrainConfig
 
 CPU_TOKEN_BUDGET = 2048
+MUON_GROUP_ELEMENTS = 6_000_000  # matrices of one shape are stacked up to this: few kernels, bounded memory
 
 
 @dataclass(frozen=True)

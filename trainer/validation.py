@@ -15,6 +15,12 @@ from trainer.run import Run
 from trainer.step import Stepper
 
 
+def affordable_interval(run: Run) -> int:
+    """A held-out sample costs a third of a training one. Hundreds of steps that keep them under 5%."""
+    steps = len(run.data.validation) / 3 / 0.05 / run.steps.size
+    return 100 * max(1, math.ceil(steps / 100))
+
+
 def validate(run: Run, stepper: Stepper) -> dict[str, Any]:
     """One line of metrics.jsonl: the objective's figures as means over the held-out samples."""
     engine, processes, step = run.engine, run.processes, run.progress.step
@@ -57,4 +63,6 @@ def write_samples(run: Run, stepper: Stepper) -> None:
     except RunError:  # not finite: the loop's own checks deal with that
         return
     for reply in replies or ():
-        stepper.reporter.sample(run.progress.step, tokenizer.decode(reply.prompt), reply.text)
+        stepper.reporter.sample(
+            run.progress.step, tokenizer.decode(reply.prompt, skip_markers=True), reply.text
+        )

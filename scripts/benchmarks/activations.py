@@ -15,7 +15,8 @@ from scripts.benchmarks.contenders import Ours
 from scripts.benchmarks.harness import open_bench, take_turns
 from trainer.command import Parser
 from trainer.config import TrainConfig
-from trainer.memory_meter import MB, MemoryMeter
+from trainer.memory_estimate import MB
+from trainer.memory_meter import MemoryMeter
 from trainer.plan import fastest_plan
 
 GRAINS = ("off", "ffn", "block", "2")

@@ -21,7 +21,8 @@ from model.weights import Weights
 from scripts.benchmarks.harness import Bench, open_bench
 from scripts.plan_memory import plan_memory
 from trainer.command import ROOT, Parser, say
-from trainer.memory_meter import MB, MemoryMeter
+from trainer.memory_estimate import MB
+from trainer.memory_meter import MemoryMeter
 
 # stage, preset, samples in a batch on a CPU (eight times as many on a GPU), length, other flags
 GRID = [

@@ -195,3 +195,15 @@ def test_a_mistyped_base_is_not_taken_for_one_that_has_moved(train):
     train("sft", "a")
     with pytest.raises(InputError, match="No weights named"):
         train("sft", "a", "--from_weight", "pretrian")
+
+
+@pytest.mark.parametrize(
+    ("flags", "trained", "factor"), [([], 2048, 1), (["--inference_rope_scaling"], 512, 4)]
+)
+def test_a_model_trains_on_at_four_times_its_length(train, toy, tmp_path, flags, trained, factor):
+    book = write_jsonl(tmp_path / "book.jsonl", [{"text": "the cat sees a bird . " * 2000}])
+    longer = ["--from_weight", toy.base, "--data_path", book, "--max_seq_len", 2048, "--batch_size", 1]
+    run = train("pretrain", "a", *longer, "--drop_last", *flags)
+    config = load_model(run.path).model.config
+    assert (config.max_seq_len, config.yarn_factor, config.context_len) == (trained, factor, 2048)
+    assert run.lines[-1]["tokens"] > 4 * 2048 and run.losses[-1] < run.losses[0]
