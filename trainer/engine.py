@@ -111,6 +111,7 @@ class Engine:
             with self.meter.watch("micro-batch", len(batch.tokens) + len(batch.targets) // 8):
                 figures = self._forward_and_backward(batch, count, tokens)
             totals = {name: totals.get(name, 0) + value for name, value in figures.items()}
+            del figures  # the meter warns when it sees a tensor freed that it did not see made
         return totals
 
     def _forward_and_backward(self, batch: MicroBatch, count: int, tokens: int) -> Figures:

@@ -73,10 +73,16 @@ def read_base(config: TrainConfig, path: Path) -> Weights:
     )
     if config.inference_rope_scaling and shape.yarn_factor == 1:
         shape = replace(shape, yarn_factor=YARN_FACTOR)
-    if shape.yarn_factor == 1:  # under YaRN, max_seq_len is the length that is being stretched
-        shape = replace(shape, max_seq_len=max(shape.max_seq_len, config.max_seq_len))
     base.config = shape
     return base
+
+
+def with_trained_length(shape: LMConfig, train: Samples) -> LMConfig:
+    """A model may claim a longer context only if its data really was that long."""
+    if shape.yarn_factor > 1:  # max_seq_len is then the length that is being stretched
+        return shape
+    longest = min(train.max_seq_len, int(train.corpus.lengths.max()) - 1)
+    return replace(shape, max_seq_len=max(shape.max_seq_len, longest))
 
 
 def blank_weights(config: TrainConfig, known: Tokenizer | None) -> Weights:

@@ -55,6 +55,7 @@ def open_run(
     dtype = choose_dtype(config, processes)
     folder, start, base, stored = processes.from_first(lambda: find_start(config, restart, held))
     data = inputs.read_data(stage, config, start)
+    start.config = inputs.with_trained_length(start.config, data.train)
     teacher = inputs.read_teacher(config, start)
     if any(other != data.fingerprint() for other in processes.gather(data.fingerprint())):
         raise InputError("The machines of this run hold different data. Copy the same files to each.")

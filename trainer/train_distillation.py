@@ -18,7 +18,7 @@ STAGE = Stage(
         overlong="truncate",
         batch_size=16,
         accumulation_steps=1,
-        learning_rate=3e-4,
+        learning_rate=5e-4,
     ),
     encode="CONVERSATIONS",
     objective="Distillation",

@@ -20,7 +20,7 @@ STAGE = Stage(
         val_fraction=0.1,
         batch_size=8,
         accumulation_steps=1,
-        learning_rate=2e-5,
+        learning_rate=3e-5,
     ),
     encode="PAIRS",
     objective="Preference",

@@ -19,6 +19,7 @@ TABLE = {
 
 def add_flags(parser: Parser) -> None:
     parser.add_argument("--presets", nargs="+", default=list(TABLE), choices=list(TABLE), help="the rows")
+    parser.add_argument("--batch_size", type=int, help="instead of each row's; a CPU runs 4 at once at most")
     parser.add_argument("--steps", type=int, default=4, help="of each run; with 1, only memory is measured")
 
 
@@ -27,6 +28,7 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
     with open_bench(args) as bench:
         for preset in args.presets:
             batch, budgets = TABLE[preset]
+            batch = args.batch_size or batch
             flags = f"--batch_size {batch} --accumulation_steps 1 --max_steps {args.steps}".split()
             flags += ["--use_compile", "0", "--log_interval", "1"]
             for stage, budget in zip(STAGES, budgets, strict=True):

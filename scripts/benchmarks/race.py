@@ -27,9 +27,9 @@ def add_flags(parser: Parser) -> None:
     add = parser.add_argument
     add("--val_path", required=True, help="held-out text to report on")
     add("--tokens", type=float, default=1e6, help="real tokens that the baseline trains on")
-    add("--rate", type=float, default=2e-3, help="the baseline's")
+    add("--rate", type=float, default=1e-3, help="the baseline's")
     add("--batch", type=int, default=2, help="the baseline's")
-    add("--share", type=float, default=0.3, help="of those tokens, for ours")
+    add("--share", type=float, default=0.33, help="of those tokens, for ours")
     add("--seeds", type=int, nargs="+", default=[1, 2], help="one race each")
     add("--plot", type=Path, help="draw training loss against time into this picture")
 

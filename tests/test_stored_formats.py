@@ -1,0 +1,91 @@
+"""Files as each released format version wrote them. They must always open: never write them anew.
+
+fixtures/v1 holds a model of width 8, an adapter for it, and an SFT run stopped after 2 of 4 steps.
+Its text is model-written. expected.json has what they gave when they were made.
+"""
+
+import json
+import shutil
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from model import load_model
+from model.tokenizer import Tokenizer
+from scripts.plan_memory import STAGES
+from tests.helpers import FIXTURES, read_jsonl
+from trainer.schedule import rate_share
+from trainer.stage import run_stage
+
+V1 = FIXTURES / "v1"
+
+
+def expected(name):
+    return json.loads((V1 / "expected.json").read_text())[name]
+
+
+def losses(folder):
+    return [line["loss"] for line in read_jsonl(folder / "metrics.jsonl") if "loss" in line]
+
+
+@pytest.mark.parametrize(("name", "adapter"), [("logits", None), ("adapted_logits", V1 / "lora_8.pth")])
+def test_weights_adapter_and_tokenizer(name, adapter):
+    loaded = load_model(V1 / "pretrain_8.pth", device="cpu", lora_path=adapter, tokenizer_path=V1)
+    assert Tokenizer.load(V1).encode("the cat 猫") == expected("ids")
+    logits = loaded.model(torch.tensor([expected("ids")]))[0, -1, :8]
+    assert logits.tolist() == pytest.approx(expected(name), abs=1e-5)
+
+
+def test_a_stopped_run_resumes_from_its_config(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(V1, tmp_path / "v1"))
+    assert run_stage(STAGES["sft"], None, ["--config", "full_sft_8/config.yaml"]) == 0
+    assert "Resuming from step 2" in capsys.readouterr().err
+    assert losses(tmp_path / "v1/full_sft_8") == pytest.approx(expected("sft_losses"), abs=1e-4)
+
+
+def golden_run(out_dir, *more):
+    flags = ["--out_dir", out_dir, "--from_weight", V1 / "pretrain_8.pth", "--data_path", V1 / "chats.jsonl"]
+    flags += ["--max_steps", 12, "--log_interval", 1, "--device", "cpu", "--dtype", "float32", *more]
+    assert run_stage(STAGES["sft"], None, list(map(str, flags))) == 0
+    return losses(out_dir / "full_sft_8")
+
+
+@pytest.mark.parametrize("recipe", ["classic", "fast"])
+def test_the_golden_loss_curve(tmp_path, recipe):
+    """No speed-up may change what is learned."""
+    assert golden_run(tmp_path, "--recipe", recipe) == pytest.approx(expected(f"golden_{recipe}"), abs=2e-4)
+
+
+def test_the_classic_curve_is_that_of_a_textbook_loop_on_transformers(tmp_path):
+    from dataset.cache import build_corpus
+    from dataset.encoding import CONVERSATIONS
+    from dataset.samples import fit_samples
+    from scripts.benchmarks.contenders import llama
+
+    ours = golden_run(
+        tmp_path, "--val_fraction", 0, "--batch_size", 100, "--learning_rate", 0.01
+    )  # all at once
+    loaded = load_model(V1 / "pretrain_8.pth", device="cpu")
+    model = llama(loaded.model.config, torch.device("cpu"))
+    model.load_state_dict(loaded.model.state_dict())
+    corpus = build_corpus(
+        [str(V1 / "chats.jsonl")], CONVERSATIONS, loaded.tokenizer, loaded.chat_format, tmp_path
+    )
+    samples = fit_samples(corpus, 512, "truncate")
+    sequences = [[torch.from_numpy(part) for part in samples[i][0]] for i in range(len(samples))]
+    groups = [
+        {"params": [p for p in model.parameters() if p.dim() == dims], "weight_decay": decay}
+        for dims, decay in [(2, 0.01), (1, 0.0)]
+    ]
+    optimizer = torch.optim.AdamW(groups)
+    for step, found in enumerate(ours, 1):
+        logits = torch.cat([model(ids[None, :-1]).logits[0][flags[1:]] for ids, flags in sequences])
+        loss = F.cross_entropy(logits, torch.cat([ids[flags] for ids, flags in sequences]))
+        assert found == pytest.approx(loss.item(), abs=1e-4)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        for group in optimizer.param_groups:
+            group["lr"] = 0.01 * rate_share("cosine", step, 1, 12)
+        optimizer.step()
+        optimizer.zero_grad()
