@@ -57,7 +57,7 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
             "not compiled": lambda: changed(compiled=False),
             "separate QKV and gate/up": separate_products,
             "whole logits": whole_logits,
-            "micro-batch / 4": lambda: changed(token_budget=plan.token_budget // 4),
+            "micro-batch / 2": lambda: changed(token_budget=plan.token_budget // 2),
             "micro-batch x 2": lambda: changed(token_budget=plan.token_budget * 2),
             "Muon": lambda: Ours(bench, shape, plan, "muon"),
             "MoE, 145M": lambda: Ours(bench, moe, plan),
