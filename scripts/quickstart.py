@@ -118,7 +118,7 @@ def fetch_full_data(args: argparse.Namespace) -> None:
         f"  disk    about {FULL_DISK_GB} GB: {data_gb:.1f} GB of data, "
         f"its token cache, and checkpoints ({shutil.disk_usage(home()).free / 1e9:.0f} GB are free)\n"
         "  memory  4 GB of RAM; on a GPU, batches are fitted to what the card has free\n"
-        "  time    about an hour or less on one RTX 3090 (estimate), after the download\n"
+        "  time    about an hour on one RTX 3090 (estimate), after the download\n"
         "Ctrl-C stops it, and the same command goes on from there."
     )
     if not torch.cuda.is_available() or args.device == "cpu":
