@@ -171,7 +171,7 @@ def test_lora_starts_at_its_base_merges_exactly_and_knows_its_base(train, toy, t
 
 
 def test_dpo_starts_at_ln_2_and_learns_the_preference_at_its_default_rate(train):
-    run = train("dpo", "a", "--max_steps", 20, "--max_seq_len", 1024)
+    run = train("dpo", "a", "--max_steps", 125, "--max_seq_len", 1024)  # as an epoch of 1,000 pairs
     assert load_model(run.path).model.config.max_seq_len == 512  # no pair was longer than its base's length
     assert run.losses[0] == pytest.approx(math.log(2), abs=1e-5) and "perplexity" not in run.lines[0]
     assert run.validation[-1]["val_accuracy"] == 1 and run.validation[-1]["val_loss"] < 0.68
