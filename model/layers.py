@@ -8,8 +8,6 @@ from torch import Tensor, nn
 
 from .config import LMConfig
 
-JOIN_PRODUCTS = True  # the benchmark turns it off, to measure what it brings
-
 
 class Linear(nn.Linear):
     """A linear layer with no bias."""
@@ -39,7 +37,7 @@ def _few_rows(x: Tensor, weight: Tensor) -> Tensor:
 def apply_together(x: Tensor, *layers: nn.Module) -> list[Tensor]:
     """Apply several layers to one input. In training, one wide product beats several narrow ones."""
     plain = [layer for layer in layers if type(layer) is Linear]
-    if JOIN_PRODUCTS and torch.is_grad_enabled() and len(plain) == len(layers):
+    if torch.is_grad_enabled() and len(plain) == len(layers):
         wide = F.linear(x, torch.cat([layer.weight for layer in plain]))
         return list(wide.split([layer.out_features for layer in plain], dim=-1))
     return [layer(x) for layer in layers]

@@ -1,9 +1,10 @@
 """Speed and memory beside the baselines. Contenders take turns within one run, so read the ratios.
 
   speed     training and decoding against transformers, and against the device's matrix-product rate
-  parts     what each speed-up contributes, and what checkpointing and MoE cost
+  parts     what each speed-up contributes, and what Muon and MoE cost
   race      wall-clock time to the padded baseline's final held-out bits per byte
-  recipes   the held-out loss of the classic and the fast recipe, over a grid of rates and batch sizes
+  recipes   the share of the tokens that the fast recipe needs, against a tuned classic one
+  fast      the fast recipe with one thing changed at a time
   memory    the planner against measured peaks;  budgets: the memory table;  activations: checkpointing
   context   loss by position past the trained length, with and without YaRN
   startup   time to the first step on a small and a large corpus
@@ -30,6 +31,7 @@ SUITES = (
     "parts",
     "race",
     "recipes",
+    "fast",
     "memory",
     "budgets",
     "activations",

@@ -22,6 +22,7 @@ from model.weights import Weights
 from trainer.bpe import train_tokenizer
 from trainer.command import nearest, say
 from trainer.config import TrainConfig
+from trainer.recipes import start_as_identity
 from trainer.stage import Stage
 from trainer.weight_flags import check_shape, find_weights, shape_of
 
@@ -106,10 +107,7 @@ def make_model(start: Weights, config: TrainConfig, device: torch.device) -> Tra
     else:
         model = Transformer(start.config).to(device)  # made on the CPU, so every device starts alike
         if config.recipe == "fast":
-            # Every block starts as the identity, so the first steps do not have to undo noise.
-            for name, parameter in model.named_parameters():
-                if name.endswith(("o_proj.weight", "down_proj.weight")):
-                    torch.nn.init.zeros_(parameter)
+            start_as_identity(model)
     if config.lora_rank:
         add_lora(model, config.lora_rank, config.lora_alpha or config.lora_rank, config.lora_targets)
     return model

@@ -13,6 +13,7 @@ from trainer.stage import Stage
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+    from torch import nn
 
 DERIVED = ("batch_size", "accumulation_steps", "learning_rate", "adamw_rate", "weight_decay", "warmup_steps")
 FAST: dict[str, Any] = {"optimizer": "muon", "schedule": "hold_decay", **dict.fromkeys(DERIVED)}
@@ -21,6 +22,13 @@ FAST: dict[str, Any] = {"optimizer": "muon", "schedule": "hold_decay", **dict.fr
 STEP_SCALE = 3.5
 MUON_RATE = 0.003  # at width 128; a wider model takes less
 ADAMW_OVER_MUON = 6.0  # an embedding row is updated rarely, so it needs longer strides
+
+
+def start_as_identity(model: "nn.Module") -> None:
+    """With its output projections at zero a block adds nothing, so the first steps have no noise to undo."""
+    for name, parameter in model.named_parameters():
+        if name.endswith(("o_proj.weight", "down_proj.weight")):
+            parameter.detach().zero_()
 
 
 def best_step_tokens(run_tokens: float) -> float:

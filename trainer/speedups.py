@@ -17,6 +17,10 @@ def tune_cpu_memory() -> None:
     # oneDNN keeps a kernel for each size of product that it has met: gigabytes, unless it is limited.
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(cache, "256")
+    keep_freed_memory()
+
+
+def keep_freed_memory() -> None:
     # glibc returns each large freed tensor to the system, and pays a page fault per 4 kB to get it back.
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)

@@ -12,7 +12,8 @@ from dataset.collate import collate_fn
 from dataset.steps import Sample
 from model.config import LMConfig
 from scripts.benchmarks.contenders import Ours
-from scripts.benchmarks.harness import open_bench, take_turns
+from scripts.benchmarks.harness import open_bench
+from scripts.benchmarks.turns import take_turns
 from trainer.command import Parser
 from trainer.config import TrainConfig
 from trainer.memory_estimate import MB
@@ -64,7 +65,7 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
                     "grain": grain,
                     "activations_mb": memory[grain] / MB,
                     "memory_saved": 1 - memory[grain] / memory["off"],
-                    "time_added": speed["off"]["median"] / speed[grain]["median"] - 1,
+                    "time_added": speed["off"].median / speed[grain].median - 1,
                 }
                 for grain in GRAINS
             ]

@@ -16,11 +16,13 @@ from model.errors import import_extra
 from model.hardware import send
 from model.transformer import Transformer
 from scripts.benchmarks.harness import Bench
+from scripts.benchmarks.turns import Work
 from trainer.config import TrainConfig
 from trainer.engine import Engine, mixed_precision
 from trainer.objectives import NextToken
 from trainer.plan import Plan
 from trainer.processes import Processes
+from trainer.speedups import keep_freed_memory
 
 IGNORED = -100
 Rows = tuple[NDArray[np.int64], NDArray[np.int64]]  # inputs and targets, each [rows, length]
@@ -32,7 +34,6 @@ class Ours:
         config = TrainConfig(optimizer=optimizer)
         model = Transformer(shape).to(bench.device)
         self.engine = Engine(model, NextToken(config), config, Processes(bench.device), bench.dtype, plan)
-        self.positions = self.filler = 0
 
     def __call__(self, samples: Sequence[Sample]) -> int:
         engine, tokens = self.engine, sum(sample.length for sample in samples)
@@ -41,8 +42,6 @@ class Ours:
         engine.reduce()
         for update in engine.optimizer.updates(1.0):
             update()
-        self.positions += sum(len(batch.tokens) for batch in batches)
-        self.filler += sum(batch.filler for batch in batches)
         return tokens
 
 
@@ -79,6 +78,8 @@ class Peer:
         rate: float = 5e-4,
     ) -> None:
         self.bench, self.layout, self.rows, self.length = bench, layout, rows, shape.max_seq_len
+        if bench.device.type == "cpu":
+            keep_freed_memory()  # ours has it, and it would take a peer's user one line
         self.model = llama(shape, bench.device)
         self.optimizer = torch.optim.AdamW(
             self.model.parameters(), rate, fused=True if layout != "padded" else None
@@ -131,7 +132,7 @@ class Peer:
             yield inputs, targets
 
 
-def on_steps(trainer: Trainer, samples: Samples, device: torch.device) -> Callable[[int], float]:
+def on_steps(trainer: Trainer, samples: Samples, device: torch.device) -> Work:
     """Round i gives every trainer the same samples: six steps of 256 on a GPU, one of 16 elsewhere."""
     size, count = (256, 6) if device.type == "cuda" else (16, 1)
     steps = Steps(samples.lengths, size, seed=0, drop_last=len(samples) > size)

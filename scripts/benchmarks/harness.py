@@ -1,18 +1,16 @@
-"""What the suites share: a scratch folder with a tokenizer, real training runs, and fair timing."""
+"""What the suites share: a scratch folder with a tokenizer, and real training runs."""
 
 import argparse
 import gc
 import json
-import math
-import statistics
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stderr
+from contextlib import ExitStack, contextmanager, redirect_stderr
 from dataclasses import dataclass
 from io import StringIO
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+from unittest.mock import patch
 
 import torch
 
@@ -20,12 +18,14 @@ from dataset.cache import build_corpus
 from dataset.encoding import DOCUMENTS, Encoder
 from dataset.samples import Samples, fit_samples
 from model.chat import MINIMIND2
+from model.errors import InputError
 from model.hardware import has_native_bfloat16, pick_device, training_dtype
 from model.tokenizer import Tokenizer
 from scripts.plan_memory import STAGES
 from trainer.bpe import train_tokenizer
-from trainer.command import say
 from trainer.stage import run_stage
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -70,30 +70,21 @@ def open_bench(args: argparse.Namespace) -> Iterator[Bench]:
         yield Bench(folder, tokenizer, device, dtype)
 
 
-def now(device: torch.device) -> float:
-    """The time, once the device has finished what it was given."""
-    if device.type != "cpu":
-        torch.accelerator.synchronize()
-    return time.perf_counter()
+def choose(names: Sequence[str], words: Sequence[str]) -> list[str]:
+    """The names that --only picks."""
+    for word in words:
+        if not any(word in name for name in names):
+            raise InputError(f"--only {word!r} matches nothing. Use a word from one of: {'; '.join(names)}.")
+    return [name for name in names if any(word in name for word in words)]
 
 
-def take_turns(
-    contenders: Mapping[str, Callable[[int], float]], rounds: int, device: torch.device
-) -> dict[str, dict[str, float]]:
-    """Each contender does round i's work and returns how much that was. Round 0 only warms up.
+def with_patches(patches: Mapping[str, Any], function: Callable[..., T]) -> Callable[..., T]:
+    """While `function` runs, each dotted name is replaced. So the trainer needs no switches for our sake."""
 
-    Taking turns spreads a machine's drift over all of them. `spread` is (max - min) / median.
-    """
-    rates: dict[str, list[float]] = {name: [] for name in contenders}
-    for index in range(rounds + 1):
-        say(f"Round {index} of {rounds}" if index else f"Warming up: {', '.join(contenders)}")
-        for name, work in contenders.items():
-            start = now(device)
-            amount = work(index)
-            if index:
-                rates[name].append(amount / (now(device) - start))
-    medians = {name: statistics.median(found) for name, found in rates.items()}
-    return {
-        name: {"median": medians[name], "spread": (max(r) - min(r)) / (medians[name] or math.inf)}
-        for name, r in rates.items()
-    }
+    def call(*args: Any) -> T:
+        with ExitStack() as undo:
+            for target, stand_in in patches.items():
+                undo.enter_context(patch(target, stand_in))
+            return function(*args)
+
+    return call

@@ -1,83 +1,96 @@
-"""What each speed-up contributes: our step, with one thing changed at a time."""
+"""What each speed-up contributes: our step against the same step with one thing changed."""
 
 import argparse
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
-from dataset.steps import Sample
 from model.config import PRESETS, LMConfig
-from scripts.benchmarks.contenders import Ours, Trainer, on_steps
-from scripts.benchmarks.harness import open_bench, take_turns
-from trainer.command import Parser
+from scripts.benchmarks.contenders import Ours, on_steps
+from scripts.benchmarks.harness import Bench, choose, open_bench, with_patches
+from scripts.benchmarks.turns import Work, take_short_turns
+from trainer.command import Parser, say
 from trainer.config import TrainConfig
 from trainer.plan import fastest_plan
 
 
+@dataclass
+class Variant:
+    patches: dict[str, Any] = field(default_factory=dict)  # a dotted name -> what stands in for it
+    compiled: bool = True
+    micro_batch: float = 1  # times the default
+    optimizer: str = "adamw"
+    shape: dict[str, Any] = field(default_factory=dict)  # changes to the preset
+    cpu_only: bool = False
+
+
+def _one_by_one(x: Any, *layers: Any) -> list[Any]:
+    return [layer(x) for layer in layers]
+
+
+_MOE = LMConfig(**PRESETS["moe"])
+_ACTIVE_FFN = _MOE.ffn_dim * (_MOE.active_experts + _MOE.shared_experts)
+VARIANTS = {
+    "default": Variant(),
+    "not compiled": Variant(compiled=False),
+    "separate QKV and gate/up": Variant(
+        {"model.layers.apply_together": _one_by_one, "model.attention.apply_together": _one_by_one}
+    ),
+    "whole logits": Variant({"trainer.plan.Plan.loss_rows": lambda plan, *_: plan.token_budget}),
+    "torch's fused attention": Variant({"model.attention_kernels.LONGEST_IN_BLOCKS": 0}, cpu_only=True),
+    "default allocator": Variant({"trainer.speedups.keep_freed_memory": lambda: None}, cpu_only=True),
+    "micro-batch / 2": Variant(micro_batch=0.5),
+    "micro-batch x 2": Variant(micro_batch=2),
+    "Muon": Variant(optimizer="muon"),
+    "MoE": Variant(shape=PRESETS["moe"]),
+    "dense twin": Variant(shape={**PRESETS["moe"], "use_moe": False, "ffn_dim": _ACTIVE_FFN}),
+}
+PAIRS = {name: "default" for name in VARIANTS if name not in ("default", "dense twin")} | {
+    "MoE": "dense twin"
+}
+
+
 def add_flags(parser: Parser) -> None:
-    parser.add_argument("--rounds", type=int, default=3, help="timed turns for each variant")
-    parser.add_argument(
-        "--only", nargs="+", default=[""], help="measure the variants whose names hold one of these"
-    )
+    add = parser.add_argument
+    add("--rounds", type=int, default=5, help="timed turns for each side of a pair")
+    add("--only", nargs="+", default=[""], help="measure the variants whose names hold one of these")
+    add("--preset", default="small", choices=list(PRESETS)[:3], help="the shape")
     parser.add_switch("--use_compile", default=True, help="compile the variants")
 
 
 def measure(args: argparse.Namespace) -> dict[str, Any]:
-    with open_bench(args) as bench, torch._dynamo.config.patch(recompile_limit=64):
-        shape, device = LMConfig(bench.tokenizer.vocab_size), bench.device
-        plan = fastest_plan(TrainConfig(use_compile=args.use_compile), device.type, 512, 0)
-        moe = LMConfig(shape.vocab_size, **PRESETS["moe"])
-        active = moe.ffn_dim * (moe.active_experts + moe.shared_experts)
-
-        def changed(**changes: Any) -> Ours:
-            return Ours(bench, shape, replace(plan, **changes))
-
-        def whole_logits() -> Ours:
-            trainer = changed()
-            trainer.engine.loss_rows = plan.token_budget
-            return trainer
-
-        def separate_products() -> Trainer:
-            def apart() -> Any:
-                return patch("model.layers.JOIN_PRODUCTS", False)
-
-            with apart():
-                trainer = changed()
-
-            def step(samples: Sequence[Sample]) -> int:
-                with apart():
-                    return trainer(samples)
-
-            return step
-
-        variants: dict[str, Callable[[], Trainer]] = {
-            "not compiled": lambda: changed(compiled=False),
-            "separate QKV and gate/up": separate_products,
-            "whole logits": whole_logits,
-            "micro-batch / 2": lambda: changed(token_budget=plan.token_budget // 2),
-            "micro-batch x 2": lambda: changed(token_budget=plan.token_budget * 2),
-            "Muon": lambda: Ours(bench, shape, plan, "muon"),
-            "MoE, 145M": lambda: Ours(bench, moe, plan),
-            "dense, as large as the MoE's active part": lambda: Ours(
-                bench, replace(moe, use_moe=False, ffn_dim=active), plan
-            ),
-        }
-        chosen = {name: make() for name, make in variants.items() if any(word in name for word in args.only)}
-        chosen = {"default": changed(), **chosen}
-        text = bench.samples(args.data_path)
-        contenders = {name: on_steps(trainer, text, device) for name, trainer in chosen.items()}
-        found = take_turns(contenders, args.rounds, device)
-    default = found["default"]["median"]
-    rows = [
-        {
-            "variant": name,
-            "tokens_per_s": f["median"],
-            "spread": f["spread"],
-            "over_default": f["median"] / default,
-        }
-        for name, f in found.items()
-    ]
+    names, rows = choose(list(PAIRS), args.only), []
+    with open_bench(args) as bench:
+        bench.samples(args.data_path)  # tokenized once, here
+        for name in names:
+            if bench.device.type == "cpu" or not VARIANTS[name].cpu_only:
+                rows.append(_compare(name, PAIRS[name], bench, args))
+                say(str(rows[-1]))
     return {"rows": rows, "dtype": bench.dtype_name}
+
+
+def _compare(name: str, against: str, bench: Bench, args: argparse.Namespace) -> dict[str, Any]:
+    makers = {side: partial(_make, side, bench, args) for side in (name, against)}
+    rates = take_short_turns(makers, args.rounds, bench.device)
+    torch.compiler.reset()  # which allows only a few versions of one function
+    ratio = rates[name] / rates[against]
+    return {
+        "variant": name,
+        "against": against,
+        "tokens_per_s": rates[name].median,
+        "ratio": ratio.median,
+        "lowest": min(ratio.values),
+        "highest": max(ratio.values),
+    }
+
+
+def _make(name: str, bench: Bench, args: argparse.Namespace) -> Work:
+    variant = VARIANTS[name]
+    shape = LMConfig(bench.tokenizer.vocab_size, **(variant.shape or PRESETS[args.preset]))
+    config = TrainConfig(use_compile=args.use_compile and variant.compiled)
+    plan = fastest_plan(config, bench.device.type, 512, 0)
+    plan = replace(plan, token_budget=int(plan.token_budget * variant.micro_batch))
+    trainer = with_patches(variant.patches, Ours)(bench, shape, plan, variant.optimizer)
+    return with_patches(variant.patches, on_steps(trainer, bench.samples(args.data_path), bench.device))

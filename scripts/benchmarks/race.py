@@ -17,10 +17,13 @@ from dataset.steps import Steps, load_samples
 from model.config import LMConfig
 from model.errors import import_extra
 from scripts.benchmarks.contenders import Peer
-from scripts.benchmarks.harness import Bench, now, open_bench
-from scripts.benchmarks.recipes import length_flags, shape_flags
+from scripts.benchmarks.harness import Bench, open_bench
+from scripts.benchmarks.trials import Trial
+from scripts.benchmarks.turns import now
 from trainer.command import Parser, say
 from trainer.schedule import rate_share
+
+WIDTH = 128
 
 
 def add_flags(parser: Parser) -> None:
@@ -38,20 +41,11 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
     rows, curves = [], {}
     with open_bench(args) as bench:
         text, held_out = bench.samples(args.data_path), bench.samples([args.val_path])
-        flags = [
-            "--data_path",
-            *args.data_path,
-            "--val_path",
-            args.val_path,
-            *shape_flags(128),
-            "--recipe",
-            "fast",
-        ]
-        flags += [*length_flags(args.share * args.tokens, float(text.lengths.mean())), "--log_interval", 1]
-        flags += ["--eval_interval", 10**9, "--use_compile", 0]
+        flags = ("--recipe", "fast", "--val_path", args.val_path, "--log_interval", 1, "--use_compile", 0)
+        command = Trial(tuple(args.data_path), WIDTH, args.share * args.tokens, flags).command(bench)
         for seed in args.seeds:
             curves["padded, classic"], their_bpb = _baseline(bench, text, held_out, args, seed)
-            *lines, last = bench.train("pretrain", "ours", *flags, "--seed", seed)
+            *lines, last = bench.train("pretrain", "ours", *command, "--seed", seed)
             curves["PocketMind, fast"] = [(line["elapsed_s"], line["loss"]) for line in lines]
             theirs, ours = (curve[-1][0] for curve in curves.values())
             reached = last["val_bpb"] <= their_bpb
@@ -75,7 +69,7 @@ def _baseline(
     bench: Bench, text: Samples, held_out: Samples, args: argparse.Namespace, seed: int
 ) -> tuple[list[tuple[float, float]], float]:
     torch.manual_seed(seed)
-    peer = Peer(bench, LMConfig(bench.tokenizer.vocab_size, 128, 4, 4), "padded", args.batch)
+    peer = Peer(bench, LMConfig(bench.tokenizer.vocab_size, WIDTH, 4, 4), "padded", args.batch)
     steps, total = (
         Steps(text.lengths, args.batch, seed),
         round(args.tokens / args.batch / text.lengths.mean()),

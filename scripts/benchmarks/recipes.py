@@ -1,112 +1,115 @@
-"""How many tokens the fast recipe needs for the loss of the best classic setting.
+"""What share of the tokens the fast recipe needs, for the loss of the best classic setting.
 
-The classic rate and batch size are tuned on a split of the training data; `fast` is not tuned at all.
+The classic rate and batch size are tuned on a split of the training data; `fast` takes what it derives.
 Both are then reported on --val_path.
 """
 
 import argparse
-import multiprocessing
-from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
 from itertools import product
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-
+from dataset.collate import collate_fn
+from dataset.steps import load_samples
+from model.loading import load_model
 from scripts.benchmarks.harness import Bench, open_bench
+from scripts.benchmarks.trials import Trial, add_trial_flags, common_flags, worker_pool
 from trainer.command import Parser, say
-from trainer.recipes import best_step_tokens
+from trainer.engine import mixed_precision
+from trainer.evaluation import sequence_log_probs
+
+Setting = tuple[float, int]  # a rate and a batch size
 
 
 def add_flags(parser: Parser) -> None:
     add = parser.add_argument
     add("--val_path", required=True, help="held-out text to report on")
-    add(
-        "--widths",
-        type=int,
-        nargs="+",
-        default=[128],
-        help="model widths; the depth is 4, or 8 from width 512",
-    )
-    add("--tokens", type=float, nargs="+", default=[1e6], help="training tokens of the classic run")
-    add("--rates", type=float, nargs="+", default=[5e-4, 1e-3, 2e-3, 4e-3], help="classic rates to try")
-    add("--batches", type=int, nargs="+", default=[1, 2, 4], help="classic batch sizes to try")
-    add("--shares", type=float, nargs="+", default=[0.25, 0.5, 1], help="of those tokens, for fast")
-    add("--seeds", type=int, nargs="+", default=[1, 2], help="averaged in the report")
-    add("--workers", type=int, default=1, help="runs at once; small models leave a GPU mostly idle")
-
-
-def shape_flags(width: int) -> list[object]:
-    return ["--d_model", width, "--n_layers", 8 if width >= 512 else 4, "--n_heads", 8 if width >= 512 else 4]
-
-
-def length_flags(tokens: float, mean_length: float, batch: int | None = None) -> list[object]:
-    """A run of about this many tokens. Without `batch`, at the size that the fast recipe derives for them."""
-    batch = batch or max(1, round(best_step_tokens(tokens) / mean_length))
-    return [
-        "--batch_size",
-        batch,
-        "--accumulation_steps",
-        1,
-        "--max_steps",
-        round(tokens / (batch * mean_length)),
-    ]
-
-
-def _final_loss(bench: Bench, flags: Sequence[object]) -> float:
-    if bench.device.type == "cuda":
-        torch.set_num_threads(1)
-    name = multiprocessing.current_process().name
-    return float(
-        bench.train("pretrain", name, *flags, "--eval_interval", 10**9, "--use_compile", 0)[-1]["val_loss"]
-    )
+    add("--tokens", type=float, nargs="+", default=[1e6], help="training tokens of the classic runs")
+    add("--rate", type=float, default=1e-3, help="where the search for the best classic rate starts")
+    add("--batch", type=int, default=2, help="and for the best classic batch size")
+    add_trial_flags(parser)
 
 
 def measure(args: argparse.Namespace) -> dict[str, Any]:
-    rows, tuning, shares = [], [], sorted(args.shares)
-    spawn = multiprocessing.get_context("spawn")
-    with open_bench(args) as bench, ProcessPoolExecutor(args.workers, spawn) as pool:
-        mean_length = float(bench.samples(args.data_path).lengths.mean())
-        for width, tokens in product(args.widths, args.tokens):
-            common = ["--data_path", *args.data_path, *shape_flags(width)]
-            reported = [[*common, "--val_path", args.val_path, "--seed", seed] for seed in args.seeds]
-            grid = {
-                (rate, batch): ["--learning_rate", rate, *length_flags(tokens, mean_length, batch)]
-                for batch, rate in product(args.batches, args.rates)
-            }
-            tried = {
-                setting: pool.submit(_final_loss, bench, common + flags) for setting, flags in grid.items()
-            }
-            fast = [
-                [
-                    pool.submit(
-                        _final_loss,
-                        bench,
-                        [*run, "--recipe", "fast", *length_flags(share * tokens, mean_length)],
-                    )
-                    for run in reported
-                ]
-                for share in shares
-            ]
-            best = min(tried, key=lambda setting: tried[setting].result())
-            classic = np.mean(
-                list(pool.map(_final_loss, [bench] * len(reported), [run + grid[best] for run in reported]))
-            )
-            losses = [float(np.mean([run.result() for run in runs])) for runs in fast]
-            # Between the measured shares, loss is about linear in the logarithm of the tokens.
-            needed = np.exp(np.interp(classic, losses[::-1], np.log(shares)[::-1], left=np.nan))
-            size = {"width": width, "tokens": tokens}
-            tuning += [{**size, "rate": r, "batch": b, "loss": run.result()} for (r, b), run in tried.items()]
-            rows.append(
-                {
-                    **size,
-                    "classic_rate": best[0],
-                    "classic_batch": best[1],
-                    "classic_loss": float(classic),
-                    **{f"fast_at_{share:.2f}": loss for share, loss in zip(shares, losses, strict=True)},
-                    "share_needed_at_most": float(needed) if np.isfinite(needed) else f"over {shares[-1]}",
-                }
-            )
-            say(str(rows[-1]))
-    return {"rows": rows, "tuning": tuning}
+    with open_bench(args) as bench, worker_pool(args.workers) as pool:
+        bench.samples(args.data_path)  # tokenized once, here
+        found = [_compare(bench, pool, args, *size) for size in product(args.widths, args.tokens)]
+    return {"rows": [row for row, _ in found], "runs": [run for _, runs in found for run in runs]}
+
+
+def _compare(
+    bench: Bench, pool: Executor, args: argparse.Namespace, width: int, tokens: float
+) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    size, paths, flags = {"width": width, "tokens": tokens}, tuple(args.data_path), common_flags(args)
+    runs: list[dict[str, Any]] = []
+    weights: dict[Setting, Path] = {}
+
+    def note(loss: float, **run: Any) -> float:
+        runs.append({**size, **run, "loss": loss})
+        say(str(runs[-1]))
+        return loss
+
+    def classic(settings: Sequence[Setting]) -> list[float]:
+        trials = [Trial(paths, width, tokens, (*flags, "--learning_rate", r), b) for r, b in settings]
+        losses = []
+        for setting, job in zip(settings, [pool.submit(trial.run, bench) for trial in trials], strict=True):
+            loss, weights[setting] = job.result()
+            losses.append(note(loss, recipe="classic", rate=setting[0], batch=setting[1], split="tuning"))
+        return losses
+
+    def fast(share: float) -> float:
+        trial = Trial(paths, width, share * tokens, (*flags, "--recipe", "fast"))
+        loss = held_out_loss(bench, pool.submit(trial.run, bench).result()[1], args.val_path)
+        return note(loss, recipe="fast", share=share, split="held out")
+
+    best = climb(classic, (args.rate, args.batch))
+    target, at_a_third = held_out_loss(bench, weights[best], args.val_path), fast(1 / 3)
+    row = {
+        **size,
+        "classic_rate": best[0],
+        "classic_batch": best[1],
+        "classic_loss": target,
+        "fast_on_a_third": at_a_third,
+        "share_needed": share_needed(fast, target, 1 / 3, at_a_third),
+    }
+    say(str(row))
+    return row, runs
+
+
+def climb(losses_of: Callable[[Sequence[Setting]], list[float]], start: Setting) -> Setting:
+    """Halve and double the rate and the batch until none of the four helps. A grid could stop short."""
+    tried: dict[Setting, float] = {}
+    best = start
+    while True:
+        rate, batch = best
+        around = [best, (rate / 2, batch), (rate * 2, batch), (rate, batch // 2), (rate, batch * 2)]
+        new = [setting for setting in around if setting[1] and setting not in tried]
+        if not new:
+            return best
+        tried.update(zip(new, losses_of(new), strict=True))
+        best = min(tried, key=tried.__getitem__)
+
+
+def share_needed(loss_at: Callable[[float], float], target: float, share: float, loss: float) -> float | str:
+    """Halve or double the share until two runs lie either side of the target, then interpolate."""
+    factor = 0.5 if loss <= target else 2.0
+    for _ in range(3):
+        next_loss = loss_at(share * factor)
+        if (next_loss <= target) != (loss <= target):  # loss is about linear in the logarithm of the tokens
+            return share * math.pow(factor, (target - loss) / (next_loss - loss))
+        share, loss = share * factor, next_loss
+    return f"{'under' if factor < 1 else 'over'} {share:.2f}"
+
+
+def held_out_loss(bench: Bench, weights: Path, val_path: str) -> float:
+    model, text = (
+        load_model(weights, device=str(bench.device), dtype="float32").model,
+        bench.samples([val_path]),
+    )
+    batches = collate_fn(load_samples(text, range(len(text))), 4096)
+    with mixed_precision(bench.device, bench.dtype):
+        log_probs = sequence_log_probs(model, batches, bench.device)
+    return -sum(map(sum, log_probs.values())) / sum(len(batch.targets) for batch in batches)

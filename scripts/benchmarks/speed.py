@@ -1,13 +1,18 @@
 """Real (non-padding) tokens a second, in training and decoding, against transformers."""
 
 import argparse
-from collections.abc import Callable
+import gc
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
-from dataset.encoding import CONVERSATIONS
+from dataset.collate import MicroBatch, collate_fn
+from dataset.encoding import CONVERSATIONS, DOCUMENTS, Encoder
 from dataset.samples import Samples
+from dataset.steps import Sample
 from model.chat import MINIMIND2
 from model.config import PRESETS, LMConfig
 from model.generation import Generator
@@ -16,11 +21,14 @@ from model.loading import LoadedModel
 from model.sampling import Sampling
 from model.transformer import Transformer
 from scripts.benchmarks.contenders import Ours, Peer, Trainer, llama, on_steps
-from scripts.benchmarks.harness import Bench, open_bench, take_turns
+from scripts.benchmarks.harness import Bench, open_bench
+from scripts.benchmarks.turns import Rounds, Work, take_short_turns, take_turns
 from trainer.command import Parser
 from trainer.config import TrainConfig
-from trainer.plan import fastest_plan, flops_per_token
+from trainer.plan import Plan, fastest_plan, flops_per_token
+from trainer.speedups import keep_freed_memory
 
+PROMPT = list(range(3, 35))
 NEW_TOKENS = 96
 
 
@@ -33,43 +41,81 @@ def add_flags(parser: Parser) -> None:
 
 
 def measure(args: argparse.Namespace) -> dict[str, Any]:
+    parts = [] if args.decoding_only else [_pretraining, _sft] if args.sft_path else [_pretraining]
+    result: dict[str, Any] = {"rows": []}
     with open_bench(args) as bench:
         shape = LMConfig(bench.tokenizer.vocab_size, **PRESETS[args.preset])
-        result = {"rows": []} if args.decoding_only else _training(bench, shape, args)
-        decoding = _decoding(bench, shape, args)
-        return {**result, **decoding, "rows": result["rows"] + decoding["rows"]}
+        for part in [*parts, _decoding]:
+            found = part(bench, shape, args)
+            result = {**result, **found, "rows": result["rows"] + found["rows"]}
+            gc.collect()
+    return result
 
 
-def _training(bench: Bench, shape: LMConfig, args: argparse.Namespace) -> dict[str, Any]:
-    text, device = bench.samples(args.data_path), bench.device
-    rows = 32 if device.type == "cuda" else 4  # MiniMind's batch; a CPU is faster with a small one
-    ours = Ours(bench, shape, fastest_plan(TrainConfig(use_compile=args.use_compile), device.type, 512, 0))
-    padded = Peer(bench, shape, "padded", rows)
-    trainers: dict[str, Trainer] = {"ours": ours, "padded": padded}
-    trainers["peer, grouped"] = Peer(bench, shape, "grouped", rows if device.type == "cuda" else 2)
-    trainers["peer, packed"] = Peer(bench, shape, "packed", rows, compiled=args.use_compile)
-    contenders = {name: on_steps(trainer, text, device) for name, trainer in trainers.items()}
-    if args.sft_path:
-        chats = bench.samples(args.sft_path, CONVERSATIONS)
-        contenders |= {
-            "SFT, ours": on_steps(ours, chats, device),
-            "SFT, padded": on_steps(padded, chats, device),
-        }
-    limits = _products(bench)
-    found = take_turns(contenders | limits, args.rounds, device)
-
-    rate = {name: figures["median"] for name, figures in found.items()}
-    peak = max(rate[name] for name in limits)
-    result = {
-        "rows": _rows({name: found[name] for name in contenders}),
-        "dtype": bench.dtype_name,
-        "ours_over_padded": rate["ours"] / rate["padded"],
-        "ours_over_best_peer": rate["ours"] / max(rate["peer, grouped"], rate["peer, packed"]),
-        "matrix_product_gflops": peak / 1e9,
-        "share_of_peak": rate["ours"] * _useful_flops(shape, text) / peak,
-        "padding": ours.filler / ours.positions,
+def _pretraining(bench: Bench, shape: LMConfig, args: argparse.Namespace) -> dict[str, Any]:
+    text, plan = bench.samples(args.data_path), _plan(bench, args)
+    rows = _peer_rows(bench)
+    trainers = {
+        "ours": partial(Ours, bench, shape, plan),
+        "padded": partial(Peer, bench, shape, "padded", rows),
+        "peer, grouped": partial(Peer, bench, shape, "grouped", rows if bench.device.type == "cuda" else 2),
+        "peer, packed": partial(Peer, bench, shape, "packed", rows, compiled=args.use_compile),
     }
-    return result | ({"sft_over_padded": rate["SFT, ours"] / rate["SFT, padded"]} if args.sft_path else {})
+    makers = {
+        name: partial(_on_file, make, bench, args.data_path, DOCUMENTS) for name, make in trainers.items()
+    }
+    limits = {name: partial(_products, bench, name) for name in ("square", "wide")}
+    rates = take_short_turns(makers | limits, args.rounds, bench.device)
+
+    def fastest(*names: str) -> Rounds:
+        return max((rates[name] for name in names), key=lambda found: found.median)
+
+    ours, peak = rates["ours"], fastest(*limits)
+    return {
+        "rows": _rows({name: rates[name] for name in trainers}),
+        "dtype": bench.dtype_name,
+        "ours_over_padded": (ours / rates["padded"]).median,
+        "ours_over_best_peer": (ours / fastest("peer, grouped", "peer, packed")).median,
+        "matrix_product_gflops": peak.median / 1e9,
+        "share_of_peak": (ours / peak).median * _useful_flops(shape, text),
+        "padding": _padding(text, plan, bench.device),
+    }
+
+
+def _sft(bench: Bench, shape: LMConfig, args: argparse.Namespace) -> dict[str, Any]:
+    trainers = {
+        "SFT, ours": partial(Ours, bench, shape, _plan(bench, args)),
+        "SFT, padded": partial(Peer, bench, shape, "padded", _peer_rows(bench)),
+    }
+    makers = {
+        name: partial(_on_file, make, bench, args.sft_path, CONVERSATIONS) for name, make in trainers.items()
+    }
+    rates = take_short_turns(makers, args.rounds, bench.device)
+    return {"rows": _rows(rates), "sft_over_padded": (rates["SFT, ours"] / rates["SFT, padded"]).median}
+
+
+def _plan(bench: Bench, args: argparse.Namespace) -> Plan:
+    return fastest_plan(TrainConfig(use_compile=args.use_compile), bench.device.type, 512, 0)
+
+
+def _peer_rows(bench: Bench) -> int:
+    return 32 if bench.device.type == "cuda" else 4  # MiniMind's batch; a CPU is faster with a small one
+
+
+def _on_file(make: Callable[[], Trainer], bench: Bench, paths: list[str], encoder: Encoder) -> Work:
+    return on_steps(make(), bench.samples(paths, encoder), bench.device)
+
+
+def _padding(samples: Samples, plan: Plan, device: torch.device) -> float:
+    """The share of our positions that are filler, over the first round."""
+    batches: list[MicroBatch] = []
+
+    def collect(step: Sequence[Sample]) -> int:
+        batches.extend(collate_fn(step, plan.token_budget))
+        return 0
+
+    on_steps(collect, samples, device)(1)
+    return sum(batch.filler for batch in batches) / sum(len(batch.tokens) for batch in batches)
 
 
 def _useful_flops(shape: LMConfig, samples: Samples) -> float:
@@ -80,58 +126,64 @@ def _useful_flops(shape: LMConfig, samples: Samples) -> float:
     )
 
 
-def _products(bench: Bench) -> dict[str, Callable[[int], float]]:
+def _products(bench: Bench, kind: str) -> Work:
     """The limit: large matrix products and nothing else. The faster of two shapes counts."""
-
-    def product(rows: int, inner: int, columns: int, repeats: int) -> Callable[[int], float]:
-        a, b = (torch.randn(n, inner, device=bench.device).to(bench.dtype) for n in (rows, columns))
-        out = a @ b.T
-        return lambda _: sum(2 * inner * torch.mm(a, b.T, out=out).numel() for _ in range(repeats))
-
-    size, repeats = (8192, 40) if bench.device.type == "cuda" else (2048, 6)
-    return {"square": product(size, size, size, repeats), "wide": product(size, 512, 2816, 3 * repeats)}
+    on_gpu = bench.device.type == "cuda"
+    rows = 8192 if on_gpu else 2048
+    inner, columns = (rows, rows) if kind == "square" else (512, 2816)
+    if not on_gpu:
+        keep_freed_memory()
+    a, b = (torch.randn(n, inner, device=bench.device).to(bench.dtype) for n in (rows, columns))
+    out = a @ b.T
+    flops = 2 * inner * out.numel()
+    repeats = math.ceil((4e13 if on_gpu else 1e12 / bench.dtype.itemsize) / flops)  # a second or two
+    return lambda _: sum(2 * inner * torch.mm(a, b.T, out=out).numel() for _ in range(repeats))
 
 
 def _decoding(bench: Bench, shape: LMConfig, args: argparse.Namespace) -> dict[str, Any]:
-    device, prompt = bench.device, list(range(3, 35))
-    dtype = inference_dtype(args.dtype, device.type, has_native_bfloat16(device))
-    theirs = llama(shape, device).to(dtype).eval()
-    loaded = LoadedModel(Transformer(shape).to(device, dtype).eval(), bench.tokenizer, MINIMIND2)
+    dtype = inference_dtype(args.dtype, bench.device.type, has_native_bfloat16(bench.device))
+    contenders = {
+        "decoding, ours": _our_decoding(bench, shape, dtype, 1),
+        "decoding, transformers": _their_decoding(bench, shape, dtype),
+        "decoding, ours x8": _our_decoding(bench, shape, dtype, 8),
+    }
+    # Whole turns: one stream's speed depends on what the cache holds, which short turns would disturb.
+    rates = take_turns(contenders, args.rounds, bench.device)
+    return {
+        "rows": _rows(rates),
+        "decoding_dtype": str(dtype).removeprefix("torch."),
+        "decoding_over_transformers": (rates["decoding, ours"] / rates["decoding, transformers"]).median,
+    }
+
+
+def _our_decoding(bench: Bench, shape: LMConfig, dtype: torch.dtype, streams: int) -> Work:
+    loaded = LoadedModel(Transformer(shape).to(bench.device, dtype).eval(), bench.tokenizer, MINIMIND2)
+    generator = Generator(loaded, streams, len(PROMPT) + NEW_TOKENS)
     greedy = Sampling(NEW_TOKENS, temperature=0, stop_loops=False)
 
-    def ours(streams: int) -> Callable[[int], float]:
-        generator = Generator(loaded, streams, len(prompt) + NEW_TOKENS)
+    def run(_: int) -> float:
+        replies = [generator.start(PROMPT, greedy) for _ in range(streams)]
+        while generator.active:
+            generator.step()
+        return sum(len(reply.tokens) for reply in replies)
 
-        def run(_: int) -> float:
-            replies = [generator.start(prompt, greedy) for _ in range(streams)]
-            while generator.active:
-                generator.step()
-            return sum(len(reply.tokens) for reply in replies)
-
-        return run
-
-    def transformers(_: int) -> float:
-        ids = torch.tensor([prompt], device=device)
-        settings = {"max_new_tokens": NEW_TOKENS, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
-        return int(theirs.generate(ids, attention_mask=torch.ones_like(ids), **settings).shape[1]) - len(
-            prompt
-        )
-
-    contenders = {
-        "decoding, ours": ours(1),
-        "decoding, transformers": transformers,
-        "decoding, ours x8": ours(8),
-    }
-    found = take_turns(contenders, args.rounds, device)
-    return {
-        "rows": _rows(found),
-        "decoding_dtype": str(dtype).removeprefix("torch."),
-        "decoding_over_transformers": found["decoding, ours"]["median"]
-        / found["decoding, transformers"]["median"],
-    }
+    return run
 
 
-def _rows(found: dict[str, dict[str, float]]) -> list[dict[str, Any]]:
-    return [
-        {"contender": name, "tokens_per_s": f["median"], "spread": f["spread"]} for name, f in found.items()
-    ]
+def _their_decoding(bench: Bench, shape: LMConfig, dtype: torch.dtype) -> Work:
+    model, ids = llama(shape, bench.device).to(dtype).eval(), torch.tensor([PROMPT], device=bench.device)
+    settings = {"max_new_tokens": NEW_TOKENS, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+    return lambda _: (
+        model.generate(ids, attention_mask=torch.ones_like(ids), **settings).shape[1] - len(PROMPT)
+    )
+
+
+def _rows(rates: dict[str, Rounds]) -> list[dict[str, Any]]:
+    """The first contender is ours. `lowest` and `highest` are the range of its lead over the rounds."""
+    ours, rows = next(iter(rates.values())), []
+    for name, found in rates.items():
+        lead = ours / found
+        rows.append({"contender": name, "tokens_per_s": found.median, "spread": found.spread})
+        if found is not ours:
+            rows[-1] |= {"ours_is": lead.median, "lowest": min(lead.values), "highest": max(lead.values)}
+    return rows

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from scripts.benchmarks.harness import open_bench, take_turns
+from scripts.benchmarks.harness import open_bench
+from scripts.benchmarks.turns import take_turns
 from trainer.command import ROOT, Parser
 
 
@@ -55,7 +56,7 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
 
         found = take_turns({corpus: start(corpus) for corpus in args.data_path}, args.rounds, bench.device)
     rows = [
-        {"corpus_mb": Path(corpus).stat().st_size / 1e6, "seconds": 1 / f["median"], "spread": f["spread"]}
+        {"corpus_mb": Path(corpus).stat().st_size / 1e6, "seconds": 1 / f.median, "spread": f.spread}
         for corpus, f in found.items()
     ]
     return {"rows": rows, "last_over_first": rows[-1]["seconds"] / rows[0]["seconds"]}

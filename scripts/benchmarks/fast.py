@@ -1,0 +1,67 @@
+"""What each part of the fast recipe contributes, and whether the settings that it derives are the best."""
+
+import argparse
+from dataclasses import replace
+from itertools import product
+from typing import Any
+
+from scripts.benchmarks.harness import Bench, choose, open_bench, with_patches
+from scripts.benchmarks.trials import Trial, add_trial_flags, common_flags, worker_pool
+from trainer.command import Parser, say
+from trainer.recipes import MUON_RATE, STEP_SCALE
+
+# name -> (more flags, and what to patch)
+VARIANTS: dict[str, tuple[tuple[object, ...], dict[str, Any]]] = {
+    "as derived": ((), {}),
+    "another seed": (("--seed", 1000), {}),
+    "AdamW alone": (("--optimizer", "adamw"), {}),
+    "cosine schedule": (("--schedule", "cosine"), {}),
+    "normal initial weights": ((), {"trainer.inputs.start_as_identity": lambda model: None}),
+    "rates / 2": ((), {"trainer.recipes.MUON_RATE": MUON_RATE / 2}),
+    "rates x 2": ((), {"trainer.recipes.MUON_RATE": MUON_RATE * 2}),
+    "batch / 2": ((), {"trainer.recipes.STEP_SCALE": STEP_SCALE / 2}),
+    "batch x 2": ((), {"trainer.recipes.STEP_SCALE": STEP_SCALE * 2}),
+}
+
+
+def add_flags(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--tokens", type=float, nargs="+", default=[3.3e5], help="training tokens of each run")
+    add("--only", nargs="+", default=[""], help="run the variants whose names hold one of these")
+    add("--sft_path", nargs="+", help="conversations: vary SFT instead, from one pretrained model")
+    add_trial_flags(parser)
+
+
+def measure(args: argparse.Namespace) -> dict[str, Any]:
+    names = ["as derived", *choose(list(VARIANTS)[1:], args.only)]
+    flags, rows = (*common_flags(args), "--recipe", "fast"), []
+    with open_bench(args) as bench, worker_pool(args.workers) as pool:
+        bench.samples(args.data_path)  # tokenized once, here
+        jobs = {}
+        for width, tokens in product(args.widths, args.tokens):
+            trial = Trial(tuple(args.data_path), width, tokens, flags)
+            if args.sft_path:
+                base = pool.submit(trial.run, bench).result()[1]
+                trial = Trial(
+                    tuple(args.sft_path), width, tokens, (*flags, "--from_weight", base), stage="sft"
+                )
+            jobs[width, tokens] = {name: pool.submit(_loss, name, trial, bench) for name in names}
+        for (width, tokens), losses in jobs.items():
+            for name, job in losses.items():
+                change = job.result() - losses["as derived"].result()
+                rows.append(
+                    {
+                        "width": width,
+                        "tokens": tokens,
+                        "variant": name,
+                        "loss": job.result(),
+                        "change": change,
+                    }
+                )
+                say(str(rows[-1]))
+    return {"rows": rows, "dtype": bench.dtype_name}
+
+
+def _loss(name: str, trial: Trial, bench: Bench) -> float:
+    flags, patches = VARIANTS[name]
+    return with_patches(patches, replace(trial, flags=(*trial.flags, *flags)).run)(bench)[0]

@@ -1,0 +1,128 @@
+"""The benchmark's method. Nothing here asserts a speed."""
+
+import json
+import math
+import multiprocessing
+import os
+import signal
+import time
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+
+from scripts.benchmarks.recipes import climb, share_needed
+from scripts.benchmarks.turns import Rounds, take_short_turns, take_turns
+from tests.helpers import run
+
+CPU = torch.device("cpu")
+can_pause = pytest.mark.skipif(not hasattr(signal, "SIGSTOP"), reason="needs SIGSTOP")
+
+
+def test_a_ratio_is_taken_round_by_round():
+    ratio = Rounds([2, 100, 30]) / Rounds([1, 50, 10])
+    assert (ratio.values, ratio.median, ratio.spread) == ([2, 2, 3], 2, 0.5)
+
+
+def test_whole_turns_warm_up_then_alternate():
+    order = []
+    contenders = {name: lambda i, name=name: order.append(f"{name}{i}") or i for name in "ab"}
+    rates = take_turns(contenders, 2, CPU)
+    assert order == ["a0", "b0", "b1", "a1", "a2", "b2"]
+    assert len(rates["a"].values) == 2 and min(rates["a"].values) > 0
+
+
+def diarist(path, name, fail=False):
+    def work(index):
+        if fail:
+            raise ValueError("the contender's own error")
+        for _ in range(20):
+            with Path(path).open("a") as diary:
+                diary.write(f"{index} {name} {os.getpid()}\n")
+            time.sleep(0.02)
+        return 1
+
+    return work
+
+
+@can_pause
+def test_short_turns_interleave_within_a_round(tmp_path):
+    rates = take_short_turns({name: partial(diarist, tmp_path / "diary", name) for name in "ab"}, 1, CPU)
+    lines = [line.split() for line in (tmp_path / "diary").read_text().splitlines()]
+    names = "".join(name for index, name, _ in lines if index == "1")
+    assert sorted(names) == ["a"] * 20 + ["b"] * 20 and "ab" in names and "ba" in names
+    assert len({os.getpid(), *(int(pid) for *_, pid in lines)}) == 3
+    assert [len(found.values) for found in rates.values()] == [1, 1]
+
+
+@can_pause
+def test_a_failing_contender_leaves_no_paused_process(tmp_path):
+    before = multiprocessing.active_children()
+    with pytest.raises(ValueError, match="own error"):
+        take_short_turns({"a": partial(diarist, tmp_path / "diary", "a", fail=True)}, 1, CPU)
+    assert multiprocessing.active_children() == before
+
+
+@pytest.mark.parametrize("best", [(8e-3, 16), (2.5e-4, 1), (1e-3, 2)])
+def test_the_search_goes_on_until_its_best_setting_is_surrounded(best):
+    tried = []
+
+    def losses(settings):
+        tried.extend(settings)
+        return [math.log(rate / best[0]) ** 2 + math.log(batch / best[1]) ** 2 for rate, batch in settings]
+
+    assert climb(losses, (1e-3, 2)) == best
+    assert {(best[0] / 2, best[1]), (best[0] * 2, best[1]), (best[0], best[1] * 2)} <= set(tried)
+    assert len(tried) == len(set(tried))
+
+
+@pytest.mark.parametrize(
+    ("true", "expected"), [(0.2, 0.2), (0.9, 0.9), (0.01, "under 0.04"), (9, "over 2.67")]
+)
+def test_the_share_needed_is_interpolated_and_never_extrapolated(true, expected):
+    def loss_at(share):
+        return 5 - math.log(share)
+
+    assert share_needed(loss_at, loss_at(true), 1 / 3, loss_at(1 / 3)) == pytest.approx(expected)
+
+
+@pytest.fixture
+def benchmark(toy):
+    def invoke(suite, *flags, expect=0):
+        given = ["--suite", suite, "--data_path", toy.text, "--tokenizer_path", toy.folder, "--json"]
+        done = run(
+            "scripts/benchmark.py", *given, "--device", "cpu", "--dtype", "float32", *flags, expect=expect
+        )
+        return done.stderr if expect else json.loads(done.stdout)
+
+    return invoke
+
+
+def test_parts_compares_a_variant_with_the_default(benchmark):
+    flags = ["--preset", "tiny", "--use_compile", 0, "--rounds", 1, "--only"]
+    (row,) = benchmark("parts", *flags, "separate")["rows"]
+    assert (row["variant"], row["against"]) == ("separate QKV and gate/up", "default")
+    assert "whole logits" in benchmark("parts", *flags, "logitz", expect=2)
+
+
+def test_every_patch_names_something_that_exists():
+    from scripts.benchmarks import fast, parts
+    from scripts.benchmarks.harness import with_patches
+
+    every = [variant.patches for variant in parts.VARIANTS.values()] + [p for _, p in fast.VARIANTS.values()]
+    assert all(with_patches(patches, lambda: True)() for patches in every)  # a missing name raises
+
+
+def test_each_variant_of_the_fast_recipe_changes_the_run(benchmark):
+    rows = benchmark("fast", "--widths", 16, "--tokens", 2000, "--use_compile", 0)["rows"]
+    assert len({row["loss"] for row in rows}) == len(rows) == 9
+
+
+def test_recipes_reports_the_best_classic_setting_that_it_tried(benchmark, toy):
+    flags = ["--val_path", toy.text, "--widths", 16, "--tokens", 600, "--rate", 0.02, "--use_compile", 0]
+    result = benchmark("recipes", *flags)
+    (row,) = result["rows"]
+    best = min((run for run in result["runs"] if run["recipe"] == "classic"), key=lambda run: run["loss"])
+    assert (row["classic_rate"], row["classic_batch"]) == (best["rate"], best["batch"])
+    assert row["classic_loss"] < math.log(toy.tokenizer.vocab_size)
