@@ -12,9 +12,8 @@ from typing import Protocol
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.attention.varlen import varlen_attn
 
-from .attention_kernels import causal_attention
+from .attention_kernels import causal_attention, varlen_attention, varlen_works
 from .config import LMConfig
 from .hardware import fits_varlen, send
 from .layers import Linear, RMSNorm, apply_together
@@ -72,20 +71,11 @@ class Packed:
         return similar_lengths(self.lengths, self.positions.device.type)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
-        if fits_varlen(q.device, q.dtype, q.shape[-1], dropout):
-            return self._in_one_kernel(q, k, v)
+        if fits_varlen(q.device, q.dtype, q.shape[-1], dropout) and varlen_works(q.device):
+            return varlen_attention(q, k, v, self.starts, self.longest)
         sizes = [sum(group) for group in self.groups]
         parts = zip(self.groups, *(x.split(sizes) for x in (self.positions, q, k, v)), strict=True)
         return torch.cat([_side_by_side(group, at, q, k, v, dropout) for group, at, q, k, v in parts])
-
-    def _in_one_kernel(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """FlashAttention reads the sequence boundaries itself."""
-        grouped = {"enable_gqa": True}
-        if torch.__version__ < "2.12":  # which does not promise to share K/V heads
-            k, v, grouped = *(x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v)), {}
-        bounds = (self.starts, self.starts, self.longest, self.longest)
-        output: Tensor = varlen_attn(q, k, v, *bounds, window_size=(-1, 0), **grouped)  # type: ignore
-        return output
 
 
 def similar_lengths(lengths: Sequence[int], device_type: str) -> list[list[int]]:

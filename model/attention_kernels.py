@@ -1,10 +1,12 @@
-"""Causal attention on rows of equal length: torch's fused kernel, or plain products where they win."""
+"""Causal attention three ways: torch's fused kernel, plain products, and FlashAttention on packed input."""
 
+import warnings
 from functools import cache
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
 
 BLOCK = 256
 LONGEST_IN_BLOCKS = 512  # blocks keep their probabilities for the backward pass; longer rows cannot afford it
@@ -55,3 +57,37 @@ def _future(group: int) -> Tensor:
     with torch.inference_mode(False):
         square = torch.full((LONGEST_IN_BLOCKS, LONGEST_IN_BLOCKS), -torch.inf, dtype=torch.bfloat16)
         return square.triu(1).repeat_interleave(group, dim=0)
+
+
+def varlen_attention(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, longest: int) -> Tensor:
+    """On [tokens, heads, head_dim]. FlashAttention reads the boundaries, starts [sequences + 1], itself."""
+    grouped = {"enable_gqa": True}
+    if torch.__version__ < "2.12":  # which does not promise to share K/V heads
+        k, v, grouped = *(x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v)), {}
+    bounds = (starts, starts, longest, longest)
+    output: Tensor = varlen_attn(q, k, v, *bounds, window_size=(-1, 0), **grouped)  # type: ignore
+    return output
+
+
+@cache
+@torch.no_grad()
+def varlen_works(device: torch.device) -> bool:
+    """Try it once against the CPU. Its arguments have changed between versions of torch, and a model that
+    could look ahead would seem to train very well."""
+    draw = torch.Generator().manual_seed(0)  # its own, so that dropout's masks do not move
+    q, k, v = (torch.randn(2, 8, heads, 64, generator=draw) for heads in (4, 2, 2))
+    expected = causal_attention(q, k, v).flatten(0, 1)
+    q, k, v = (x.flatten(0, 1).to(device, torch.bfloat16) for x in (q, k, v))
+    starts = torch.tensor([0, 8, 16], dtype=torch.int32, device=device)
+    try:
+        found = varlen_attention(q, k, v, starts, 8)
+        torch.testing.assert_close(found.float().cpu(), expected, atol=0.1, rtol=0)
+    except torch.OutOfMemoryError:  # not the kernel's fault, and the trainer recovers from it
+        raise
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        warnings.warn(
+            f"FlashAttention failed a self-test ({reason}), so a slower path is used.", stacklevel=1
+        )
+        return False
+    return True

@@ -9,6 +9,8 @@ import torch
 from dataset.collate import collate_fn
 from dataset.steps import Sample
 from model import LMConfig, Sampling, Transformer, generate, load_model
+from model.attention_kernels import varlen_works
+from model.hardware import has_flash_attention
 from trainer.config import TrainConfig
 from trainer.engine import Engine
 from trainer.objectives import NextToken
@@ -63,6 +65,14 @@ def test_gradients_equal_the_cpus(dtype, plan, moe, tolerance):
     model = Transformer(LMConfig(500, 128, 2, 4, use_moe=moe))
     expected = gradient(model, "cpu", torch.float32, Plan(4096))
     assert (gradient(model, "cuda:0", dtype, plan) - expected).norm() / expected.norm() < tolerance
+
+
+def test_flash_attention_passes_its_self_test():
+    """Otherwise the tests above have passed on the slower path."""
+    device = torch.device("cuda:0")
+    if not has_flash_attention(device):
+        pytest.skip("needs FlashAttention")
+    assert varlen_works(device)
 
 
 def test_a_step_neither_waits_for_the_gpu_nor_recompiles():

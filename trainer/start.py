@@ -10,6 +10,7 @@ import torch
 
 from dataset.collate import collate_fn
 from dataset.steps import Steps, load_samples
+from model.attention_kernels import varlen_works
 from model.errors import InputError, RunError
 from model.files import atomic_write
 from model.hardware import has_flash_attention
@@ -89,7 +90,7 @@ def open_run(
         dtype.itemsize,
         processes.count,
         teacher.config if teacher else None,
-        has_flash_attention(processes.device),
+        has_flash_attention(processes.device) and varlen_works(processes.device),
     )
     flags = execution_flags(config, processes)
     # A plan that cut sequences was a last resort. The memory may well be there now.

@@ -4,7 +4,7 @@ import torch
 
 from model import InputError, LMConfig, Transformer
 from model.attention import Packed, similar_lengths
-from model.attention_kernels import causal_attention
+from model.attention_kernels import causal_attention, varlen_attention, varlen_works
 from model.config import PRESETS
 from model.hardware import fits_varlen, inference_dtype, pick_device, training_dtype
 from model.layers import Linear
@@ -158,8 +158,43 @@ def test_the_varlen_call_is_well_formed():
     q, k, v = (
         torch.empty(12, n, 16, dtype=torch.bfloat16, device="meta", requires_grad=True) for n in (4, 2, 2)
     )
-    Packed([5, 7], torch.device("meta"))._in_one_kernel(q, k, v).sum().backward()
+    varlen_attention(q, k, v, Packed([5, 7], torch.device("meta")).starts, 7).sum().backward()
     assert (q.grad.shape, k.grad.shape) == (q.shape, k.shape)
+
+
+def stand_in_for_flash(fault):
+    """What torch documents for varlen_attn, as one masked softmax; or that with a fault."""
+
+    def kernel(q, k, v, starts, _, *longest, window_size, enable_gqa=False):
+        kernel.calls += 1
+        if fault == "raises":
+            raise RuntimeError("no kernel image is available")
+        index = torch.arange(len(q))
+        sequence = torch.bucketize(index, starts, right=True)
+        allowed = (sequence[:, None] == sequence) | (fault == "crosses samples")
+        allowed &= (index[:, None] + window_size[1] >= index) | (fault == "looks ahead")
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+        scores = torch.einsum("qhd,khd->hqk", q, k) / q.shape[-1] ** 0.5
+        return torch.einsum("hqk,khd->qhd", scores.masked_fill(~allowed, -torch.inf).softmax(-1), v)
+
+    kernel.calls = 0
+    return kernel
+
+
+@pytest.mark.parametrize("fault", [None, "raises", "looks ahead", "crosses samples"])
+def test_a_varlen_kernel_that_fails_its_self_test_is_not_used(monkeypatch, recwarn, request, fault):
+    q, k, v = (torch.randn(20, heads, 16) for heads in (4, 2, 2))
+    layout, kernel = Packed([9, 5, 3], CPU, filler=3), stand_in_for_flash(fault)
+    expected = layout.attend(q, k, v, 0.0)
+    monkeypatch.setattr("model.attention.fits_varlen", lambda *_: True)
+    monkeypatch.setattr("model.attention_kernels.varlen_attn", kernel)
+    request.addfinalizer(varlen_works.cache_clear)
+    random_state = torch.get_rng_state()
+    for _ in range(2):
+        torch.testing.assert_close(layout.attend(q, k, v, 0.0), expected)
+    assert kernel.calls == (1 if fault else 3)
+    assert sum("self-test" in str(warning.message) for warning in recwarn) == bool(fault)
+    assert torch.equal(torch.get_rng_state(), random_state)
 
 
 def test_one_long_sequence_does_not_pad_many_short_ones():
