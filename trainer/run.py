@@ -91,7 +91,11 @@ class Run:
             write_weights(state, self.folder)
         self.folder.save(state, step)
         if step:
-            write_report([self.folder.path], self.folder.path / "report.html")
+            try:
+                write_report([self.folder.path], self.folder.path / "report.html")
+            except Exception as error:  # whatever is wrong there, the run matters more
+                reason = error.__cause__ or error
+                self.processes.say(f"Warning: report.html was not updated ({reason}). Training goes on.")
 
 
 def write_weights(state: dict[str, Any], folder: RunFolder) -> None:

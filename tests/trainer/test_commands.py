@@ -177,6 +177,12 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(stage_flags, train, tmp_pa
     assert train("pretrain", "a").losses == pytest.approx(train("pretrain", "calm").losses, abs=1e-5)
 
 
+def test_a_report_that_cannot_be_written_does_not_end_the_run(train, tmp_path, capsys):
+    (tmp_path / "a/run_32/report.html/in the way").mkdir(parents=True)
+    assert train("pretrain", "a", "--save_interval", 2).lines[-1]["step"] == 6
+    assert "Warning: report.html was not updated" in capsys.readouterr().err
+
+
 # Once the run is set up, leave it 120 MB more than it has: far less than a whole batch needs.
 LIMITED = """
 import resource, sys
