@@ -32,6 +32,10 @@ def mixed_precision(device: torch.device, dtype: torch.dtype) -> AbstractContext
     )
 
 
+def _added(totals: Figures, figures: Figures) -> Figures:
+    return {name: totals.get(name, 0) + value for name, value in figures.items()}
+
+
 class ModelWithLoss(nn.Module):
     """The loss reads the output layer's weight, so FSDP must see both in one forward pass."""
 
@@ -110,7 +114,7 @@ class Engine:
         for batch in batches:
             with self.meter.watch("micro-batch", len(batch.tokens) + len(batch.targets) // 8):
                 figures = self._forward_and_backward(batch, count, tokens)
-            totals = {name: totals.get(name, 0) + value for name, value in figures.items()}
+            totals = _added(totals, figures)
             del figures  # the meter warns when it sees a tensor freed that it did not see made
         return totals
 
@@ -154,8 +158,7 @@ class Engine:
         totals: Figures = {}
         with self.autocast(), self.eager():
             for batch in self.in_lockstep(batches):
-                figures = self.root(batch, self.loss_rows)[2]
-                totals = {name: totals.get(name, 0) + value for name, value in figures.items()}
+                totals = _added(totals, self.root(batch, self.loss_rows)[2])
         return totals
 
     def state(self) -> dict[str, Any]:

@@ -6,6 +6,7 @@ Throughout, `p` is the bytes of a number in a matrix product, and a bare 4 is a 
 import math
 from dataclasses import dataclass, replace
 
+from model.attention_kernels import BLOCK, LONGEST_IN_BLOCKS
 from model.config import LMConfig
 from model.errors import InputError
 from trainer.config import TrainConfig
@@ -106,9 +107,9 @@ def _activations(work: Workload, plan: Plan) -> tuple[float, float]:
         attention += (queries + keys) * (p if plan.compiled or not on_cpu else 8)
     if config.dropout and on_cpu:  # no fused kernel, so every score is kept, three times over
         attention += 12 * model.n_heads * min(config.max_seq_len, tokens) + 8 * queries
-    elif on_cpu and p == 2 and config.max_seq_len <= 512:  # attention in blocks keeps its probabilities
+    elif on_cpu and p == 2 and config.max_seq_len <= LONGEST_IN_BLOCKS:  # which keeps its probabilities
         length = min(config.max_seq_len, tokens)
-        keys_seen = length if length <= 256 else length - 256 + 256 * 256 // length  # on average
+        keys_seen = length if length <= BLOCK else length - BLOCK + BLOCK * BLOCK // length  # on average
         attention += 2 * model.n_heads * keys_seen - p * queries
     attended = 0 if flash else inputs(queries, True, "o_proj")
 

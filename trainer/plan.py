@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from model.config import LMConfig
 from trainer.config import TrainConfig
 
-CPU_TOKEN_BUDGET = 2048
+CPU_TOKEN_BUDGET = 2048  # a compiled step gains 5% from twice that; an eager one, too little for the memory
 MUON_GROUP_ELEMENTS = 6_000_000  # matrices of one shape are stacked up to this: few kernels, bounded memory
 
 
@@ -51,20 +51,20 @@ def fastest_plan(config: TrainConfig, device_type: str, longest_sample: int, run
     """The plan when memory is no object."""
     assert config.batch_size is not None
     budget = min(config.batch_size * config.max_seq_len, (config.max_batch_size or 2**31) * longest_sample)
-    if device_type == "cpu":  # a GPU likes all it can get; a CPU only loses its cache
-        budget = min(budget, CPU_TOKEN_BUDGET)
     compiled = config.use_compile
     if compiled is None:
         compiled = compile_pays(device_type, run_flops, config.max_minutes)
+    if device_type == "cpu":  # a GPU likes all it can get; a CPU only loses its cache
+        budget = min(budget, CPU_TOKEN_BUDGET * (2 if compiled else 1))
     return Plan(max(budget, longest_sample), config.use_checkpoint or "off", compiled)
 
 
 def compile_pays(device_type: str, run_flops: float, max_minutes: float | None) -> bool:
-    """Compiling takes up to a minute, and then saves a fifth or more: worth it from about five minutes."""
+    """Compiling takes up to a minute, and then saves a tenth on a CPU; a GPU should gain more."""
     if device_type == "mps":
         return False
     seconds = run_flops / typical_flops(device_type)
-    return bool(min(seconds, 60 * (max_minutes or seconds)) > 300)
+    return bool(min(seconds, 60 * (max_minutes or seconds)) > (600 if device_type == "cpu" else 300))
 
 
 def flops_per_token(model: LMConfig) -> int:
