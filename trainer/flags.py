@@ -3,7 +3,7 @@
 import argparse
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -90,8 +90,9 @@ def config_yaml(stage: Stage, config: TrainConfig) -> str:
 
 
 def read_yaml(path: Path, stage: Stage) -> dict[str, Any]:
+    """Values are taken as typed, like flags. YAML itself would read `010` as 8 and a name `no` as False."""
     try:
-        values = yaml.safe_load(path.read_bytes()) or {}
+        document = yaml.compose(path.read_bytes(), yaml.SafeLoader)
     except OSError as error:
         raise InputError(f"Cannot read --config {path}: {error.strerror}.") from error
     except yaml.YAMLError as error:
@@ -99,21 +100,39 @@ def read_yaml(path: Path, stage: Stage) -> dict[str, Any]:
         raise InputError(
             f"{path} is not valid YAML: {problem}. Write `key: value` lines, in UTF-8."
         ) from error
-    if not isinstance(values, dict):
+    if document is not None and not isinstance(document, yaml.MappingNode):
         raise InputError(f"{path} must hold `key: value` lines, such as `batch_size: 16`.")
-    if values.pop("format_version", CONFIG_VERSION) != CONFIG_VERSION:
+    pairs = [(str(key.value), node) for key, node in document.value] if document else []
+    if any(key == "format_version" and node.value != str(CONFIG_VERSION) for key, node in pairs):
         raise InputError(f"{path} was written by a newer PocketMind. Update this one.")
-    spellings = _spellings(stage)
-    for key in values:
+    spellings, chosen = _spellings(stage), {}
+    for key, node in pairs:
+        if key == "format_version":
+            continue
         if key not in spellings:
-            raise InputError(f"{path}: unknown setting {key!r}.{nearest(str(key), spellings)}")
-    return {
-        spellings[k]: _convert(spellings[k], v, f"{path}: {k}") for k, v in values.items() if v is not None
-    }
+            raise InputError(f"{path}: unknown setting {key!r}.{nearest(key, spellings)}")
+        name, where = spellings[key], f"{path}: {key}"
+        if name in chosen:
+            raise InputError(
+                f"{path} sets {name} twice. Remove line {node.start_mark.line + 1} or the other."
+            )
+        if not node.tag.endswith(":null"):
+            chosen[name] = _convert(name, _as_typed(node, SETTINGS[name], where), where)
+    return chosen
+
+
+def _as_typed(node: yaml.Node, about: Mapping[str, Any], where: str) -> str | bool | list[str]:
+    is_list = isinstance(node, yaml.SequenceNode) and about.get("many")
+    items = node.value if is_list else [node]
+    if not all(isinstance(item, yaml.ScalarNode) for item in items):
+        raise InputError(f"{where} must be {'a list of names' if about.get('many') else 'a single value'}.")
+    if node.tag.endswith(":bool") and (about["kind"] is switch or "bare" in about):
+        return bool(node.value.lower() in ("true", "yes", "on"))
+    return [item.value for item in items] if is_list else str(node.value)
 
 
 def _convert(name: str, value: Any, where: str) -> Any:
-    """One check for flags and YAML. Going through text also reads YAML's `5e-4`, a string, as a number."""
+    """One check for flags and YAML."""
     about = SETTINGS[name]
     if about.get("many"):
         items: Sequence[Any] = value if isinstance(value, list) else [value]

@@ -65,6 +65,10 @@ def test_bad_flags(flags, words):
         ("epoch: 2", "Did you mean epochs"),
         ("- a", "key: value"),
         ("a: [", "not valid YAML"),
+        ("batch_size: 4\nbatch_size: 8", "batch_size twice. Remove line 2"),
+        ("hidden_size: 64\nd_model: 128", "d_model twice"),
+        ("save_weight: [a]", "a single value"),
+        ("data_path: {a: 1}", "a list of names"),
         ("epochs: 1.5", "whole number"),
     ],
 )
@@ -72,6 +76,25 @@ def test_bad_yaml(tmp_path, text, words):
     (tmp_path / "c.yaml").write_text(text)
     with pytest.raises(InputError, match=words):
         config_of("--config", tmp_path / "c.yaml")
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "value"),
+    [
+        ("seed", "010", 10),
+        ("save_weight", "no", "no"),
+        ("save_weight", "1.10", "1.10"),
+        ("save_weight", "2026-13-45", "2026-13-45"),
+        ("data_path", "[010, b]", ("010", "b")),
+        ("use_moe", "yes", True),
+        ("use_checkpoint", "off", "off"),
+        ("use_checkpoint", "on", "block"),
+        ("max_steps", "null", None),
+    ],
+)
+def test_yaml_values_are_read_as_typed(tmp_path, key, text, value):
+    (tmp_path / "c.yaml").write_text(f"{key}: {text}")
+    assert getattr(config_of("--config", tmp_path / "c.yaml"), key) == value
 
 
 def test_names_are_looked_up_and_shape_flags_choose(tmp_path):
