@@ -55,7 +55,7 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
 def _pretraining(bench: Bench, shape: LMConfig, args: argparse.Namespace) -> dict[str, Any]:
     text, plan = bench.samples(args.data_path), _plan(bench, args)
     rows = _peer_rows(bench)
-    trainers = {
+    trainers: dict[str, Callable[[], Trainer]] = {
         "ours": partial(Ours, bench, shape, plan),
         "padded": partial(Peer, bench, shape, "padded", rows),
         "peer, grouped": partial(Peer, bench, shape, "grouped", rows if bench.device.type == "cuda" else 2),
@@ -83,7 +83,7 @@ def _pretraining(bench: Bench, shape: LMConfig, args: argparse.Namespace) -> dic
 
 
 def _sft(bench: Bench, shape: LMConfig, args: argparse.Namespace) -> dict[str, Any]:
-    trainers = {
+    trainers: dict[str, Callable[[], Trainer]] = {
         "SFT, ours": partial(Ours, bench, shape, _plan(bench, args)),
         "SFT, padded": partial(Peer, bench, shape, "padded", _peer_rows(bench)),
     }
