@@ -20,7 +20,7 @@ FAST: dict[str, Any] = {"optimizer": "muon", "schedule": "hold_decay", **dict.fr
 
 
 STEP_SCALE = 3.5
-MUON_RATE = 0.003  # at width 128; a wider model takes less
+MUON_RATE = 0.003  # at width 128 and small steps; a wider model takes less
 ADAMW_OVER_MUON = 6.0  # an embedding row is updated rarely, so it needs longer strides
 
 
@@ -34,6 +34,11 @@ def start_as_identity(model: "nn.Module") -> None:
 def best_step_tokens(run_tokens: float) -> float:
     """A longer run gains more from less noisy steps than from more of them."""
     return STEP_SCALE * math.sqrt(run_tokens)
+
+
+def rate_growth(step_tokens: float) -> float:
+    """A less noisy step can be a longer one, up to a point. The embeddings gain nothing from it."""
+    return min(2.0, max(1.0, math.sqrt(step_tokens / 2000)))
 
 
 def derive_settings(
@@ -61,12 +66,13 @@ def derive_settings(
     steps = config.max_steps or config.epochs * math.ceil(samples / step_samples)
     steps = max(1, int(min(steps, token_limit / (step_samples * mean_length))))
     rate = stage.fast_rate * MUON_RATE * math.sqrt(128 / d_model) * (1 if config.optimizer == "muon" else 0.5)
-    rate = config.learning_rate or _round(rate)
+    growth = rate_growth(step_samples * mean_length)
+    rate = config.learning_rate or _round(rate * growth)
     derived: dict[str, Any] = {
         "batch_size": batch_size,
         "accumulation_steps": accumulation,
         "learning_rate": rate,
-        "adamw_rate": _round(ADAMW_OVER_MUON * rate) if config.optimizer == "muon" else None,
+        "adamw_rate": _round(ADAMW_OVER_MUON * rate / growth) if config.optimizer == "muon" else None,
         "weight_decay": 0.1,
         "warmup_steps": min(100, steps // (50 if config.recipe == "fast" else 10)),
     }

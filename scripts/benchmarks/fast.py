@@ -8,7 +8,7 @@ from typing import Any
 from scripts.benchmarks.harness import Bench, choose, open_bench, with_patches
 from scripts.benchmarks.trials import Trial, add_trial_flags, common_flags, worker_pool
 from trainer.command import Parser, say
-from trainer.recipes import MUON_RATE, STEP_SCALE
+from trainer.recipes import ADAMW_OVER_MUON, MUON_RATE, STEP_SCALE
 
 # name -> (more flags, and what to patch)
 VARIANTS: dict[str, tuple[tuple[object, ...], dict[str, Any]]] = {
@@ -19,6 +19,10 @@ VARIANTS: dict[str, tuple[tuple[object, ...], dict[str, Any]]] = {
     "normal initial weights": ((), {"trainer.inputs.start_as_identity": lambda model: None}),
     "rates / 2": ((), {"trainer.recipes.MUON_RATE": MUON_RATE / 2}),
     "rates x 2": ((), {"trainer.recipes.MUON_RATE": MUON_RATE * 2}),
+    "Muon's alone x 2": (
+        (),
+        {"trainer.recipes.MUON_RATE": MUON_RATE * 2, "trainer.recipes.ADAMW_OVER_MUON": ADAMW_OVER_MUON / 2},
+    ),
     "batch / 2": ((), {"trainer.recipes.STEP_SCALE": STEP_SCALE / 2}),
     "batch x 2": ((), {"trainer.recipes.STEP_SCALE": STEP_SCALE * 2}),
 }
@@ -28,23 +32,18 @@ def add_flags(parser: Parser) -> None:
     add = parser.add_argument
     add("--tokens", type=float, nargs="+", default=[3.3e5], help="training tokens of each run")
     add("--only", nargs="+", default=[""], help="run the variants whose names hold one of these")
-    add("--sft_path", nargs="+", help="conversations: vary SFT instead, from one pretrained model")
+    add("--from_weight", help="vary SFT instead: from these weights, on the conversations in --data_path")
     add_trial_flags(parser)
 
 
 def measure(args: argparse.Namespace) -> dict[str, Any]:
     names = ["as derived", *choose(list(VARIANTS)[1:], args.only)]
-    flags, rows = (*common_flags(args), "--recipe", "fast"), []
+    stage, base = ("sft", ("--from_weight", args.from_weight)) if args.from_weight else ("pretrain", ())
+    flags, rows, jobs = (*common_flags(args), *base, "--recipe", "fast"), [], {}
     with open_bench(args) as bench, worker_pool(args.workers) as pool:
-        bench.samples(args.data_path)  # tokenized once, here
-        jobs = {}
         for width, tokens in product(args.widths, args.tokens):
-            trial = Trial(tuple(args.data_path), width, tokens, flags)
-            if args.sft_path:
-                base = pool.submit(trial.run, bench).result()[1]
-                trial = Trial(
-                    tuple(args.sft_path), width, tokens, (*flags, "--from_weight", base), stage="sft"
-                )
+            trial = Trial(tuple(args.data_path), width, tokens, flags, stage=stage)
+            trial.command(bench)  # tokenizes once, here
             jobs[width, tokens] = {name: pool.submit(_loss, name, trial, bench) for name in names}
         for (width, tokens), losses in jobs.items():
             for name, job in losses.items():

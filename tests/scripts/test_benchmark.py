@@ -116,7 +116,7 @@ def test_every_patch_names_something_that_exists():
 
 def test_each_variant_of_the_fast_recipe_changes_the_run(benchmark):
     rows = benchmark("fast", "--widths", 16, "--tokens", 2000, "--use_compile", 0)["rows"]
-    assert len({row["loss"] for row in rows}) == len(rows) == 9
+    assert len({row["loss"] for row in rows}) == len(rows) == 10
 
 
 def test_recipes_reports_the_best_classic_setting_that_it_tried(benchmark, toy):
