@@ -35,7 +35,7 @@ def _few_rows(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def apply_together(x: Tensor, *layers: nn.Module) -> list[Tensor]:
-    """Apply several layers to one input. In training, one wide product beats several narrow ones."""
+    """Apply several layers to one input. Uncompiled, one wide product trains faster than several."""
     plain = [layer for layer in layers if type(layer) is Linear]
     if torch.is_grad_enabled() and len(plain) == len(layers):
         wide = F.linear(x, torch.cat([layer.weight for layer in plain]))

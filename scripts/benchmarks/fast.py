@@ -48,15 +48,8 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
         for (width, tokens), losses in jobs.items():
             for name, job in losses.items():
                 change = job.result() - losses["as derived"].result()
-                rows.append(
-                    {
-                        "width": width,
-                        "tokens": tokens,
-                        "variant": name,
-                        "loss": job.result(),
-                        "change": change,
-                    }
-                )
+                size = {"width": width, "tokens": tokens}
+                rows.append({**size, "variant": name, "loss": job.result(), "change": change})
                 say(str(rows[-1]))
     return {"rows": rows, "dtype": bench.dtype_name}
 

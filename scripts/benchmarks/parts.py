@@ -47,14 +47,14 @@ VARIANTS = {
     "MoE": Variant(shape=PRESETS["moe"]),
     "dense twin": Variant(shape={**PRESETS["moe"], "use_moe": False, "ffn_dim": _ACTIVE_FFN}),
 }
-PAIRS = {name: "default" for name in VARIANTS if name not in ("default", "dense twin")} | {
-    "MoE": "dense twin"
-}
+# Each variant, and what it is compared with.
+PAIRS = {name: "default" for name in VARIANTS if name not in ("default", "dense twin")}
+PAIRS["MoE"] = "dense twin"
 
 
 def add_flags(parser: Parser) -> None:
     add = parser.add_argument
-    add("--rounds", type=int, default=5, help="timed turns for each side of a pair")
+    add("--rounds", type=int, default=3, help="timed turns for each side of a pair")
     add("--only", nargs="+", default=[""], help="measure the variants whose names hold one of these")
     add("--preset", default="small", choices=list(PRESETS)[:3], help="the shape")
     parser.add_switch("--use_compile", default=True, help="compile the variants")

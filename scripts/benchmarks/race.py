@@ -22,6 +22,7 @@ from scripts.benchmarks.trials import Trial
 from scripts.benchmarks.turns import now
 from trainer.command import Parser, say
 from trainer.schedule import rate_share
+from trainer.speedups import tune_cpu_memory
 
 WIDTH = 128
 
@@ -31,7 +32,7 @@ def add_flags(parser: Parser) -> None:
     add("--val_path", required=True, help="held-out text to report on")
     add("--tokens", type=float, default=1e6, help="real tokens that the baseline trains on")
     add("--rate", type=float, default=1e-3, help="the baseline's")
-    add("--batch", type=int, default=2, help="the baseline's")
+    add("--batch", type=int, default=1, help="the baseline's")
     add("--share", type=float, default=0.33, help="of those tokens, for ours")
     add("--seeds", type=int, nargs="+", default=[1, 2], help="one race each")
     add("--plot", type=Path, help="draw training loss against time into this picture")
@@ -40,6 +41,7 @@ def add_flags(parser: Parser) -> None:
 def measure(args: argparse.Namespace) -> dict[str, Any]:
     rows, curves = [], {}
     with open_bench(args) as bench:
+        tune_cpu_memory()  # as in a real run; once the baseline has run, it would come too late
         text, held_out = bench.samples(args.data_path), bench.samples([args.val_path])
         flags = ("--recipe", "fast", "--val_path", args.val_path, "--log_interval", 1, "--use_compile", 0)
         command = Trial(tuple(args.data_path), WIDTH, args.share * args.tokens, flags).command(bench)
