@@ -46,7 +46,7 @@ def build_corpus(
         _content_digests(files, identities, cache_dir),
         [file.suffixes[-2:] for file in files],  # the name settles a few doubtful formats
         [tokenizer.fingerprint, tokenizer.start_id, tokenizer.end_id],
-        None if encoder is DOCUMENTS else asdict(chat_format),
+        None if encoder == DOCUMENTS else asdict(chat_format),
         asdict(options),
     ]
     folder = cache_dir / f"{encoder.name}-{hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:20]}"

@@ -164,3 +164,10 @@ def test_ten_times_the_data_takes_about_the_same_memory(tmp_path, monkeypatch):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.5 * peaks[0]
+
+
+def test_an_encoder_sent_to_another_process_finds_the_same_cache(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", RECORDS)
+    corpus_of(path)
+    corpus_of(path, pickle.loads(pickle.dumps(DOCUMENTS)))
+    assert len([folder for folder in tmp_path.glob(".cache/documents-*") if folder.is_dir()]) == 1
