@@ -8,8 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
-BLOCK = 256
-LONGEST_IN_BLOCKS = 512  # blocks keep their probabilities for the backward pass; longer rows cannot afford it
+from .config import BLOCK, LONGEST_IN_BLOCKS
 
 
 def causal_attention(q: Tensor, k: Tensor, v: Tensor, dropout: float = 0.0) -> Tensor:

@@ -90,3 +90,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "minimind3": _MINIMIND3,
     "minimind3-moe": {**_MINIMIND3, "use_moe": True, "active_experts": 1, "shared_experts": 0},
 }
+
+# Attention as plain products on a CPU. These are here so that the memory planner needs no torch.
+BLOCK = 256  # queries taken at a time
+LONGEST_IN_BLOCKS = 512  # blocks keep their probabilities for the backward pass; longer rows cannot afford it

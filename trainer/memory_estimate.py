@@ -6,8 +6,7 @@ Throughout, `p` is the bytes of a number in a matrix product, and a bare 4 is a 
 import math
 from dataclasses import dataclass, replace
 
-from model.attention_kernels import BLOCK, LONGEST_IN_BLOCKS
-from model.config import LMConfig
+from model.config import BLOCK, LONGEST_IN_BLOCKS, LMConfig
 from model.errors import InputError
 from trainer.config import TrainConfig
 from trainer.plan import MUON_GROUP_ELEMENTS, Plan

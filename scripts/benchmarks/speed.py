@@ -184,6 +184,6 @@ def _rows(rates: dict[str, Rounds]) -> list[dict[str, Any]]:
     for name, found in rates.items():
         lead = ours / found
         rows.append({"contender": name, "tokens_per_s": found.median, "spread": found.spread})
-        if found is not ours:
+        if found is not ours and lead.values:  # on short samples, the packed peer may never fill a batch
             rows[-1] |= {"ours_is": lead.median, "lowest": min(lead.values), "highest": max(lead.values)}
     return rows

@@ -34,8 +34,9 @@ class Rounds:
         return (max(self.values) - min(self.values)) / (self.median or math.inf)
 
     def __truediv__(self, other: "Rounds") -> "Rounds":
-        """Round by round, which cancels whatever slowed both."""
-        return Rounds([mine / theirs for mine, theirs in zip(self.values, other.values, strict=True)])
+        """Round by round, which cancels whatever slowed both. A round that `other` sat out is left out."""
+        pairs = zip(self.values, other.values, strict=True)
+        return Rounds([mine / theirs for mine, theirs in pairs if theirs])
 
 
 def now(device: torch.device) -> float:

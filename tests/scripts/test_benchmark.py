@@ -21,7 +21,7 @@ can_pause = pytest.mark.skipif(not hasattr(signal, "SIGSTOP"), reason="needs SIG
 
 
 def test_a_ratio_is_taken_round_by_round():
-    ratio = Rounds([2, 100, 30]) / Rounds([1, 50, 10])
+    ratio = Rounds([2, 100, 30, 7]) / Rounds([1, 50, 10, 0])
     assert (ratio.values, ratio.median, ratio.spread) == ([2, 2, 3], 2, 0.5)
 
 
