@@ -1,7 +1,7 @@
 """Files as each released format version wrote them. They must always open: never write them anew.
 
-fixtures/v1 holds a model of width 8, an adapter for it, and an SFT run stopped after 2 of 4 steps.
-Its text is model-written. expected.json has what they gave when they were made.
+fixtures/v1 holds a model of width 8, an adapter for it, and a run of each kind, stopped after step 2.
+Its text is model-written. expected.json and runs.json have what that release gave, undisturbed.
 """
 
 import json
@@ -19,6 +19,7 @@ from trainer.schedule import rate_share
 from trainer.stage import run_stage
 
 V1 = FIXTURES / "v1"
+V1_RUNS = json.loads((V1 / "runs.json").read_text())
 
 
 def expected(name):
@@ -42,6 +43,19 @@ def test_a_stopped_run_resumes_from_its_config(tmp_path, monkeypatch, capsys):
     assert run_stage(STAGES["sft"], None, ["--config", "full_sft_8/config.yaml"]) == 0
     assert "Resuming from step 2" in capsys.readouterr().err
     assert losses(tmp_path / "v1/full_sft_8") == pytest.approx(expected("sft_losses"), abs=1e-4)
+
+
+@pytest.mark.parametrize("name", V1_RUNS)
+@pytest.mark.parametrize("started_by", ["its command", "its config"])
+def test_an_unfinished_run_continues_on_its_curve(tmp_path, monkeypatch, capsys, name, started_by):
+    monkeypatch.chdir(shutil.copytree(V1, tmp_path / "v1"))
+    old = V1_RUNS[name]
+    flags = old["flags"].split() if started_by == "its command" else ["--config", f"{name}/config.yaml"]
+    assert run_stage(STAGES[old["stage"]], None, flags) == 0
+    assert "Resuming from step 2" in capsys.readouterr().err
+    lines = read_jsonl(tmp_path / "v1" / name / "metrics.jsonl")
+    curve = [line.get("loss", line.get("val_loss")) for line in lines]
+    assert curve == pytest.approx(old["losses"], abs=1e-4)
 
 
 def golden_run(out_dir, *more):
