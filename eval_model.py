@@ -13,12 +13,13 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent))
 
+from model.console import say
 from model.errors import InputError
-from model.sampling import Sampling
+from model.generation.sampling import Sampling
 from scripts.chat.minimind_flags import add_minimind_flags, apply_minimind_flags
 from scripts.chat.terminal import Terminal, decode_input
-from trainer.command import Parser, run_command, say
-from trainer.weight_flags import add_weight_flags, open_model
+from trainer.cli.command import Parser, run_command
+from trainer.cli.weight_flags import add_weight_flags, open_model
 
 
 def parse_flags() -> argparse.Namespace:

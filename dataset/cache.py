@@ -22,7 +22,7 @@ from model.tokenizer import Tokenizer
 
 from .corpus import CORPUS_VERSION, Corpus, write_corpus
 from .encoding import DOCUMENTS, Encoded, Encoder, Rendered, encode_records, token_dtype
-from .reader import DEFAULT_OPTIONS, Reader, ReadOptions, find_files, unreadable
+from .read.reader import DEFAULT_OPTIONS, Reader, ReadOptions, find_files, unreadable
 
 _BATCH_CHARS = 1 << 17
 _MAX_THREADS = 16  # one thread reads, and cannot feed more than these

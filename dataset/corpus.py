@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .encoding import Encoded, Encoder
-from .problems import Tally
-from .reader import Reader
+from .read.problems import Tally
+from .read.reader import Reader
 
 # Raise it when the layout changes, and when the same file would give other tokens.
 CORPUS_VERSION = 1

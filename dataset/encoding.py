@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from model.chat import ChatFormat, Marker, Piece, render_chat
 from model.tokenizer import Tokenizer, without_surrogates
 
-from .problems import EmptyRecord
-from .reader import DEFAULT_OPTIONS, Reader, ReadOptions, find_files
-from .records import Fields, as_conversation, as_documents, as_pair, convention
+from .read.problems import EmptyRecord
+from .read.reader import DEFAULT_OPTIONS, Reader, ReadOptions, find_files
+from .read.records import Fields, as_conversation, as_documents, as_pair, convention
 
 # The library needs about 100 bytes of memory for each byte of a text, so long ones go in parts.
 _CALL_CHARS = 1 << 18

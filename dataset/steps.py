@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from model.errors import InputError
 
-from .samples import Samples
+from .fitting import FittedCorpus
 
 
 class Sample(NamedTuple):
@@ -24,7 +24,7 @@ class Sample(NamedTuple):
         return Sample(self.id, [(ids[: limit + 1], flags[: limit + 1]) for ids, flags in self.sequences])
 
 
-def load_samples(samples: Samples, indices: Sequence[int], first_id: int = 0) -> list[Sample]:
+def load_samples(samples: FittedCorpus, indices: Sequence[int], first_id: int = 0) -> list[Sample]:
     return [Sample(first_id + index, samples[index]) for index in indices]
 
 

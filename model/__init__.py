@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from .config import LMConfig
     from .errors import InputError
-    from .generation import generate, respond
+    from .generation.generator import generate, respond
+    from .generation.sampling import Sampling
     from .loading import load_model
-    from .sampling import Sampling
     from .transformer import Transformer
 
 __all__ = ["InputError", "LMConfig", "Sampling", "Transformer", "generate", "load_model", "respond"]
@@ -16,11 +16,11 @@ __all__ = ["InputError", "LMConfig", "Sampling", "Transformer", "generate", "loa
 _MODULES = {
     "InputError": "errors",
     "LMConfig": "config",
-    "Sampling": "sampling",
+    "Sampling": "generation.sampling",
     "Transformer": "transformer",
-    "generate": "generation",
+    "generate": "generation.generator",
     "load_model": "loading",
-    "respond": "generation",
+    "respond": "generation.generator",
 }
 
 

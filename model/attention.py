@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .attention_kernels import causal_attention, varlen_attention, varlen_works
 from .config import LMConfig
 from .hardware import fits_varlen, send
+from .kernels.fast_attention import causal_attention, varlen_attention, varlen_works
 from .layers import Linear, RMSNorm, apply_together
 from .rope import Rotation, rotate
 

@@ -24,7 +24,7 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from model.errors import InputError
-from trainer.command import DTYPES, Parser, home, run_command
+from trainer.cli.command import DTYPES, Parser, home, run_command
 
 SUITES = (
     "speed",

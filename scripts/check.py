@@ -12,9 +12,10 @@ if sys.version_info < (3, 10):  # noqa: UP036 - an older Python would only fail 
     sys.exit("PocketMind needs Python 3.10 or later.")
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from model.console import say
 from scripts.check_imports import wrong_imports
 from scripts.environment import enter_venv
-from trainer.command import ROOT, Parser, run_command, say
+from trainer.cli.command import ROOT, Parser, run_command
 
 MAX_WORKERS = 4
 

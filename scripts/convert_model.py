@@ -19,9 +19,10 @@ from typing import TYPE_CHECKING
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from model.console import say
 from model.errors import InputError, RunError
-from trainer.command import Parser, run_command, say
-from trainer.weight_flags import add_weight_flags, find_weights, open_weights, shape_of, weight_name
+from trainer.cli.command import Parser, run_command
+from trainer.cli.weight_flags import add_weight_flags, find_weights, open_weights, shape_of, weight_name
 
 if TYPE_CHECKING:
     from model.weights import Weights

@@ -9,7 +9,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from trainer.command import Parser, home, run_command
+from trainer.cli.command import Parser, home, run_command
 
 SOURCES = ("huggingface", "modelscope")
 DEFAULT_FILES = ("pretrain_hq.jsonl", "sft_mini_512.jsonl")  # the 26M recipe
@@ -36,7 +36,7 @@ def download(
     restart: bool = False,
 ) -> list[Path]:
     """Bring these files into `folder`, and return their paths. A name that is gone raises InputError."""
-    from dataset import hub  # here, so that --help and FILE_SIZES need no installed library
+    from scripts import hub
 
     names = [name if "." in name else f"{name}.jsonl" for name in names]
     remote = hub.ModelScope(revision) if source == "modelscope" else hub.HuggingFace(revision)
@@ -54,7 +54,7 @@ def main() -> None:
     parser.add_switch("--restart", help="replace a local file that differs from the hub's")
     args = parser.parse_args()
     if args.list:
-        from dataset import hub
+        from scripts import hub
 
         print(
             hub.list_files(

@@ -9,8 +9,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from model.console import say
 from model.errors import RunError
-from trainer.command import ROOT, say
+from trainer.cli.command import ROOT
 
 
 def in_checkout() -> bool:

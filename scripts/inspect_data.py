@@ -15,16 +15,17 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from dataset.bpe import learn_tokenizer
 from dataset.cache import build_corpus
 from dataset.encoding import CONVERSATIONS, DOCUMENTS, PAIRS, detect_encoder
-from dataset.reader import ReadOptions, add_data_path_flag, add_read_flags
-from dataset.report import describe, examples
-from dataset.samples import OVERLONG, Samples, fit_samples, hold_out
+from dataset.fitting import OVERLONG, FittedCorpus, fit_samples, hold_out
+from dataset.read.reader import ReadOptions, add_data_path_flag, add_read_flags
+from dataset.summary import describe, examples
 from model.chat import MINIMIND2, MINIMIND3
+from model.console import say
 from model.errors import InputError
 from model.tokenizer import Tokenizer
-from trainer.bpe import learn_tokenizer
-from trainer.command import Parser, home, run_command, say
+from trainer.cli.command import Parser, home, run_command
 
 ENCODERS = {
     "pretrain": DOCUMENTS,
@@ -71,7 +72,7 @@ def inspect(args: argparse.Namespace, scratch: Path) -> dict[str, Any]:
         say(f"There is no tokenizer in {args.out_dir}, so token counts are estimates, from a temporary one.")
         tokenizer, cache_dir = learn_tokenizer(args.data_path, options=options, sample_mb=4), scratch
 
-    def load(paths: list[str]) -> Samples:
+    def load(paths: list[str]) -> FittedCorpus:
         chat_format = CHAT_FORMATS[args.chat_format]
         corpus = build_corpus(paths, encoder, tokenizer, chat_format, cache_dir, options, args.num_workers)
         return fit_samples(corpus, args.max_seq_len, overlong)

@@ -17,11 +17,11 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from model.config import PRESETS, LMConfig
 from model.errors import InputError
 from trainer import train_distillation, train_dpo, train_full_sft, train_lora, train_pretrain
-from trainer.command import Parser, run_command
+from trainer.cli.command import Parser, run_command
+from trainer.cli.flags import read_config, read_yaml, training_parser
 from trainer.config import TrainConfig, parse_memory
-from trainer.flags import read_config, read_yaml, training_parser
-from trainer.memory_estimate import MB, Workload, estimate_inference, estimate_training, fit_plan
-from trainer.plan import fastest_plan, flops_per_token
+from trainer.speed.memory_estimate import MB, Workload, estimate_inference, estimate_training, fit_plan
+from trainer.speed.plan import fastest_plan, flops_per_token
 
 STAGES = {
     script.STAGE.name: script.STAGE
@@ -61,7 +61,7 @@ def plan_memory(argv: list[str]) -> tuple[dict[str, Any], bool]:
     config = read_config(stage, flags)
 
     from model.hardware import has_native_bfloat16, inference_dtype, pick_device, training_dtype
-    from trainer.inputs import with_lora_targets
+    from trainer.run.inputs import with_lora_targets
 
     # A GPU that is planned for need not be here. It is then taken to be Ampere or later.
     device = "cuda" if config.device.startswith("cuda") else pick_device(config.device).type
@@ -108,8 +108,8 @@ def _shapes(
     """The model's shape and the teacher's: from the files, where they are named."""
     from model.loading import read_weights
     from model.tokenizer import Tokenizer
-    from trainer import inputs
-    from trainer.weight_flags import find_weights, shape_of
+    from trainer.cli.weight_flags import find_weights, shape_of
+    from trainer.run import inputs
 
     def of_file(name: str, shape: dict[str, Any]) -> LMConfig:
         path = find_weights(name, inputs.out_dir(config), shape)

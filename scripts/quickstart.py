@@ -21,12 +21,13 @@ if sys.version_info < (3, 10):  # noqa: UP036 - an older Python would only fail 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from model.config import PRESETS, LMConfig
+from model.console import say
 from model.errors import InputError
 from scripts.cli import COMMANDS
 from scripts.download_data import DEFAULT_FILES, FILE_SIZES, SOURCES, download
 from scripts.environment import enter_venv, in_checkout
-from trainer.command import DTYPES, ROOT, Parser, home, run_command, say
-from trainer.weight_flags import weight_name
+from trainer.cli.command import DTYPES, ROOT, Parser, home, run_command
+from trainer.cli.weight_flags import weight_name
 
 READ_FLAGS = ("text_key", "encoding", "skip_bad_records")
 TRAIN_FLAGS = ("epochs", "max_steps", "max_minutes", "max_seq_len", "max_memory", "seed", "device", "dtype")
@@ -136,7 +137,7 @@ def fetch_full_data(args: argparse.Namespace) -> None:
 
 def train(args: argparse.Namespace, words: Path | None) -> Path:
     """Run the stages, and return the final weights. Only the sample has `words` for the tokenizer."""
-    from dataset.reader import find_files
+    from dataset.read.reader import find_files
 
     text, chats = args.pretrain_data or args.sft_data, args.sft_data or []
     find_files([*text, *chats])

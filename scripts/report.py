@@ -12,7 +12,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from model.errors import InputError
-from trainer.command import Parser, home, run_command
+from trainer.cli.command import Parser, home, run_command
 
 
 def _is_run(folder: Path) -> bool:
@@ -66,7 +66,7 @@ def main() -> None:
     if output.suffix.lower() not in (".html", ".htm") or output.is_dir():
         raise InputError(f"--output {output} must name an .html file.")
 
-    from trainer.run_report import write_report
+    from trainer.run.html_report import write_report
 
     write_report(runs, output)
     print(output)

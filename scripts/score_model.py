@@ -17,13 +17,14 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from dataset.cache import build_corpus
 from dataset.encoding import DOCUMENTS, Encoder, detect_encoder
-from dataset.reader import ReadOptions, add_read_flags
+from dataset.read.reader import ReadOptions, add_read_flags
+from model.console import say
 from model.errors import InputError, RunError
-from model.sampling import Sampling
+from model.generation.sampling import Sampling
 from scripts.scoring.questions import Question, read_exam
 from scripts.scoring.table import format_scores
-from trainer.command import Parser, run_command, say
-from trainer.weight_flags import add_weight_flags, find_weights, open_model, shape_of
+from trainer.cli.command import Parser, run_command
+from trainer.cli.weight_flags import add_weight_flags, find_weights, open_model, shape_of
 
 if TYPE_CHECKING:
     from model.loading import LoadedModel

@@ -16,13 +16,14 @@ from typing import TYPE_CHECKING
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from model.console import say
 from model.errors import InputError, import_extra
 from scripts.chat.minimind_flags import add_minimind_flags, apply_minimind_flags
-from trainer.command import Parser, run_command, say
-from trainer.weight_flags import add_weight_flags, find_weights, open_model, shape_of
+from trainer.cli.command import Parser, run_command
+from trainer.cli.weight_flags import add_weight_flags, find_weights, open_model, shape_of
 
 if TYPE_CHECKING:
-    from model.generation import Generator
+    from model.generation.generator import Generator
     from model.loading import LoadedModel
 
 _DEFAULT_CONTEXT = 4096  # at most: every slot's keys and values are allocated at the start
@@ -57,7 +58,7 @@ def parse_flags(argv: Sequence[str] | None = None) -> argparse.Namespace:
 
 
 def _load(args: argparse.Namespace) -> tuple["LoadedModel", "Generator"]:
-    from model.generation import Generator
+    from model.generation.generator import Generator
 
     loaded = open_model(args)
     if args.model_mode == 0:

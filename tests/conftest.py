@@ -22,7 +22,7 @@ def chat(question, answer):
 @pytest.fixture(scope="session")
 def toy(tmp_path_factory):
     """Paths of toy data, its tokenizer, and a briefly pretrained model of width 32."""
-    from trainer.bpe import train_tokenizer
+    from dataset.bpe import train_tokenizer
     from trainer.stage import run_stage
     from trainer.train_pretrain import STAGE
 

@@ -15,10 +15,10 @@ import eval_model
 from model.chat import MINIMIND2, Message, encode_chat
 from model.config import LMConfig
 from model.errors import InputError
-from model.generation import Generator
+from model.generation.generator import Generator
+from model.generation.sampling import Sampling
 from model.loading import load_model
 from model.lora import Adapter
-from model.sampling import Sampling
 from model.tokenizer import Tokenizer
 from model.transformer import Transformer
 from model.weights import Weights

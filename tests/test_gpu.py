@@ -9,13 +9,13 @@ import torch
 from dataset.collate import collate_fn
 from dataset.steps import Sample
 from model import LMConfig, Sampling, Transformer, generate, load_model
-from model.attention_kernels import varlen_works
 from model.hardware import has_flash_attention
+from model.kernels.fast_attention import varlen_works
 from trainer.config import TrainConfig
 from trainer.engine import Engine
 from trainer.objectives import NextToken
-from trainer.plan import Plan
-from trainer.processes import Processes
+from trainer.speed.plan import Plan
+from trainer.speed.processes import Processes
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 CUDA = ["--device", "cuda", "--dtype", "auto"]

@@ -74,7 +74,7 @@ def test_the_golden_loss_curve(tmp_path, recipe):
 def test_the_classic_curve_is_that_of_a_textbook_loop_on_transformers(tmp_path):
     from dataset.cache import build_corpus
     from dataset.encoding import CONVERSATIONS
-    from dataset.samples import fit_samples
+    from dataset.fitting import fit_samples
     from scripts.benchmarks.contenders import llama
 
     ours = golden_run(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from model.config import PRESETS
-from trainer.command import DTYPES, switch
+from trainer.cli.command import DTYPES, switch
 
 
 def parse_memory(value: object) -> int:

@@ -16,13 +16,13 @@ from model.moe import balance_loss
 from model.transformer import Transformer
 from trainer.config import TrainConfig
 from trainer.evaluation import scored_hidden
-from trainer.memory_meter import MemoryMeter, is_out_of_memory
 from trainer.objectives import Figures, NextToken
 from trainer.optimizers import Optimizer
-from trainer.plan import Plan
-from trainer.processes import Processes
-from trainer.sharding import like, shard, whole
-from trainer.speedups import compiled, set_compiled, tune_cpu_memory
+from trainer.speed.compiling import compiled, set_compiled, tune_cpu_memory
+from trainer.speed.memory_meter import MemoryMeter, is_out_of_memory
+from trainer.speed.parallel import like, shard, whole
+from trainer.speed.plan import Plan
+from trainer.speed.processes import Processes
 
 
 def mixed_precision(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:

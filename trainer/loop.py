@@ -4,14 +4,20 @@ import math
 from contextlib import closing
 from typing import Any
 
-from trainer.clock import Clock
-from trainer.memory_estimate import MB
-from trainer.metrics import Reporter
-from trainer.recovery import MEMORY_CHECK_INTERVAL, StopRequest, check_memory, note_skipped_step, roll_back
-from trainer.run import Run
+from trainer.run.clock import Clock
+from trainer.run.metrics import Reporter
+from trainer.run.recovery import (
+    MEMORY_CHECK_INTERVAL,
+    StopRequest,
+    check_memory,
+    note_skipped_step,
+    roll_back,
+)
+from trainer.run.state import Run
+from trainer.run.validation import affordable_interval, validate, write_samples
 from trainer.schedule import rate_share
+from trainer.speed.memory_estimate import MB
 from trainer.step import Outcome, Stepper
-from trainer.validation import affordable_interval, validate, write_samples
 
 
 def train(run: Run) -> int:

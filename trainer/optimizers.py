@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from trainer.config import TrainConfig
-from trainer.plan import MUON_GROUP_ELEMENTS
-from trainer.sharding import like, whole
+from trainer.speed.parallel import like, whole
+from trainer.speed.plan import MUON_GROUP_ELEMENTS
 
 MUON_MOMENTUM = 0.9
 

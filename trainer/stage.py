@@ -22,11 +22,11 @@ class Stage:
 
 def run_stage(stage: Stage, description: str | None, argv: Sequence[str] | None = None) -> int:
     """The whole of a training command. Returns its exit code."""
-    from trainer.flags import read_config, training_parser
+    from trainer.cli.flags import read_config, training_parser
 
     args = training_parser(stage, description).parse_args(argv)
     config = read_config(stage, args)
 
-    from trainer.start import start_run  # only now is torch imported
+    from trainer.run.start import start_run  # only now is torch imported
 
     return start_run(stage, config, args.restart)

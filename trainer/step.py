@@ -11,10 +11,10 @@ import torch
 from dataset.collate import MicroBatch, collate_fn
 from dataset.steps import load_samples, share_out
 from model.errors import RunError
-from trainer.memory_meter import is_out_of_memory, release_memory
-from trainer.metrics import Reporter
-from trainer.plan import Plan
-from trainer.run import Run
+from trainer.run.metrics import Reporter
+from trainer.run.state import Run
+from trainer.speed.memory_meter import is_out_of_memory, release_memory
+from trainer.speed.plan import Plan
 
 T = TypeVar("T")
 

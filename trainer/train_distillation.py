@@ -5,7 +5,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from trainer.command import run_command
+from trainer.cli.command import run_command
 from trainer.config import TrainConfig
 from trainer.stage import Stage, run_stage
 

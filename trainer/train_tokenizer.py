@@ -5,9 +5,9 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from dataset.reader import ReadOptions, add_data_path_flag, add_read_flags
-from trainer.bpe import SAMPLE_MB, train_tokenizer
-from trainer.command import Parser, home, run_command
+from dataset.bpe import SAMPLE_MB, train_tokenizer
+from dataset.read.reader import ReadOptions, add_data_path_flag, add_read_flags
+from trainer.cli.command import Parser, home, run_command
 
 
 def main() -> None:

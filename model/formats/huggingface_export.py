@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from ..errors import InputError, import_extra
+from ..generation.sampling import Sampling
 from ..lora import Adapter
-from ..sampling import Sampling
 from ..weights import Weights
 from .architectures import model_type_of, settings_of
 from .chat_template import write_template

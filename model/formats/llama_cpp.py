@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..config import LMConfig
 from ..errors import InputError, import_extra
-from ..sampling import Sampling
+from ..generation.sampling import Sampling
 from ..tokenizer import Tokenizer
 from ..weights import Weights
 from .architectures import model_type_of

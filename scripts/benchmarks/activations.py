@@ -14,11 +14,11 @@ from model.config import LMConfig
 from scripts.benchmarks.contenders import Ours
 from scripts.benchmarks.harness import open_bench
 from scripts.benchmarks.turns import take_turns
-from trainer.command import Parser
+from trainer.cli.command import Parser
 from trainer.config import TrainConfig
-from trainer.memory_estimate import MB
-from trainer.memory_meter import MemoryMeter
-from trainer.plan import fastest_plan
+from trainer.speed.memory_estimate import MB
+from trainer.speed.memory_meter import MemoryMeter
+from trainer.speed.plan import fastest_plan
 
 GRAINS = ("off", "ffn", "block", "2")
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 
 from dataset.collate import collate_fn
-from dataset.samples import Samples
+from dataset.fitting import FittedCorpus
 from dataset.steps import Sample, Steps, load_samples
 from model.config import LMConfig
 from model.errors import import_extra
@@ -20,9 +20,9 @@ from scripts.benchmarks.turns import Work
 from trainer.config import TrainConfig
 from trainer.engine import Engine, mixed_precision
 from trainer.objectives import NextToken
-from trainer.plan import Plan
-from trainer.processes import Processes
-from trainer.speedups import keep_freed_memory
+from trainer.speed.compiling import keep_freed_memory
+from trainer.speed.plan import Plan
+from trainer.speed.processes import Processes
 
 IGNORED = -100
 Rows = tuple[NDArray[np.int64], NDArray[np.int64]]  # inputs and targets, each [rows, length]
@@ -132,7 +132,7 @@ class Peer:
             yield inputs, targets
 
 
-def on_steps(trainer: Trainer, samples: Samples, device: torch.device) -> Work:
+def on_steps(trainer: Trainer, samples: FittedCorpus, device: torch.device) -> Work:
     """Round i gives every trainer the same samples: six steps of 256 on a GPU, one of 16 elsewhere."""
     size, count = (256, 6) if device.type == "cuda" else (16, 1)
     steps = Steps(samples.lengths, size, seed=0, drop_last=len(samples) > size)

@@ -13,8 +13,8 @@ from dataset.cache import build_corpus
 from dataset.encoding import DOCUMENTS
 from model.errors import InputError
 from model.loading import load_model
-from trainer.command import Parser, home
-from trainer.weight_flags import find_weights
+from trainer.cli.command import Parser, home
+from trainer.cli.weight_flags import find_weights
 
 
 def add_flags(parser: Parser) -> None:

@@ -21,16 +21,17 @@ from typing import Any
 
 import tokenizers
 
+from dataset.bpe import train_tokenizer
 from dataset.cache import build_corpus, usable_cores
 from dataset.encoding import DOCUMENTS, detect_encoder
-from dataset.reader import DEFAULT_OPTIONS, Reader, find_files
-from dataset.records import Fields, as_conversation, as_documents
-from dataset.samples import fit_samples, hold_out
+from dataset.fitting import fit_samples, hold_out
+from dataset.read.reader import DEFAULT_OPTIONS, Reader, find_files
+from dataset.read.records import Fields, as_conversation, as_documents
 from model.chat import MINIMIND2, Marker, render_chat
+from model.console import say
 from model.errors import RunError
 from model.tokenizer import END_TOKEN, START_TOKEN, Tokenizer
-from trainer.bpe import train_tokenizer
-from trainer.command import ROOT, say
+from trainer.cli.command import ROOT
 
 _BASE_BYTES = 50_000_000  # of the given files, to grow a corpus from
 _SAMPLE_BYTES = 2_000_000

@@ -5,9 +5,10 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
+from model.console import say
 from scripts.benchmarks.harness import Bench, choose, open_bench, with_patches
 from scripts.benchmarks.trials import Trial, add_trial_flags, common_flags, worker_pool
-from trainer.command import Parser, say
+from trainer.cli.command import Parser
 from trainer.recipes import ADAMW_OVER_MUON, MUON_RATE, STEP_SCALE
 
 # name -> (more flags, and what to patch)
@@ -16,7 +17,7 @@ VARIANTS: dict[str, tuple[tuple[object, ...], dict[str, Any]]] = {
     "another seed": (("--seed", 1000), {}),
     "AdamW alone": (("--optimizer", "adamw"), {}),
     "cosine schedule": (("--schedule", "cosine"), {}),
-    "normal initial weights": ((), {"trainer.inputs.start_as_identity": lambda model: None}),
+    "normal initial weights": ((), {"trainer.run.inputs.start_as_identity": lambda model: None}),
     "rates / 2": ((), {"trainer.recipes.MUON_RATE": MUON_RATE / 2}),
     "rates x 2": ((), {"trainer.recipes.MUON_RATE": MUON_RATE * 2}),
     "Muon's alone x 2": (

@@ -14,15 +14,15 @@ from unittest.mock import patch
 
 import torch
 
+from dataset.bpe import train_tokenizer
 from dataset.cache import build_corpus
 from dataset.encoding import DOCUMENTS, Encoder
-from dataset.samples import Samples, fit_samples
+from dataset.fitting import FittedCorpus, fit_samples
 from model.chat import MINIMIND2
 from model.errors import InputError
 from model.hardware import has_native_bfloat16, pick_device, training_dtype
 from model.tokenizer import Tokenizer
 from scripts.plan_memory import STAGES
-from trainer.bpe import train_tokenizer
 from trainer.stage import run_stage
 
 T = TypeVar("T")
@@ -39,7 +39,7 @@ class Bench:
     def dtype_name(self) -> str:
         return str(self.dtype).removeprefix("torch.")
 
-    def samples(self, paths: Sequence[str], encoder: Encoder = DOCUMENTS, length: int = 512) -> Samples:
+    def samples(self, paths: Sequence[str], encoder: Encoder = DOCUMENTS, length: int = 512) -> FittedCorpus:
         corpus = build_corpus(paths, encoder, self.tokenizer, MINIMIND2, self.folder / "cache")
         return fit_samples(corpus, length, "split" if encoder.can_split else "truncate")
 

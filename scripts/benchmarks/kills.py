@@ -8,10 +8,11 @@ import time
 from pathlib import Path
 from typing import Any
 
+from model.console import say
 from model.errors import RunError
 from model.loading import read_weights
 from scripts.benchmarks.harness import open_bench
-from trainer.command import ROOT, Parser, say
+from trainer.cli.command import ROOT, Parser
 
 
 def add_flags(parser: Parser) -> None:

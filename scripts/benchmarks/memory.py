@@ -13,16 +13,17 @@ import torch
 
 from model.chat import MINIMIND2
 from model.config import PRESETS, LMConfig
-from model.generation import generate_replies
+from model.console import say
+from model.generation.generator import generate_replies
+from model.generation.sampling import Sampling
 from model.loading import load_model
-from model.sampling import Sampling
 from model.transformer import Transformer
 from model.weights import Weights
 from scripts.benchmarks.harness import Bench, open_bench
 from scripts.plan_memory import plan_memory
-from trainer.command import ROOT, Parser, say
-from trainer.memory_estimate import MB
-from trainer.memory_meter import MemoryMeter
+from trainer.cli.command import ROOT, Parser
+from trainer.speed.memory_estimate import MB
+from trainer.speed.memory_meter import MemoryMeter
 
 # stage, preset, samples in a batch on a CPU (eight times as many on a GPU), length, other flags
 GRID = [

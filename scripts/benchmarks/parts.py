@@ -8,12 +8,13 @@ from typing import Any
 import torch
 
 from model.config import PRESETS, LMConfig
+from model.console import say
 from scripts.benchmarks.contenders import Ours, on_steps
 from scripts.benchmarks.harness import Bench, choose, open_bench, with_patches
 from scripts.benchmarks.turns import Work, take_short_turns
-from trainer.command import Parser, say
+from trainer.cli.command import Parser
 from trainer.config import TrainConfig
-from trainer.plan import fastest_plan
+from trainer.speed.plan import fastest_plan
 
 
 @dataclass
@@ -38,9 +39,9 @@ VARIANTS = {
     "separate QKV and gate/up": Variant(
         {"model.layers.apply_together": _one_by_one, "model.attention.apply_together": _one_by_one}
     ),
-    "whole logits": Variant({"trainer.plan.Plan.loss_rows": lambda plan, *_: plan.token_budget}),
-    "torch's fused attention": Variant({"model.attention_kernels.LONGEST_IN_BLOCKS": 0}, cpu_only=True),
-    "default allocator": Variant({"trainer.speedups.keep_freed_memory": lambda: None}, cpu_only=True),
+    "whole logits": Variant({"trainer.speed.plan.Plan.loss_rows": lambda plan, *_: plan.token_budget}),
+    "torch's fused attention": Variant({"model.kernels.fast_attention.LONGEST_IN_BLOCKS": 0}, cpu_only=True),
+    "default allocator": Variant({"trainer.speed.compiling.keep_freed_memory": lambda: None}, cpu_only=True),
     "micro-batch / 2": Variant(micro_batch=0.5),
     "micro-batch x 2": Variant(micro_batch=2),
     "Muon": Variant(optimizer="muon"),

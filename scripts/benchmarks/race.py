@@ -12,17 +12,18 @@ from typing import Any
 
 import torch
 
-from dataset.samples import Samples
+from dataset.fitting import FittedCorpus
 from dataset.steps import Steps, load_samples
 from model.config import LMConfig
+from model.console import say
 from model.errors import import_extra
 from scripts.benchmarks.contenders import Peer
 from scripts.benchmarks.harness import Bench, open_bench
 from scripts.benchmarks.trials import Trial
 from scripts.benchmarks.turns import now
-from trainer.command import Parser, say
+from trainer.cli.command import Parser
 from trainer.schedule import rate_share
-from trainer.speedups import tune_cpu_memory
+from trainer.speed.compiling import tune_cpu_memory
 
 WIDTH = 128
 
@@ -68,7 +69,7 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _baseline(
-    bench: Bench, text: Samples, held_out: Samples, args: argparse.Namespace, seed: int
+    bench: Bench, text: FittedCorpus, held_out: FittedCorpus, args: argparse.Namespace, seed: int
 ) -> tuple[list[tuple[float, float]], float]:
     torch.manual_seed(seed)
     peer = Peer(bench, LMConfig(bench.tokenizer.vocab_size, WIDTH, 4, 4), "padded", args.batch)

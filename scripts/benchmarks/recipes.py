@@ -14,10 +14,11 @@ from typing import Any
 
 from dataset.collate import collate_fn
 from dataset.steps import load_samples
+from model.console import say
 from model.loading import load_model
 from scripts.benchmarks.harness import Bench, open_bench
 from scripts.benchmarks.trials import Trial, add_trial_flags, common_flags, worker_pool
-from trainer.command import Parser, say
+from trainer.cli.command import Parser
 from trainer.engine import mixed_precision
 from trainer.evaluation import sequence_log_probs
 

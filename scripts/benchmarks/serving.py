@@ -21,11 +21,12 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+from dataset.bpe import train_tokenizer
+from model.console import say
 from model.errors import RunError
 from model.tokenizer import Tokenizer
 from scripts.benchmarks.data import private_memory_mb
-from trainer.bpe import train_tokenizer
-from trainer.command import ROOT, say
+from trainer.cli.command import ROOT
 
 _STREAMS = 8
 _ROUTE = "/v1/chat/completions"

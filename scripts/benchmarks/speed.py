@@ -11,22 +11,22 @@ import torch
 
 from dataset.collate import MicroBatch, collate_fn
 from dataset.encoding import CONVERSATIONS, DOCUMENTS, Encoder
-from dataset.samples import Samples
+from dataset.fitting import FittedCorpus
 from dataset.steps import Sample
 from model.chat import MINIMIND2
 from model.config import PRESETS, LMConfig
-from model.generation import Generator
+from model.generation.generator import Generator
+from model.generation.sampling import Sampling
 from model.hardware import has_native_bfloat16, inference_dtype
 from model.loading import LoadedModel
-from model.sampling import Sampling
 from model.transformer import Transformer
 from scripts.benchmarks.contenders import Ours, Peer, Trainer, llama, on_steps
 from scripts.benchmarks.harness import Bench, open_bench
 from scripts.benchmarks.turns import Rounds, Work, take_short_turns, take_turns
-from trainer.command import Parser
+from trainer.cli.command import Parser
 from trainer.config import TrainConfig
-from trainer.plan import Plan, fastest_plan, flops_per_token
-from trainer.speedups import keep_freed_memory
+from trainer.speed.compiling import keep_freed_memory
+from trainer.speed.plan import Plan, fastest_plan, flops_per_token
 
 PROMPT = list(range(3, 35))
 NEW_TOKENS = 96
@@ -106,7 +106,7 @@ def _on_file(make: Callable[[], Trainer], bench: Bench, paths: list[str], encode
     return on_steps(make(), bench.samples(paths, encoder), bench.device)
 
 
-def _padding(samples: Samples, plan: Plan, device: torch.device) -> float:
+def _padding(samples: FittedCorpus, plan: Plan, device: torch.device) -> float:
     """The share of our positions that are filler, over the first round."""
     batches: list[MicroBatch] = []
 
@@ -118,7 +118,7 @@ def _padding(samples: Samples, plan: Plan, device: torch.device) -> float:
     return sum(batch.filler for batch in batches) / sum(len(batch.tokens) for batch in batches)
 
 
-def _useful_flops(shape: LMConfig, samples: Samples) -> float:
+def _useful_flops(shape: LMConfig, samples: FittedCorpus) -> float:
     """For one token. Attention counts only the pairs that are causal and inside one sample."""
     lengths = samples.lengths.astype(float)
     return flops_per_token(shape) + 6 * shape.n_layers * shape.d_model * float(

@@ -9,7 +9,7 @@ from typing import Any
 
 from scripts.benchmarks.harness import open_bench
 from scripts.benchmarks.turns import take_turns
-from trainer.command import ROOT, Parser
+from trainer.cli.command import ROOT, Parser
 
 
 def add_flags(parser: Parser) -> None:

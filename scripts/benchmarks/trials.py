@@ -14,7 +14,7 @@ import torch
 from dataset.encoding import CONVERSATIONS, DOCUMENTS
 from scripts.benchmarks.harness import Bench
 from trainer import recipes
-from trainer.command import Parser
+from trainer.cli.command import Parser
 
 TUNING_FRACTION = 0.006  # of the training file: what settings are chosen on, and never reported on
 

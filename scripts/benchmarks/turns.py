@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import torch
 
-from trainer.command import say
+from model.console import say
 
 Work = Callable[[int], float]  # does round i's work, and returns how much that was
 SLICES = 30  # into which `take_short_turns` cuts a round

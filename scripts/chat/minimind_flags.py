@@ -3,7 +3,7 @@
 import argparse
 
 from model.errors import InputError
-from trainer.command import Parser
+from trainer.cli.command import Parser
 
 MODEL_MODES = ("pretrain", "full_sft", "rlhf", "reason", "ppo_actor", "grpo")  # MiniMind2's --model_mode
 

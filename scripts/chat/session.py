@@ -4,9 +4,9 @@ from collections.abc import Generator as Stream
 
 from model.chat import Message, encode_prompt
 from model.errors import InputError
-from model.generation import Generator, Reply
+from model.generation.generator import Generator, Reply
+from model.generation.sampling import Sampling
 from model.loading import LoadedModel
-from model.sampling import Sampling
 
 HISTORY_TOKENS = 8192  # history alone never fills more, so a long-context model's KV cache stays small
 HARD_LIMIT = 32768  # tokens in a prompt and its reply, unless the model was trained on more

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from dataset.sample.tasks import Question
 from model.chat import Message, encode_prompt
-from model.generation import generate_replies
+from model.generation.generator import generate_replies
+from model.generation.sampling import Sampling
 from model.loading import LoadedModel
-from model.sampling import Sampling
 from scripts.chat.session import Session
 from scripts.chat.terminal import Terminal
 

@@ -9,11 +9,11 @@ from contextlib import closing, suppress
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from model.console import say
 from model.errors import InputError
-from trainer.command import say
 
 if TYPE_CHECKING:
-    from model.generation import Reply
+    from model.generation.generator import Reply
     from scripts.chat.session import Session
 
 CHAT_PROMPTS = (

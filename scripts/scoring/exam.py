@@ -11,10 +11,10 @@ from tqdm import tqdm
 
 from dataset.collate import collate_fn
 from dataset.steps import Sample
+from model.console import say
 from model.errors import RunError
 from model.hardware import send
 from model.loading import LoadedModel
-from trainer.command import say
 from trainer.evaluation import scored_hidden
 from trainer.loss import target_log_probs
 

@@ -8,11 +8,11 @@ from tqdm import tqdm
 
 from dataset.collate import collate_fn
 from dataset.corpus import Corpus
-from dataset.samples import fit_samples
+from dataset.fitting import fit_samples
 from dataset.steps import Sample
+from model.console import say
 from model.errors import RunError
 from model.loading import LoadedModel
-from trainer.command import say
 from trainer.evaluation import sequence_log_probs
 
 _SAMPLES_IN_MEMORY = 256

@@ -9,10 +9,10 @@ from functools import partial
 from itertools import islice, takewhile
 from pathlib import Path
 
-from dataset.problems import BadRecord
-from dataset.reader import Reader, ReadOptions, find_files
-from dataset.records import Fields
-from trainer.command import say
+from dataset.read.problems import BadRecord
+from dataset.read.reader import Reader, ReadOptions, find_files
+from dataset.read.records import Fields
+from model.console import say
 
 from .subjects import introduction
 

@@ -11,9 +11,9 @@ from tqdm import tqdm
 
 from dataset.corpus import Corpus
 from model.chat import Message, encode_prompt
-from model.generation import Generator
+from model.generation.generator import Generator
+from model.generation.sampling import Sampling
 from model.loading import LoadedModel
-from model.sampling import Sampling
 from scripts.chat.terminal import CHAT_PROMPTS
 
 from .confidence import wilson_interval

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from model.sampling import Sampling
+from model.generation.sampling import Sampling
 
 from .api_error import ApiError
 

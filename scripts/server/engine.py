@@ -12,10 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
 
+from model.console import say
 from model.errors import RunError
-from model.generation import Generator, Reply
-from model.sampling import Sampling
-from trainer.command import say
+from model.generation.generator import Generator, Reply
+from model.generation.sampling import Sampling
 
 from .api_error import ApiError
 

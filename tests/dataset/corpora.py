@@ -6,8 +6,8 @@ import tokenizers
 
 from dataset.cache import build_corpus
 from dataset.encoding import DOCUMENTS
-from dataset.reader import Reader, ReadOptions, find_files
-from dataset.samples import fit_samples
+from dataset.fitting import fit_samples
+from dataset.read.reader import Reader, ReadOptions, find_files
 from model.chat import MINIMIND2
 from model.tokenizer import Tokenizer
 

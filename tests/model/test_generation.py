@@ -4,9 +4,9 @@ import torch
 
 from model import InputError, LMConfig, Sampling, Transformer, generate, respond
 from model.chat import MINIMIND2
-from model.generation import Generator, Reply, generate_replies
+from model.generation.generator import Generator, Reply, generate_replies
+from model.generation.sampling import choose_token, is_looping
 from model.loading import LoadedModel
-from model.sampling import choose_token, is_looping
 
 
 @pytest.fixture(params=[{}, {"use_moe": True, "qk_norm": True}], ids=["dense", "moe"])

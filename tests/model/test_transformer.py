@@ -4,9 +4,9 @@ import torch
 
 from model import InputError, LMConfig, Transformer
 from model.attention import Packed, similar_lengths
-from model.attention_kernels import causal_attention, varlen_attention, varlen_works
 from model.config import PRESETS
 from model.hardware import fits_varlen, inference_dtype, pick_device, training_dtype
+from model.kernels.fast_attention import causal_attention, varlen_attention, varlen_works
 from model.layers import Linear
 from model.moe import MixtureOfExperts, balance_loss
 
@@ -187,7 +187,7 @@ def test_a_varlen_kernel_that_fails_its_self_test_is_not_used(monkeypatch, recwa
     layout, kernel = Packed([9, 5, 3], CPU, filler=3), stand_in_for_flash(fault)
     expected = layout.attend(q, k, v, 0.0)
     monkeypatch.setattr("model.attention.fits_varlen", lambda *_: True)
-    monkeypatch.setattr("model.attention_kernels.varlen_attn", kernel)
+    monkeypatch.setattr("model.kernels.fast_attention.varlen_attn", kernel)
     request.addfinalizer(varlen_works.cache_clear)
     random_state = torch.get_rng_state()
     for _ in range(2):

@@ -43,7 +43,8 @@ def project(tmp_path):
         "scripts/check",
         "scripts/check_imports",
         "scripts/environment",
-        "trainer/command",
+        "trainer/cli/command",
+        "model/console",
         "model/errors",
     ):
         write(root / f"{name}.py", (ROOT / f"{name}.py").read_text(encoding="utf-8"))
@@ -73,7 +74,8 @@ def test_the_venv_is_made_once_and_entered(project, tmp_path):
     write(project / "requirements.txt", "# a comment\npebble==1\n")
     write(
         project / "start.py",
-        "import sys\nfrom scripts.environment import enter_venv\nfrom trainer.command import run_command\n"
+        "import sys\nfrom scripts.environment import enter_venv\n"
+        "from trainer.cli.command import run_command\n"
         "def main():\n    enter_venv()\n    import pebble\n"
         "    print(sys.prefix, sys.argv[-1])\nrun_command(main)",
     )

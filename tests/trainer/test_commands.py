@@ -11,9 +11,9 @@ import pytest
 from model import InputError
 from scripts.plan_memory import STAGES
 from tests.helpers import ROOT, command, read_jsonl, run, write_jsonl
-from trainer.execution import hardware_notes
-from trainer.flags import read_config, training_parser
-from trainer.weight_flags import find_weights
+from trainer.cli.flags import read_config, training_parser
+from trainer.cli.weight_flags import find_weights
+from trainer.speed.execution import hardware_notes
 
 PRETRAIN = "trainer/train_pretrain.py"
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's resource limits and signals")
@@ -209,7 +209,8 @@ def test_a_report_that_cannot_be_written_does_not_end_the_run(train, tmp_path, c
 # Once the run is set up, leave it 120 MB more than it has: far less than a whole batch needs.
 LIMITED = """
 import resource, sys
-from trainer import start, train_pretrain
+from trainer.run import start
+from trainer import train_pretrain
 
 def limited(run, train=start.train):
     used = next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith("VmData"))

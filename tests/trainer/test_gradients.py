@@ -17,8 +17,8 @@ from trainer.config import TrainConfig
 from trainer.engine import Engine
 from trainer.objectives import Distillation, NextToken, Preference
 from trainer.optimizers import Optimizer, orthogonalize
-from trainer.plan import Plan
-from trainer.processes import Processes
+from trainer.speed.plan import Plan
+from trainer.speed.processes import Processes
 
 CONFIG = TrainConfig(grad_clip=0, balance_weight=0, alpha=0.3, temperature=2.0, beta=0.5)
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")

@@ -22,7 +22,7 @@ WORKER = """
 import json, os, sys, torch
 from model.transformer import Decoder
 from scripts.plan_memory import STAGES
-from trainer.command import run_command
+from trainer.cli.command import run_command
 from trainer.stage import run_stage
 
 def trouble(decoder, *args, forward=Decoder.forward, calls=[]):

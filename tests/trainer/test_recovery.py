@@ -13,7 +13,7 @@ from tests.helpers import write_jsonl
 from tests.trainer.interference import STAGES, assert_identical, before_step
 from trainer import optimizers
 from trainer.engine import Engine
-from trainer.memory_meter import MemoryMeter
+from trainer.speed.memory_meter import MemoryMeter
 
 
 def out_of_memory(*_):
@@ -132,7 +132,7 @@ def test_float16s_scale_backing_off_is_not_divergence(train, monkeypatch):
         start(engine, *args)
         engine.scaler = torch.GradScaler("cpu", init_scale=2.0**26)
 
-    monkeypatch.setattr("trainer.start.choose_dtype", lambda *_: torch.float16)
+    monkeypatch.setattr("trainer.run.start.choose_dtype", lambda *_: torch.float16)
     monkeypatch.setattr(Engine, "__init__", overflowing)
     run = train("pretrain", "half")
     assert not run.events and run.losses == pytest.approx(expected.losses, abs=1e-2)
@@ -197,7 +197,7 @@ def test_a_checkpoint_whose_weights_overflow_gives_way_to_the_one_before(train, 
 
 
 def test_a_skipped_step_leaves_float16s_scale_alone(train, monkeypatch):
-    monkeypatch.setattr("trainer.start.choose_dtype", lambda *_: torch.float16)
+    monkeypatch.setattr("trainer.run.start.choose_dtype", lambda *_: torch.float16)
 
     def spoil(stepper):
         stepper.engine.model.model.norm.weight.register_hook(lambda gradient: gradient * torch.nan)

@@ -135,7 +135,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(train, capsys, harm):
 
 
 def test_max_minutes_ends_the_schedule_in_time(train, monkeypatch):
-    monkeypatch.setattr("trainer.clock.Clock.now", lambda clock: 3.0 * clock.run.progress.step)
+    monkeypatch.setattr("trainer.run.clock.Clock.now", lambda clock: 3.0 * clock.run.progress.step)
     run = train(
         "pretrain", "a", "--recipe", "fast", "--max_steps", 10**6, "--max_minutes", 1, "--learning_rate", 0.01
     )
@@ -178,7 +178,7 @@ def test_dpo_starts_at_ln_2_and_learns_the_preference_at_its_default_rate(train)
 
 
 def test_a_teacher_with_another_tokenizer_is_refused(train, toy, tmp_path):
-    from trainer.bpe import train_tokenizer
+    from dataset.bpe import train_tokenizer
 
     train_tokenizer([str(toy.pairs)], tmp_path / "other", 320)
     teacher = train("pretrain", "a", "--tokenizer_path", tmp_path / "other").path

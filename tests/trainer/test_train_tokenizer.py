@@ -3,11 +3,11 @@ import json
 import pytest
 import tokenizers
 
+from dataset.bpe import learn_tokenizer, sample_passages, train_tokenizer
 from model.errors import InputError
 from model.tokenizer import Tokenizer
 from tests.dataset.corpora import TEXTS, chat
 from tests.helpers import reference_file, run, write_jsonl
-from trainer.bpe import learn_tokenizer, sample_passages, train_tokenizer
 
 SCRIPT = "trainer/train_tokenizer.py"
 

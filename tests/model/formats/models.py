@@ -9,9 +9,9 @@ import torch
 
 from model.chat import ChatFormat, encode_prompt, parse_messages
 from model.config import LMConfig
-from model.generation import generate_replies
+from model.generation.generator import generate_replies
+from model.generation.sampling import Sampling
 from model.loading import build_model, prepare_model
-from model.sampling import Sampling
 from model.transformer import Transformer
 from model.weights import Weights
 from scripts.convert_model import main as convert

@@ -17,6 +17,7 @@ import tokenizers
 import torch
 import torch.nn.functional as F
 
+from dataset.bpe import _learn_merges
 from model import InputError, LMConfig, Transformer
 from model.chat import MINIMIND2, MINIMIND3, encode_chat, parse_messages
 from model.formats.llama_cpp import _QWEN_PATTERN
@@ -26,7 +27,6 @@ from tests.dataset.corpora import TEXTS, assistant, small_tokenizer, user
 from tests.helpers import read_jsonl, reference_file
 from tests.model.formats.conversations import AWKWARD, CONVERSATIONS
 from tests.model.formats.models import SHAPES, export, greedy, logits_of, prompt_ids, random_weights, smollm2
-from trainer.bpe import _learn_merges
 
 ANSWERS = {"你好": "你好！我是一个小模型。", "Who are you?": "A small model, 2 layers deep."}
 LOCAL = urllib.request.build_opener(urllib.request.ProxyHandler({}))

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import yaml
 
-from dataset.reader import DEFAULT_OPTIONS
+from dataset.read.reader import DEFAULT_OPTIONS
 from model.loading import load_model
 from scripts.scoring.exam import choice_log_probs, score_exam
 from scripts.scoring.questions import read_exam

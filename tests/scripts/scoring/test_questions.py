@@ -1,6 +1,6 @@
 import pytest
 
-from dataset.reader import DEFAULT_OPTIONS, ReadOptions
+from dataset.read.reader import DEFAULT_OPTIONS, ReadOptions
 from model.errors import InputError
 from scripts.scoring.questions import Question, read_exam
 from tests.helpers import reference_file, write_jsonl

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import openai
 
-from model.generation import Generator
+from model.generation.generator import Generator
 from model.loading import prepare_model
 from scripts.server.app import create_app
 from scripts.server.engine import Engine

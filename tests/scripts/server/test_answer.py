@@ -5,7 +5,7 @@ import openai
 import pytest
 
 from model.chat import ToolCall
-from model.sampling import Sampling
+from model.generation.sampling import Sampling
 from scripts.server.answer import Answer, split_answer
 from scripts.server.bodies import ChatBody
 from scripts.server.completion import ChatCompletion

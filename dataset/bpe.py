@@ -1,0 +1,155 @@
+"""Training a byte-level BPE tokenizer on a sample of the data."""
+
+import heapq
+import random
+import shutil
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from model.console import say
+from model.errors import InputError
+from model.files import atomic_write
+from model.tokenizer import END_TOKEN, PAD_TOKEN, START_TOKEN, Tokenizer, without_surrogates
+
+from .encoding import split_at_words
+from .read.reader import DEFAULT_OPTIONS, Reader, ReadOptions, find_files
+from .read.records import as_documents
+
+MARKERS = (PAD_TOKEN, START_TOKEN, END_TOKEN)  # ids 0, 1 and 2
+BASE_VOCAB = len(MARKERS) + 256
+MAX_VOCAB = 1_000_000
+# Chinese has no spaces, so to BPE each clause is a new word, and a megabyte of text takes up to 100 MB
+# of memory. This much text settles 6,400 entries well.
+SAMPLE_MB = 24.0
+_PASSAGE_CHARS = 2000  # long documents are sampled in passages, so that no single book fills the sample
+_HELD_OUT_SHARE = 0.02
+
+
+def train_tokenizer(
+    paths: Sequence[str], out_dir: Path, vocab_size: int = 6400, *, restart: bool = False, **settings: Any
+) -> Tokenizer:
+    """`learn_tokenizer`, then write out_dir/tokenizer.json. Only `restart` replaces a different one."""
+    if any(folder.is_file() for folder in (out_dir, *out_dir.parents)):
+        raise InputError(f"--out_dir {out_dir} is a file, or inside one. Give a folder.")
+    tokenizer = learn_tokenizer(paths, vocab_size, **settings)
+    _save(tokenizer, out_dir / "tokenizer.json", restart)
+    return tokenizer
+
+
+def learn_tokenizer(
+    paths: Sequence[str],
+    vocab_size: int = 6400,
+    *,
+    options: ReadOptions = DEFAULT_OPTIONS,
+    seed: int = 1337,
+    num_merges: int | None = None,
+    min_frequency: int = 2,
+    sample_mb: float = SAMPLE_MB,
+) -> Tokenizer:
+    """Sample the files, learn merges from most of the sample, and measure them on the rest."""
+    if not BASE_VOCAB <= vocab_size <= MAX_VOCAB:
+        raise InputError(
+            f"--vocab_size must be from {BASE_VOCAB} (256 bytes and 3 markers) to {MAX_VOCAB:,}."
+        )
+    if (num_merges or 0) < 0 or not 0 <= min_frequency < 2**32 or not 0 < sample_mb < float("inf"):
+        raise InputError("--num_merges and --min_frequency must be 0 or more, and --sample_mb more than 0.")
+    if num_merges is not None:
+        vocab_size = min(vocab_size, BASE_VOCAB + num_merges)
+
+    reader = Reader(find_files(paths), options)
+    records = reader.records(lambda fields: as_documents(fields, options.text_key), "Sampling")
+    passages = sample_passages((text for texts in records for text in texts), int(sample_mb * 2**20), seed)
+    for line in reader.skipped.describe(reader.files):
+        say(line)
+    training, held_out = _hold_out(passages)
+    say(
+        f"Training a tokenizer of {vocab_size:,} entries on {_utf8_size(training) / 2**20:.1f} MB of text ..."
+    )
+    tokenizer = _learn_merges(training, vocab_size, min_frequency)
+
+    if tokenizer.vocab_size < vocab_size:
+        say(f"The text is too small for {vocab_size:,} entries: no other pair occurs {min_frequency} times.")
+    measured = held_out or training
+    bytes_per_token = _utf8_size(measured) / sum(map(len, tokenizer.encode_batch(measured)))
+    say(
+        f"Tokenizer: {tokenizer.vocab_size:,} entries, {bytes_per_token:.2f} bytes per token on "
+        + ("held-out text" if held_out else "the training text (too little to hold any out)")
+    )
+    return tokenizer
+
+
+def sample_passages(texts: Iterable[str], max_bytes: int, seed: int) -> list[str]:
+    """A uniform sample, in random order, from one pass: each passage draws a lot, and the highest stay."""
+    draw = random.Random(seed).random
+    kept: list[tuple[float, int, str]] = []  # a heap of (lot, bytes, passage)
+    size, lowest_lot = 0, 0.0
+    for text in texts:
+        for passage in split_at_words(text, _PASSAGE_CHARS):
+            if (lot := draw()) < lowest_lot:
+                continue
+            passage = without_surrogates(passage)
+            passage_bytes = len(passage.encode())
+            heapq.heappush(kept, (lot, passage_bytes, passage))
+            size += passage_bytes
+            while size > max_bytes and len(kept) > 1:
+                lowest_lot, passage_bytes, _ = heapq.heappop(kept)
+                size -= passage_bytes
+    return [passage for _, _, passage in sorted(kept)]
+
+
+def _hold_out(passages: list[str]) -> tuple[list[str], list[str]]:
+    distinct = list(dict.fromkeys(passages))
+    count = max(1, int(len(distinct) * _HELD_OUT_SHARE)) if len(distinct) > 1 else 0
+    held_out = set(distinct[:count])
+    return [passage for passage in passages if passage not in held_out], distinct[:count]
+
+
+def _utf8_size(texts: list[str]) -> int:
+    return sum(len(text.encode()) for text in texts)
+
+
+def _learn_merges(texts: list[str], vocab_size: int, min_frequency: int) -> Tokenizer:
+    byte_level = tokenizers.pre_tokenizers.ByteLevel
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer = byte_level(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        min_frequency=min_frequency,
+        special_tokens=list(MARKERS),
+        initial_alphabet=byte_level.alphabet(),  # all 256 bytes, so any text can be encoded
+        show_progress=sys.stderr.isatty() and sys.stdout.isatty(),
+    )
+    backend.train_from_iterator(texts, trainer)
+    return Tokenizer(backend.to_str(pretty=True))
+
+
+def _save(tokenizer: Tokenizer, path: Path, restart: bool) -> None:
+    if path.exists():
+        try:
+            unchanged = Tokenizer.load(path).fingerprint == tokenizer.fingerprint
+        except InputError:
+            unchanged = False
+        if unchanged:
+            say(f"{path} is already this tokenizer, and is untouched.")
+            return
+        if not restart:
+            weights = ", ".join(sorted(file.name for file in path.parent.glob("*.pth")))
+            raise InputError(
+                f"{path} holds a different tokenizer"
+                + (f", and these weights may depend on it: {weights}" if weights else "")
+                + ". Choose another --out_dir, or add --restart to replace it."
+            )
+        number = 1
+        while (backup := path.with_name(f"tokenizer.old{number}.json")).exists():
+            number += 1
+        with path.open("rb") as old, atomic_write(backup) as file:
+            shutil.copyfileobj(old, file)
+        say(f"The old tokenizer is kept as {backup}. Weights trained with it do not fit the new one.")
+    with atomic_write(path) as file:
+        file.write(tokenizer.json.encode())
+    say(f"Saved {path}")

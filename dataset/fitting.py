@@ -1,0 +1,154 @@
+"""A corpus fitted to a length, and the held-out split. Only positions are computed: no token is copied."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from model.errors import InputError
+
+from .corpus import Corpus
+
+OVERLONG = ("split", "truncate", "drop")
+HELD_OUT_FRACTION = 0.02
+_HELD_OUT_SAMPLES_PER_RECORD = 4
+
+
+@dataclass(frozen=True, eq=False)
+class FittedCorpus:
+    """Sample i is record `records[i]` from token `offsets[i]` on, for at most max_seq_len + 1 tokens."""
+
+    corpus: Corpus
+    max_seq_len: int
+    records: NDArray[np.int32]  # [samples]
+    offsets: NDArray[np.int32]  # [samples]
+    changes: tuple[str, ...] = ()  # what fitting cut or dropped, in words
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    @property
+    def sequences_per_sample(self) -> int:
+        return self.corpus.sequences_per_sample
+
+    @cached_property
+    def lengths(self) -> NDArray[np.int64]:
+        """[samples] input positions, over all of a sample's sequences. A last token is only predicted."""
+        remaining = self.corpus.lengths[self.records] - self.offsets[:, None] - 1
+        lengths: NDArray[np.int64] = remaining.clip(max=self.max_seq_len).sum(axis=1, dtype=np.int64)
+        return lengths
+
+    def __getitem__(self, index: int) -> list[tuple[NDArray[np.int64], NDArray[np.bool_]]]:
+        """For each sequence, its ids [length] and whether each is predicted [length]."""
+        corpus, record, offset = self.corpus, self.records[index], int(self.offsets[index])
+        sequences = []
+        for start, length in zip(
+            corpus.starts[record].tolist(), corpus.lengths[record].tolist(), strict=True
+        ):
+            span = slice(start + offset, start + min(length, offset + self.max_seq_len + 1))
+            supervised = corpus.supervised[span].copy()
+            supervised[0] = False  # the piece before predicted it
+            sequences.append((corpus.tokens[span].astype(np.int64), supervised))
+        return sequences
+
+    def take(self, indices: Sequence[int] | NDArray[Any]) -> "FittedCorpus":
+        """The samples at these positions, or where this mask is true."""
+        chosen = np.asarray(indices) if len(indices) else np.zeros(0, dtype=np.int64)
+        return replace(self, records=self.records[chosen], offsets=self.offsets[chosen])
+
+    def record_count(self) -> int:
+        return int(np.count_nonzero(self.offsets == 0))
+
+    def token_count(self) -> int:
+        """Markers included. The token that two pieces share counts once."""
+        return int(self.lengths.sum()) + self.record_count() * self.sequences_per_sample
+
+    def summary(self) -> str:
+        counts = f"{self.record_count():,} records, {len(self):,} samples, {self.token_count():,} tokens"
+        skipped = [f"{count:,} skipped: {cause}" for cause, count in self.corpus.skipped.counts.items()]
+        notes = "; ".join([*skipped, *self.changes])
+        return f"{counts}\nOf the records read, {notes}" if notes else counts
+
+
+def fit_samples(corpus: Corpus, max_seq_len: int, overlong: str) -> FittedCorpus:
+    """Make every sequence fit max_seq_len input positions, by splitting, truncating or dropping."""
+    if overlong not in OVERLONG:
+        raise InputError(f"--overlong must be one of {', '.join(OVERLONG)}, not {overlong!r}.")
+    if overlong == "split" and not corpus.can_split:
+        raise InputError(
+            f"--overlong split does not suit {corpus.kind}: a piece would hold an answer without its "
+            "question. Use truncate or drop, or raise --max_seq_len."
+        )
+    if not 1 <= max_seq_len < 2**31 - 1:
+        raise InputError(f"--max_seq_len must be a positive number of tokens, not {max_seq_len}.")
+    positions = corpus.lengths.max(axis=1) - 1  # [records]
+    too_long = positions > max_seq_len
+    needed = positions if overlong == "drop" else corpus.needed - 1
+    kept = needed <= max_seq_len
+    if not kept.any():
+        enough = -(-int(np.quantile(positions, 0.95, method="higher")) // 64) * 64
+        what = (
+            "is too long" if overlong == "drop" else "is cut before its answer, so nothing could be learned"
+        )
+        raise InputError(
+            f"At --max_seq_len {max_seq_len} every record of {corpus.files[0]} {what}. "
+            f"Use --max_seq_len {enough}, which holds 95% of them whole."
+        )
+
+    records = np.flatnonzero(kept).astype(np.int32)
+    offsets = np.zeros(len(records), dtype=np.int32)
+    dropped, changed = len(corpus) - len(records), int(np.count_nonzero(too_long & kept))
+    changes = []
+    if overlong == "split" and changed:
+        # Neighbouring pieces share one token: the last target of one is the first input of the next.
+        pieces = -(-positions // max_seq_len)  # [records]
+        records = np.repeat(records, pieces)
+        first_piece = (pieces.cumsum() - pieces).astype(np.int32)
+        offsets = (np.arange(len(records), dtype=np.int32) - first_piece[records]) * np.int32(max_seq_len)
+        changes.append(
+            f"{changed:,} longer than {max_seq_len} were split into {pieces[too_long].sum():,} pieces"
+        )
+    elif changed:
+        lost = (corpus.lengths[too_long & kept] - 1 - max_seq_len).clip(min=0).sum(dtype=np.int64)
+        changes.append(f"{changed:,} were truncated to {max_seq_len}, losing {lost:,} tokens")
+    if dropped:
+        why = f"longer than {max_seq_len}" if overlong == "drop" else f"no answer within {max_seq_len} tokens"
+        changes.append(f"{dropped:,} were dropped ({why})")
+    if overlong == "split" and max_seq_len == 1:  # only so short a piece can be just the next start marker
+        has_target = corpus.supervised[corpus.starts[records, 0] + offsets + 1]
+        records, offsets = records[has_target], offsets[has_target]
+    return FittedCorpus(corpus, max_seq_len, records, offsets, tuple(changes))
+
+
+def hold_out(
+    samples: FittedCorpus, fraction: float = HELD_OUT_FRACTION, at_most: int = 512
+) -> tuple[FittedCorpus, FittedCorpus]:
+    """Split into (train, validation): `fraction` of the records, but at least one and at most `at_most`.
+
+    The records with the smallest content hashes are held out. So neither the seed nor the order in the
+    file matters, and copies of a record, like pieces of one, stay on one side.
+    """
+    if not 0 <= fraction < 1:
+        raise InputError(f"The held-out fraction must be at least 0 and under 1, not {fraction}.")
+    hashes = samples.corpus.split_hash[samples.records]  # [samples]
+    held = np.zeros(len(samples), dtype=bool)
+    if fraction > 0 and at_most > 0 and len(samples) and hashes.min() != hashes.max():
+        wanted = min(at_most, max(1, round(fraction * samples.record_count())))
+        # Only the smallest hashes can be chosen, so the others need no sorting.
+        rank = min(len(samples) - 1, 64 * wanted)
+        candidates = np.flatnonzero(hashes <= np.partition(hashes, rank)[rank])
+        groups, group_of, sizes = np.unique(hashes[candidates], return_inverse=True, return_counts=True)
+        copies = np.bincount(group_of[samples.offsets[candidates] == 0], minlength=len(groups))
+        chosen = []
+        records_left, samples_left = wanted, _HELD_OUT_SAMPLES_PER_RECORD * at_most  # books make many
+        for group in np.flatnonzero(groups != hashes.max()):  # something is always left to train on
+            if copies[group] <= records_left and sizes[group] <= samples_left:
+                chosen.append(group)
+                records_left, samples_left = records_left - copies[group], samples_left - sizes[group]
+            if not records_left:
+                break
+        held[candidates[np.isin(group_of, chosen or [sizes.argmin()])]] = True
+    return samples.take(~held), replace(samples.take(held), changes=())

@@ -1,0 +1,185 @@
+"""The one reader that every command shares: paths -> files -> records."""
+
+import argparse
+import glob
+import gzip
+import os
+import re
+import sys
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tqdm import tqdm
+
+from model.errors import InputError
+
+from .containers import open_container
+from .problems import BadRecord, EmptyRecord, Tally, cut_short
+from .records import Fields, as_fields, convention
+
+T = TypeVar("T")
+
+_DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".txt", ".md", ".csv", ".tsv", ".parquet", ".gz", "")
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.|$)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    text_key: str = "text"
+    encoding: str | None = None
+    skip_bad_records: bool = False
+
+    def __post_init__(self) -> None:
+        try:
+            "".encode(self.encoding or "utf-8")
+        except (LookupError, ValueError):
+            raise InputError(
+                f"--encoding {self.encoding} is not a known encoding. Try utf-8, gb18030, big5 or utf-16."
+            ) from None
+
+    @classmethod
+    def from_flags(cls, args: argparse.Namespace) -> "ReadOptions":
+        return cls(args.text_key, args.encoding, args.skip_bad_records)
+
+
+DEFAULT_OPTIONS = ReadOptions()
+
+
+def add_data_path_flag(parser: argparse.ArgumentParser, home: Path) -> None:
+    default = home / "dataset" / "pretrain_hq.jsonl"
+    parser.add_argument("--data_path", nargs="+", default=[str(default)], help="files, folders or patterns")
+
+
+def add_read_flags(parser: Any) -> None:
+    """Add the flags of ReadOptions to a trainer.cli.command.Parser."""
+    parser.add_argument("--text_key", default="text", help="the field or column that holds a document's text")
+    parser.add_argument("--encoding", help="of files that are not UTF-8, such as gb18030 or big5")
+    parser.add_switch(
+        "--skip_bad_records", help="count and list bad records, instead of stopping at the first"
+    )
+
+
+def find_files(paths: Sequence[str]) -> list[Path]:
+    """The files that these files, folders and patterns name: each once, in the same order everywhere."""
+    found: dict[Path, Path] = {}
+    for given in map(str, paths):
+        path = Path(os.path.expanduser(given))  # noqa: PTH111 - Path's raises for an unknown user
+        if given and os.path.exists(path):  # noqa: PTH110 - Path's raises for a name that is too long
+            matches = [path]
+        else:  # Windows' shells leave patterns to the program
+            matches = sorted(map(Path, glob.glob(str(path), recursive=True)), key=Path.as_posix)  # noqa: PTH207
+        if not given or not matches:
+            raise InputError(
+                f"Data file {given!r} not found (the current folder is {Path.cwd()}). Check the path, "
+                "or fetch MiniMind's data with scripts/download_data.py."
+            )
+        for match in matches:
+            for file in _data_files_in(match) if match.is_dir() else [match]:
+                if not file.is_file():
+                    raise InputError(f"{file} is not a regular file. Save the data to a file, and give that.")
+                found.setdefault(file.resolve(), file)
+    if not found:
+        raise InputError(
+            f"No data files in {', '.join(map(str, paths)) or '--data_path'}. In a folder, these are read: "
+            f"{' '.join(_DATA_SUFFIXES[:-1])}. Name any other file directly."
+        )
+    return list(found.values())
+
+
+def _data_files_in(folder: Path) -> list[Path]:
+    files: list[Path] = []
+    left_out: list[Path] = []
+    for file in sorted(folder.rglob("*"), key=Path.as_posix):
+        if file.is_dir() or any(part.startswith((".", "__")) for part in file.relative_to(folder).parts):
+            continue
+        is_data = file.suffix.lower() in _DATA_SUFFIXES and not _ABOUT_THE_DATA.match(file.name)
+        (files if is_data else left_out).append(file)
+    if left_out:
+        names = ", ".join(file.name for file in left_out[:5]) + (", ..." if len(left_out) > 5 else "")
+        _say_once(f"In {folder}, {len(left_out)} files do not look like data and are not read: {names}")
+    return files
+
+
+@cache
+def _say_once(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+class Reader:
+    """Streams the records of some files, and keeps account of what it found and what it left out."""
+
+    def __init__(self, files: Sequence[Path], options: ReadOptions) -> None:
+        self.files, self.options = files, options
+        self.formats: dict[int, str] = {}  # by position in `files`
+        self.skipped = Tally()
+        self._first_problem = ""
+
+    def records(self, convert: Callable[[Fields], T], progress: str | None = None) -> Iterator[T]:
+        """`convert` of each record. It may raise BadRecord or EmptyRecord. `progress` labels the bar."""
+        total_bytes, used = sum(file.stat().st_size for file in self.files), 0
+        if progress and not sys.stderr.isatty():
+            print(f"{progress} {total_bytes / 1e6:,.1f} MB ...", file=sys.stderr, flush=True)
+        hidden = not progress or not sys.stderr.isatty()
+        with tqdm(
+            desc=progress, total=total_bytes, unit="B", unit_scale=True, leave=False, disable=hidden
+        ) as bar:
+            for file_index in range(len(self.files)):
+                for record in self._file_records(file_index, convert, bar.update):
+                    used += 1
+                    yield record
+        if not used:
+            causes = self.skipped.describe(self.files) or [
+                f"{self.files[0]} holds none. Give a file with data."
+            ]
+            raise InputError("\n".join(["No usable records.", *causes, self._first_problem]).strip())
+
+    def _file_records(
+        self, file_index: int, convert: Callable[[Fields], T], advance: Callable[[int], Any]
+    ) -> Iterator[T]:
+        path, text_key, line, done = self.files[file_index], self.options.text_key, 1, 0
+        try:
+            with path.open("rb") as raw:
+                container, rows = open_container(path, raw, text_key, self.options.encoding)
+                for count, (line, value) in enumerate(rows):
+                    if count % 64 == 0:
+                        advance(raw.tell() - done)
+                        done = raw.tell()
+                    try:
+                        if isinstance(value, BadRecord):
+                            raise value
+                        fields = as_fields(value, text_key)
+                        record = convert(fields)
+                    except EmptyRecord as empty:
+                        self.skipped.add(str(empty), file_index, line)
+                    except BadRecord as problem:
+                        self._skip_or_stop(problem, file_index, line)
+                    else:
+                        if file_index not in self.formats:
+                            self.formats[file_index] = f"{convention(fields, text_key)} ({container})"
+                        yield record
+            advance(path.stat().st_size - done)
+        except EOFError:
+            self._skip_or_stop(cut_short(), file_index, line)
+        except (gzip.BadGzipFile, zlib.error) as error:
+            raise InputError(
+                f"{path}, line {line} or later: the gzip data is damaged ({error}). Download it again."
+            ) from None
+        except OSError as error:
+            raise unreadable(path, error) from error
+
+    def _skip_or_stop(self, problem: BadRecord, file_index: int, line: int) -> None:
+        message = f"{self.files[file_index]}, line {line}: {problem}"
+        if not problem.skippable:
+            raise InputError(f"{message} The file cannot be read past this point.") from None
+        if not self.options.skip_bad_records:
+            raise InputError(f"{message} To leave such records out, add --skip_bad_records.") from None
+        self.skipped.add(problem.cause, file_index, line)
+        self._first_problem = self._first_problem or message
+
+
+def unreadable(path: Path, error: OSError) -> InputError:
+    return InputError(f"Cannot read {path}: {error.strerror or error}. Check the file and its permissions.")

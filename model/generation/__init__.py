@@ -1,0 +1,1 @@
+"""From a prompt to text: sampling, the KV cache and the batched generator."""

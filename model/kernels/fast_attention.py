@@ -1,0 +1,92 @@
+"""Causal attention three ways: torch's fused kernel, plain products, and FlashAttention on packed input."""
+
+import warnings
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+
+from ..config import BLOCK, LONGEST_IN_BLOCKS
+
+
+def causal_attention(q: Tensor, k: Tensor, v: Tensor, dropout: float = 0.0) -> Tensor:
+    """softmax(q k^T / sqrt(head_dim)) v with no look ahead, on [rows, length, heads, head_dim]."""
+    short = 1 < q.shape[1] <= LONGEST_IN_BLOCKS
+    if q.device.type == "cpu" and q.dtype == torch.bfloat16 and short and not dropout:
+        return _in_blocks(q, k, v)
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    if q.device.type != "cpu":
+        # In float32, or before Ampere, CUDA has no fused kernel for shared K/V heads, and would
+        # silently store every score instead. Repeating them is far cheaper.
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    shared_heads = q.shape[1] != k.shape[1]
+    output = F.scaled_dot_product_attention(
+        q, k, v, dropout_p=dropout, is_causal=True, enable_gqa=shared_heads
+    )
+    return output.transpose(1, 2)
+
+
+def _in_blocks(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """The formula as written, for a block of queries at a time, against the keys up to that block's end.
+
+    torch's fused CPU kernel gains nothing from bfloat16, while these products run twice as fast in it.
+    """
+    rows, length, heads, head_dim = q.shape
+    kv_heads, group = k.shape[2], heads // k.shape[2]
+    q, k, v = (F.pad(x, (0, 0, 0, 0, 0, -length % 32)) for x in (q * head_dim**-0.5, k, v))  # few sizes
+    # The heads that share a key go on consecutive lines: q is [rows * kv_heads, length * group, head_dim].
+    q, k, v = (
+        x.unflatten(2, (kv_heads, -1)).transpose(1, 2).reshape(rows * kv_heads, -1, head_dim)
+        for x in (q, k, v)
+    )
+    outputs, end = [], 0
+    for queries in q.split(BLOCK * group, dim=1):
+        start, end = end, end + queries.shape[1] // group
+        scores = torch.baddbmm(_future(group)[start * group : end * group, :end], queries, k[:, :end].mT)
+        outputs.append(scores.softmax(-1) @ v[:, :end])
+    output = torch.cat(outputs, dim=1).view(rows, kv_heads, end, group * head_dim).transpose(1, 2)
+    return output[:, :length].reshape(rows, length, heads, head_dim)
+
+
+@cache
+def _future(group: int) -> Tensor:
+    """Minus infinity wherever a query would look ahead, [length * group, length]."""
+    with torch.inference_mode(False):
+        square = torch.full((LONGEST_IN_BLOCKS, LONGEST_IN_BLOCKS), -torch.inf, dtype=torch.bfloat16)
+        return square.triu(1).repeat_interleave(group, dim=0)
+
+
+def varlen_attention(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, longest: int) -> Tensor:
+    """On [tokens, heads, head_dim]. FlashAttention reads the boundaries, starts [sequences + 1], itself."""
+    grouped = {"enable_gqa": True}
+    if torch.__version__ < "2.12":  # which does not promise to share K/V heads
+        k, v, grouped = *(x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v)), {}
+    bounds = (starts, starts, longest, longest)
+    output: Tensor = varlen_attn(q, k, v, *bounds, window_size=(-1, 0), **grouped)  # type: ignore
+    return output
+
+
+@cache
+@torch.no_grad()
+def varlen_works(device: torch.device) -> bool:
+    """Try it once against the CPU. Its arguments have changed between versions of torch, and a model that
+    could look ahead would seem to train very well."""
+    draw = torch.Generator().manual_seed(0)  # its own, so that dropout's masks do not move
+    q, k, v = (torch.randn(2, 8, heads, 64, generator=draw) for heads in (4, 2, 2))
+    expected = causal_attention(q, k, v).flatten(0, 1)
+    q, k, v = (x.flatten(0, 1).to(device, torch.bfloat16) for x in (q, k, v))
+    starts = torch.tensor([0, 8, 16], dtype=torch.int32, device=device)
+    try:
+        found = varlen_attention(q, k, v, starts, 8)
+        torch.testing.assert_close(found.float().cpu(), expected, atol=0.1, rtol=0)
+    except torch.OutOfMemoryError:  # not the kernel's fault, and the trainer recovers from it
+        raise
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        warnings.warn(
+            f"FlashAttention failed a self-test ({reason}), so a slower path is used.", stacklevel=1
+        )
+        return False
+    return True

@@ -1,0 +1,77 @@
+"""What every command shares: where files go by default, flag types, messages and exit codes."""
+
+import argparse
+import difflib
+import io
+import os
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, NoReturn
+
+from model.console import say
+from model.errors import InputError, RunError
+
+ROOT = Path(__file__).resolve().parents[2]
+DTYPES = ("auto", "float32", "bfloat16", "float16")
+
+
+def home() -> Path:
+    """The folder that holds out/ and dataset/: the checkout, or the current folder once installed."""
+    in_checkout = (ROOT / "pyproject.toml").exists() and not os.environ.get("POCKETMIND_INSTALLED")
+    return ROOT if in_checkout else Path.cwd()
+
+
+def switch(value: object) -> bool:
+    """Read a switch as either generation of MiniMind spells it: 0, 1, True or False."""
+    word = str(value).lower()
+    if word not in ("0", "1", "true", "false"):
+        raise argparse.ArgumentTypeError(f"expected 0, 1, True or False, not {value!r}")
+    return word in ("1", "true")
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """A suggestion to append to an error about a misspelt name."""
+    matches = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {matches[0]}?" if matches else ""
+
+
+class _Help(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter):
+    def _get_help_string(self, action: argparse.Action) -> str | None:
+        return action.help if action.default is None else super()._get_help_string(action)
+
+
+class Parser(argparse.ArgumentParser):
+    """An argument parser that shows defaults, and answers a mistake with one line."""
+
+    def __init__(self, description: str | None = None, **options: Any) -> None:
+        super().__init__(
+            description=description, **{"formatter_class": _Help, "allow_abbrev": False, **options}
+        )
+
+    def add_switch(self, *flags: str, help: str, default: bool | None = False) -> None:
+        self.add_argument(
+            *flags, type=switch, nargs="?", const=True, default=default, metavar="0|1", help=help
+        )
+
+    def error(self, message: str) -> NoReturn:
+        if message.startswith("unrecognized arguments: "):
+            message += "." + nearest(message.split()[2].split("=")[0], self._option_string_actions)
+        raise InputError(f"{message} (--help lists the flags)")
+
+
+def run_command(main: Callable[[], int | None]) -> NoReturn:
+    """Run an entry script's `main`, and turn expected failures into a message and an exit code."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")  # a GBK console cannot show every character
+    try:
+        sys.exit(main())
+    except (InputError, RunError) as error:
+        say(f"error: {error}")
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:  # whoever read our output has left, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)

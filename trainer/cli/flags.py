@@ -1,0 +1,152 @@
+"""Defaults, then the recipe, then a YAML file, then flags -> a TrainConfig."""
+
+import argparse
+import math
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from model.errors import InputError
+from trainer.cli.command import Parser, home, nearest, switch
+from trainer.config import SETTINGS, STAGE_GROUPS, TrainConfig
+from trainer.recipes import FAST
+from trainer.stage import Stage
+
+CONFIG_VERSION = 1
+_BOUNDS = {
+    "least": (operator.ge, "at least"),
+    "above": (operator.gt, "above"),
+    "most": (operator.le, "at most"),
+    "below": (operator.lt, "under"),
+}
+
+
+def setting_names(stage: Stage) -> list[str]:
+    hidden = set(STAGE_GROUPS) - {stage.flag_group}
+    return [name for name, about in SETTINGS.items() if about["group"] not in hidden]
+
+
+def _spellings(stage: Stage) -> dict[str, str]:
+    """Every accepted name -> the setting that it means."""
+    names = setting_names(stage)
+    aliases = {SETTINGS[name]["alias"]: name for name in names if "alias" in SETTINGS[name]}
+    return {**{name: name for name in names}, **aliases, **stage.aliases}
+
+
+def training_parser(stage: Stage, description: str | None) -> Parser:
+    parser = Parser(description)
+    parser.add_argument("--config", type=Path, help="a YAML file of settings; flags override it")
+    parser.add_switch("--restart", help="discard the run of this name, and start over")
+    for accepted in (
+        "--from_resume",
+        "--ddp",
+        "--local_rank",
+        "--local-rank",
+    ):  # MiniMind's; all automatic here
+        parser.add_argument(accepted, nargs="?", help=argparse.SUPPRESS)
+    groups: dict[str, Any] = {}
+    for name in setting_names(stage):
+        about, default = SETTINGS[name], getattr(stage.defaults, name)
+        if about["group"] not in groups:
+            groups[about["group"]] = parser.add_argument_group(about["group"])
+        options: dict[str, Any] = {"metavar": "|".join(about.get("choices", [])) or "VALUE"}
+        if about.get("many"):
+            options["nargs"], default = "+", " ".join(default) or None
+        elif about["kind"] is switch or "bare" in about:
+            options.update(nargs="?", const=about.get("bare", True), metavar="0|1")
+        shown = about["help"] + ("" if default is None else f" (default: {default})")
+        flags = [f"--{spelling}" for spelling, meant in _spellings(stage).items() if meant == name]
+        groups[about["group"]].add_argument(*flags, dest=name, help=shown.replace("%", "%%"), **options)
+    return parser
+
+
+def read_config(stage: Stage, args: argparse.Namespace) -> TrainConfig:
+    chosen = read_yaml(args.config, stage) if args.config else {}
+    for name in setting_names(stage):
+        if getattr(args, name) is not None:
+            chosen[name] = _convert(name, getattr(args, name), f"--{name}")
+    recipe = FAST if chosen.get("recipe") == "fast" else {}
+    defaults = {
+        "out_dir": str(home() / "out"),
+        "data_path": tuple(str(home() / path) for path in stage.defaults.data_path),
+    }
+    config = replace(stage.defaults, **{**defaults, **recipe, **chosen})
+    if not config.save_weight or Path(config.save_weight).name != config.save_weight:
+        raise InputError(
+            f"{config.save_weight!r} cannot name a run. Give a plain name; --out_dir is the folder."
+        )
+    return config
+
+
+def config_yaml(stage: Stage, config: TrainConfig) -> str:
+    """The text of a file that --config reads back to the same run."""
+    values = {name: getattr(config, name) for name in setting_names(stage)}
+    kept = {name: list(v) if isinstance(v, tuple) else v for name, v in values.items() if v not in (None, ())}
+    return yaml.safe_dump({"format_version": CONFIG_VERSION, **kept}, sort_keys=False, allow_unicode=True)
+
+
+def read_yaml(path: Path, stage: Stage) -> dict[str, Any]:
+    """Values are taken as typed, like flags. YAML itself would read `010` as 8 and a name `no` as False."""
+    try:
+        document = yaml.compose(path.read_bytes(), yaml.SafeLoader)
+    except OSError as error:
+        raise InputError(f"Cannot read --config {path}: {error.strerror}.") from error
+    except yaml.YAMLError as error:
+        problem = " ".join(str(error).split())
+        raise InputError(
+            f"{path} is not valid YAML: {problem}. Write `key: value` lines, in UTF-8."
+        ) from error
+    if document is not None and not isinstance(document, yaml.MappingNode):
+        raise InputError(f"{path} must hold `key: value` lines, such as `batch_size: 16`.")
+    pairs = [(str(key.value), node) for key, node in document.value] if document else []
+    if any(key == "format_version" and node.value != str(CONFIG_VERSION) for key, node in pairs):
+        raise InputError(f"{path} was written by a newer PocketMind. Update this one.")
+    spellings, chosen = _spellings(stage), {}
+    for key, node in pairs:
+        if key == "format_version":
+            continue
+        if key not in spellings:
+            raise InputError(f"{path}: unknown setting {key!r}.{nearest(key, spellings)}")
+        name, where = spellings[key], f"{path}: {key}"
+        if name in chosen:
+            raise InputError(
+                f"{path} sets {name} twice. Remove line {node.start_mark.line + 1} or the other."
+            )
+        if not node.tag.endswith(":null"):
+            chosen[name] = _convert(name, _as_typed(node, SETTINGS[name], where), where)
+    return chosen
+
+
+def _as_typed(node: yaml.Node, about: Mapping[str, Any], where: str) -> str | bool | list[str]:
+    is_list = isinstance(node, yaml.SequenceNode) and about.get("many")
+    items = node.value if is_list else [node]
+    if not all(isinstance(item, yaml.ScalarNode) for item in items):
+        raise InputError(f"{where} must be {'a list of names' if about.get('many') else 'a single value'}.")
+    if node.tag.endswith(":bool") and (about["kind"] is switch or "bare" in about):
+        return bool(node.value.lower() in ("true", "yes", "on"))
+    return [item.value for item in items] if is_list else str(node.value)
+
+
+def _convert(name: str, value: Any, where: str) -> Any:
+    """One check for flags and YAML."""
+    about = SETTINGS[name]
+    if about.get("many"):
+        items: Sequence[Any] = value if isinstance(value, list) else [value]
+        return tuple(str(item) for item in items)
+    try:
+        converted = about["kind"](str(value))
+    except (ValueError, argparse.ArgumentTypeError) as error:
+        expected = {int: "expected a whole number", float: "expected a number"}.get(about["kind"], error)
+        raise InputError(f"{where} cannot be {value!r}: {expected}.") from error
+    if isinstance(converted, float) and not math.isfinite(converted):
+        raise InputError(f"{where} must be a finite number, not {value}.")
+    if converted not in about.get("choices", [converted]):
+        raise InputError(f"{where} must be one of {', '.join(about['choices'])}, not {value!r}.")
+    for bound, (holds, words) in _BOUNDS.items():
+        if bound in about and not holds(converted, about[bound]):
+            raise InputError(f"{where} must be {words} {about[bound]}, not {value}.")
+    return converted

@@ -1,0 +1,122 @@
+"""The flags that name a weight file, and how a name such as `full_sft` becomes one."""
+
+import argparse
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from model.config import PRESETS, LMConfig
+from model.errors import InputError
+from trainer.cli.command import DTYPES, Parser, home
+
+if TYPE_CHECKING:
+    from model.loading import LoadedModel
+    from model.lora import Adapter
+    from model.weights import Weights
+
+
+def weight_name(name: str, config: LMConfig) -> str:
+    """MiniMind's naming: `pretrain_512`, `full_sft_640_moe`."""
+    return f"{name}_{config.d_model}{'_moe' if config.use_moe else ''}"
+
+
+def find_weights(
+    name: str, out_dir: Path, shape: Mapping[str, Any], shape_flags: str = "--d_model and --use_moe"
+) -> Path:
+    """`name` is a path, or is looked up in `out_dir`, where the `shape` flags choose among several."""
+    for path in (Path(name), out_dir / name, out_dir / f"{name}.pth"):
+        if path.is_file() or (path / "config.json").is_file():
+            return path
+    pattern = re.compile(re.escape(name) + r"_(\d+)(_moe)?\.pth")
+    files = sorted([*out_dir.glob("*.pth"), *out_dir.glob("lora/*.pth")])
+    named = {
+        path: {"d_model": int(match[1]), "use_moe": bool(match[2])}
+        for path in files
+        if (match := pattern.fullmatch(path.name))
+    }
+    if not named:
+        there = f"It holds {', '.join(path.name for path in files)}." if files else "It holds no weights."
+        raise InputError(
+            f"No weights named {name!r}: there is no such file or transformers folder, and no "
+            f"{Path(name).name}_WIDTH.pth in {out_dir}. {there} "
+            "Train that stage first, or give --out_dir or a path."
+        )
+    fitting = [path for path, says in named.items() if all(shape.get(k, v) == v for k, v in says.items())]
+    if len(fitting) > 1 and "d_model" in shape and "use_moe" not in shape:
+        fitting = [
+            path for path in fitting if not named[path]["use_moe"]
+        ]  # as in MiniMind: dense unless asked
+    if len(named) > 1 and len(fitting) != 1:
+        raise InputError(
+            f"{name!r} matches {', '.join(path.name for path in named)} in {out_dir}. "
+            f"Choose one with {shape_flags}, or give its path."
+        )
+    return fitting[0] if fitting else next(iter(named))
+
+
+def shape_of(flags: object) -> dict[str, Any]:
+    """The LMConfig fields that the user has set, through --preset or one by one."""
+    names = ("d_model", "n_layers", "n_heads", "kv_heads", "use_moe")
+    given = {name: value for name in names if (value := getattr(flags, name, None)) is not None}
+    preset = getattr(flags, "preset", None)
+    of_preset = {name: getattr(LMConfig(**PRESETS[preset]), name) for name in names} if preset else {}
+    return {**of_preset, **given}
+
+
+def check_shape(path: Path, config: LMConfig, shape: Mapping[str, Any]) -> None:
+    for name, value in shape.items():
+        if getattr(config, name) != value:
+            raise InputError(
+                f"{path} has {name} {getattr(config, name)}, but the flags ask for {value}. "
+                "Leave the shape flags out: the shape comes from the file."
+            )
+
+
+def add_weight_flags(parser: Parser, several: bool = False, runs: bool = True) -> None:
+    """The flags of a command that reads one model or `several`, and perhaps `runs` them."""
+    add = parser.add_argument
+    about = "a name in --out_dir, a .pth file, or a transformers folder"
+    add(
+        "--weight",
+        nargs="+" if several else None,
+        default=["full_sft"] if several else "full_sft",
+        help=about,
+    )
+    add("--out_dir", "--save_dir", type=Path, default=home() / "out", help="where names are looked up")
+    add("--lora_name", "--lora_weight", help="a LoRA adapter to apply: its name or its path")
+    add("--tokenizer_path", type=Path, help="tokenizer.json or its folder; only MiniMind's files need it")
+    add("--preset", choices=list(PRESETS), help="chooses among files of one name")
+    add("--d_model", "--hidden_size", type=int, help="chooses among files of one name")
+    add("--n_layers", "--num_hidden_layers", type=int, help="checked against the file")
+    parser.add_switch("--use_moe", default=None, help="chooses among files of one name")
+    parser.add_switch("--inference_rope_scaling", help="YaRN: read four times the trained length")
+    if runs:
+        add("--device", default="auto", help="auto, cpu, mps, cuda or cuda:N")
+        add("--dtype", default="auto", choices=DTYPES, help="auto is float32 on a CPU, else half precision")
+
+
+def open_weights(args: argparse.Namespace, name: str | None = None) -> tuple["Weights", "Adapter | None"]:
+    """The base weights that the flags (or `name`, one of several) point at, and the adapter, if any."""
+    shape = shape_of(args)
+    path = find_weights(name or args.weight, args.out_dir, shape)
+
+    from model.loading import read_weights
+    from model.lora import Adapter
+
+    weights = read_weights(path, args.tokenizer_path)
+    check_shape(path, weights.config, shape)
+    if args.lora_name in (None, "None", "none"):  # MiniMind's way of saying "no adapter"
+        return weights, None
+    of_base = {"d_model": weights.config.d_model, "use_moe": weights.config.use_moe}
+    return weights, Adapter.load(find_weights(args.lora_name, args.out_dir, of_base))
+
+
+def open_model(args: argparse.Namespace, name: str | None = None) -> "LoadedModel":
+    """The model that the flags point at, with its adapter merged, ready to run."""
+    weights, adapter = open_weights(args, name)
+
+    from model.loading import prepare_model
+
+    merged = adapter.merged_into(weights) if adapter else weights
+    return prepare_model(merged, args.device, args.dtype, args.inference_rope_scaling)

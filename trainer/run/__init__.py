@@ -1,0 +1,1 @@
+"""What keeps a run going around its steps: starting, checkpoints, recovery, metrics and the report."""

@@ -1,0 +1,1 @@
+"""How a step is executed: the memory plan and meter, compiling, and several processes."""

@@ -1,0 +1,83 @@
+"""Choosing how a run executes on this machine, and saying so before any time is spent."""
+
+import math
+import shutil
+from typing import Any
+
+import torch
+
+from dataset.steps import Steps
+from model.config import LMConfig
+from model.errors import InputError
+from model.hardware import has_native_bfloat16, training_dtype
+from trainer.config import SETTINGS, TrainConfig, parse_memory
+from trainer.speed.memory_estimate import Workload, fit_plan
+from trainer.speed.memory_meter import gpu_room
+from trainer.speed.plan import Plan, fastest_plan, flops_per_token, typical_flops
+from trainer.speed.processes import Processes
+
+
+def choose_dtype(config: TrainConfig, processes: Processes) -> torch.dtype:
+    """Also prints a run's first lines: hours have been lost to a CPU that nobody noticed."""
+    device = processes.device
+    native = all(processes.gather(has_native_bfloat16(device)))  # mixed cards must agree on one format
+    dtype, warning = training_dtype(config.dtype, device.type, native)
+    name = (
+        torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} threads"
+    )
+    processes.say(f"Device {device} ({name}), {str(dtype).removeprefix('torch.')}, torch {torch.__version__}")
+    has_card = shutil.which("nvidia-smi") is not None
+    notes = hardware_notes(config.device, device.type, has_card, torch.cuda.device_count(), processes.count)
+    for note in [*([f"Warning: {warning}"] if warning else []), *notes]:
+        processes.say(note)
+    return dtype
+
+
+def hardware_notes(asked: str, device_type: str, has_card: bool, gpus: int, processes: int) -> list[str]:
+    if asked == "auto" and device_type == "cpu" and has_card:
+        return [
+            "WARNING: this machine has an NVIDIA driver, but this torch cannot use its GPU, so training runs "
+            "on the CPU, about a hundred times slower. Install a CUDA build: https://pytorch.org/get-started"
+        ]
+    if device_type != "cuda":
+        return [f"{processes} processes"] if processes > 1 else []
+    idle = f" For all of them, start with torchrun --nproc_per_node={gpus}." if processes < gpus else ""
+    return [f"GPUs: {gpus} seen on this machine, {processes} used by the run.{idle}"]
+
+
+def execution_flags(config: TrainConfig, processes: Processes) -> dict[str, Any]:
+    """While these stay the same, a resumed run keeps its plan, and so its exact rounding."""
+    names = [name for name, about in SETTINGS.items() if about["group"] == "Execution"]
+    flags = {name: getattr(config, name) for name in [*names, "batch_size"] if name != "num_workers"}
+    on_gpu = processes.device.type == "cuda"
+    card = torch.cuda.get_device_name(processes.device) if on_gpu else None
+    return {**flags, "device": processes.device.type, "cards": processes.gather(card)}
+
+
+def token_limit(config: TrainConfig, model: LMConfig, processes: Processes) -> float:
+    """Roughly how many tokens --max_minutes leaves time for."""
+    rate = processes.count * typical_flops(processes.device.type) / flops_per_token(model)
+    return 60 * config.max_minutes * rate if config.max_minutes else math.inf
+
+
+def choose_plan(work: Workload, steps: Steps, processes: Processes) -> Plan:
+    """The fastest plan that fits every process."""
+    return min(processes.gather(_plan_for(work, steps, processes.device)), key=lambda plan: plan.token_budget)
+
+
+def _plan_for(work: Workload, steps: Steps, device: torch.device) -> Plan:
+    config = work.config
+    longest = int(steps.lengths.max())
+    total_steps = config.max_steps or config.epochs * steps.per_epoch
+    flops = (
+        total_steps * min(steps.size, len(steps.lengths)) * steps.lengths.mean() * flops_per_token(work.model)
+    )
+    fastest = fastest_plan(config, device.type, longest, flops)
+    if config.max_memory:
+        return fit_plan(work, fastest, longest, parse_memory(config.max_memory))
+    if device.type != "cuda":
+        return fastest
+    try:
+        return fit_plan(work, fastest, longest, gpu_room(device, config.memory_threshold))
+    except InputError:  # the threshold is a comfort; a run that fits only above it may still go
+        return fit_plan(work, fastest, longest, gpu_room(device, 1.0))

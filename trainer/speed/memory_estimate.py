@@ -1,0 +1,202 @@
+"""Peak tensor memory, worked out by counting tensors; and the fastest plan that fits a budget.
+
+Throughout, `p` is the bytes of a number in a matrix product, and a bare 4 is a float32.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+from model.config import BLOCK, LONGEST_IN_BLOCKS, LMConfig
+from model.errors import InputError
+from trainer.config import TrainConfig
+from trainer.speed.plan import MUON_GROUP_ELEMENTS, Plan
+
+MB = 2**20
+CUDA_WORKSPACES = 66 * MB  # cuBLAS keeps one for the forward thread and one for the backward
+MARGIN = 1.04  # a plan is chosen with this much to spare, since a budget is a promise
+
+
+@dataclass(frozen=True)
+class Workload:
+    """All that memory depends on, apart from the plan."""
+
+    model: LMConfig
+    config: TrainConfig
+    device_type: str
+    product_bytes: int  # 2 under mixed precision, else 4
+    processes: int = 1
+    teacher: LMConfig | None = None
+    has_flash: bool = True
+
+
+def estimate_training(work: Workload, plan: Plan) -> dict[str, float]:
+    """Bytes on one process, by part, at the fullest moment of a step whose micro-batch is full."""
+    model, config, p = work.model, work.config, work.product_bytes
+    tokens, width, embedding = plan.token_budget, model.d_model, model.vocab_size * model.d_model
+    matrices = _block_matrices(model)
+    total = trained = model.count_parameters()
+    hidden_matrices = model.n_layers * sum(count * a * b for count, a, b in matrices.values())
+    if config.lora_rank:
+        sides = sum(
+            count * (a + b) for name, (count, a, b) in matrices.items() if name in config.lora_targets
+        )
+        trained = hidden_matrices = model.n_layers * config.lora_rank * sides
+        total += trained
+    muon = hidden_matrices if config.optimizer == "muon" else 0  # one running average, where AdamW has two
+    shards = work.processes if config.use_fsdp else 1
+    lasting = {
+        "weights": 4 * total / shards + (p * work.teacher.count_parameters() if work.teacher else 0),
+        "gradients": 4 * trained / shards,
+        "optimizer": (8 * trained - 4 * muon) / shards,
+    }
+    if shards > 1:  # the embedding, and two blocks: one running, one arriving or leaving
+        gathered = 4 * (embedding + 2 * (total - embedding) / model.n_layers)
+        lasting["weights"] += gathered
+
+    kept, rebuilt = _activations(work, plan)
+    head_gradient = 0 if config.lora_rank else 4 * embedding
+    final_norm = tokens * width * (8 if work.device_type == "cpu" else 4)
+    loss = head_gradient + _loss_scratch(work, plan)
+    # The moments that can be the fullest: (activations, loss, the optimizer's scratch space).
+    moments: list[tuple[float, float, float]] = [
+        (kept + final_norm, loss, 0.0),
+        (kept + rebuilt + _backward_scratch(work, plan), head_gradient, 0.0),
+        (0.0, 2 * head_gradient, 0.0),
+        (0.0, 0.0, _muon_scratch(work, muon)),
+    ]
+    activations, loss_at_peak, scratch = max(moments, key=sum)
+    lasting["optimizer"] += scratch
+    workspaces = CUDA_WORKSPACES if work.device_type == "cuda" else 0
+    return {**lasting, "activations": activations + workspaces, "loss": loss_at_peak}
+
+
+def _block_matrices(model: LMConfig) -> dict[str, tuple[int, int, int]]:
+    """name -> (how many a block has, rows, columns)"""
+    queries, keys, width = model.n_heads * model.head_dim, model.kv_heads * model.head_dim, model.d_model
+    experts = model.n_experts + model.shared_experts if model.use_moe else 1
+    return {
+        **dict.fromkeys(("q_proj", "o_proj"), (1, queries, width)),
+        **dict.fromkeys(("k_proj", "v_proj"), (1, keys, width)),
+        **dict.fromkeys(("gate_proj", "up_proj", "down_proj"), (experts, model.ffn_dim, width)),
+    }
+
+
+def _activations(work: Workload, plan: Plan) -> tuple[float, float]:
+    """What the forward pass keeps for the backward, and what checkpointing rebuilds at one time."""
+    model, config, p, tokens = work.model, work.config, work.product_bytes, plan.token_budget
+    width, queries, keys = model.d_model, model.n_heads * model.head_dim, model.kv_heads * model.head_dim
+    on_cpu, frozen = work.device_type == "cpu", bool(config.lora_rank)
+    fused_ffn_norm = plan.compiled and not model.use_moe
+
+    def norm(compiled: bool) -> int:  # its input; and unfused on a CPU, the input rescaled
+        return 4 * width * (2 if on_cpu and not compiled and not frozen else 1)
+
+    def inputs(size: int, compiled: bool, *names: str) -> int:  # a matrix keeps its input only if it learns
+        copies = sum(name in config.lora_targets for name in names) if frozen else 1
+        return size * p * (copies if p == 2 and not compiled else min(1, copies))
+
+    def weight_copies(*names: str, joined: bool = True) -> int:  # cast to half, or laid side by side
+        size = sum(math.prod(_block_matrices(model)[name]) for name in names)
+        return size * (2 if p == 2 else 4 if joined and not set(names) & set(config.lora_targets) else 0)
+
+    flash = not on_cpu and p == 2 and not config.dropout and work.has_flash
+    attention = norm(plan.compiled) + inputs(width, plan.compiled, "q_proj", "k_proj", "v_proj")
+    attention += p * (2 * queries + 2 * keys if on_cpu or flash else 5 * queries)
+    if model.qk_norm:
+        attention += (queries + keys) * (p if plan.compiled or not on_cpu else 8)
+    if config.dropout and on_cpu:  # no fused kernel, so every score is kept, three times over
+        attention += 12 * model.n_heads * min(config.max_seq_len, tokens) + 8 * queries
+    elif on_cpu and p == 2 and config.max_seq_len <= LONGEST_IN_BLOCKS:  # which keeps its probabilities
+        length = min(config.max_seq_len, tokens)
+        keys_seen = length if length <= BLOCK else length - BLOCK + BLOCK * BLOCK // length  # on average
+        attention += 2 * model.n_heads * keys_seen - p * queries
+    attended = 0 if flash else inputs(queries, True, "o_proj")
+
+    one_ffn = inputs(width, plan.compiled, "gate_proj", "up_proj") + inputs(model.ffn_dim, True, "down_proj")
+    one_ffn += model.ffn_dim * p * (2 if plan.compiled else 3)
+    ffn = norm(fused_ffn_norm) + attended + (8 * width if config.dropout and on_cpu else 0)
+    if model.use_moe:
+        ffn += one_ffn * (model.active_experts + model.shared_experts) + model.active_experts * width * p
+    else:
+        ffn += one_ffn
+
+    first_half = tokens * attention + weight_copies("q_proj", "k_proj", "v_proj")
+    second_half = tokens * ffn + weight_copies("gate_proj", "up_proj")
+    second_half += weight_copies("o_proj", "down_proj", joined=False)
+    if plan.checkpointing == "off":
+        return model.n_layers * (first_half + second_half), 0
+    if plan.checkpointing == "ffn":
+        return model.n_layers * (first_half + tokens * attended), second_half - tokens * attended
+    segment = 1 if plan.checkpointing == "block" else math.ceil(model.n_layers / int(plan.checkpointing))
+    segment_inputs = (math.ceil(model.n_layers / segment) - 1) * tokens * 4 * width
+    return segment_inputs, segment * (first_half + second_half)
+
+
+def _loss_scratch(work: Workload, plan: Plan) -> float:
+    """The hidden states and their gradient, and one chunk: first its softmax, then its products."""
+    model, p, half = work.model, work.product_bytes, work.product_bytes == 2
+    embedding = model.vocab_size * model.d_model
+    logits = model.vocab_size * min(plan.loss_rows(work.device_type, model.vocab_size), plan.token_budget)
+    bytes_per_logit = 2 * p if plan.compiled else 10 if half else 8  # unfused, it has float32 copies
+    softmax = logits * (bytes_per_logit + (8 if work.teacher else 0))
+    products = logits * 2 * p
+    if not work.config.lora_rank:  # the chunk's share of the weight's gradient; a CPU widens it to add it
+        products += embedding * (6 if half and work.device_type == "cpu" else p)
+    hidden = plan.token_budget * model.d_model * (14 if half else 12)
+    return hidden + (2 * embedding if half else 0) + max(softmax, products)
+
+
+def _backward_scratch(work: Workload, plan: Plan) -> float:
+    """Gradients on their way through the last feed-forward, before its activations are freed."""
+    model, p = work.model, work.product_bytes
+    weight_gradient = 0 if work.config.lora_rank else 2 * model.ffn_dim * model.d_model * p
+    return plan.token_budget * (2 * model.ffn_dim * p + 4 * model.d_model) + weight_gradient
+
+
+def _muon_scratch(work: Workload, elements: int) -> float:
+    gates_and_ups = 2 * work.model.n_layers * work.model.ffn_dim * work.model.d_model
+    largest_group = min(MUON_GROUP_ELEMENTS, gates_and_ups, elements)
+    return largest_group * (9 if work.product_bytes == 2 else 17)
+
+
+def estimate_inference(model: LMConfig, weight_bytes: int, streams: int, length: int) -> dict[str, float]:
+    """Weights, a KV cache of `length` tokens a stream, and one prompt that long passing through a block."""
+    cache = 2 * model.n_layers * streams * model.kv_heads * model.head_dim * length * weight_bytes
+    per_token = 4 * model.ffn_dim + (7 + 4 * model.use_moe) * model.d_model
+    return {
+        "weights": model.count_parameters() * weight_bytes,
+        "gradients": 0,
+        "optimizer": 0,
+        "activations": cache + length * per_token * weight_bytes,
+        "loss": 0,
+    }
+
+
+def fit_plan(work: Workload, fastest: Plan, smallest_budget: int, limit: int) -> Plan:
+    """The fastest plan under `limit` bytes. `smallest_budget` is the length of the longest sample."""
+
+    def peak(plan: Plan) -> float:
+        return MARGIN * sum(estimate_training(work, plan).values())
+
+    def slowness(plan: Plan) -> float:
+        # Each micro-batch has a fixed cost, worth about this many tokens; recomputing has a share.
+        overhead = 100 if work.device_type == "cpu" else 1500
+        return (1 + overhead / plan.token_budget) * {"off": 1, "ffn": 1.17}.get(plan.checkpointing, 1.25)
+
+    grains = [work.config.use_checkpoint] if work.config.use_checkpoint else ["off", "ffn", "block"]
+    smallest_budget = min(smallest_budget, fastest.token_budget)
+    budgets = [
+        *range(smallest_budget, fastest.token_budget, max(64, fastest.token_budget // 512)),
+        fastest.token_budget,
+    ]
+    plans = [
+        replace(fastest, token_budget=budget, checkpointing=grain) for grain in grains for budget in budgets
+    ]
+    fitting = [plan for plan in plans if peak(plan) <= limit]
+    if not fitting:
+        raise InputError(
+            f"This run cannot fit in {limit / MB:.0f} MB. The smallest budget that can is --max_memory "
+            f"{math.ceil(min(map(peak, plans)) / MB)}MB. For less, lower --max_seq_len, use a smaller model, "
+            "--optimizer muon or LoRA, or shard it with --use_fsdp."
+        )
+    return min(fitting, key=slowness)
