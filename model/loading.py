@@ -1,15 +1,11 @@
 """From a path to a model that is ready to run, whoever wrote the file."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-
+from .building import build_model as build_model
 from .chat import ChatFormat
-from .config import LMConfig
 from .errors import InputError
 from .hardware import has_native_bfloat16, inference_dtype, pick_device
 from .lora import Adapter
@@ -32,8 +28,14 @@ class LoadedModel:
     origin: dict[str, Any] = field(default_factory=dict)
 
 
-def read_weights(path: Path, tokenizer_path: Path | None = None) -> Weights:
-    """Read our own file, one of MiniMind's (which needs `tokenizer_path`), or a transformers folder."""
+def read_weights(path: Path, tokenizer_path: Path | None = None, n_heads: int | None = None) -> Weights:
+    """Read our own file, a transformers folder, or a bare state dict such as MiniMind's.
+
+    Only the last needs `tokenizer_path`, and `n_heads` if its heads are not MiniMind's. What a file
+    says of itself is checked against them.
+    """
+    if n_heads is not None and n_heads < 1:
+        raise InputError(f"n_heads must be above 0, not {n_heads}.")
     if path.is_dir():
         from .formats.huggingface import read_transformers
 
@@ -46,28 +48,19 @@ def read_weights(path: Path, tokenizer_path: Path | None = None) -> Weights:
         if about is None:
             from .formats.minimind import read_minimind
 
-            return read_minimind(state, path, tokenizer_path)
+            return read_minimind(state, path, tokenizer_path, n_heads)
         weights = Weights.from_description(state, about)
     if tokenizer_path and Tokenizer.load(tokenizer_path).fingerprint != weights.tokenizer.fingerprint:
         raise InputError(
             f"{path} was trained with another tokenizer than {tokenizer_path}, and would give noise with "
             "it. Leave --tokenizer_path out: the weights carry their own."
         )
+    if n_heads not in (None, weights.config.n_heads):
+        raise InputError(
+            f"{path} has n_heads {weights.config.n_heads}, but the flags ask for {n_heads}. "
+            "Leave n_heads out: the shape comes from the file."
+        )
     return weights
-
-
-def build_model(
-    config: LMConfig, tensors: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype = torch.float32
-) -> Transformer:
-    """A model that holds `tensors` themselves, with no random weights made first and no second copy."""
-    with torch.device("meta"):
-        model = Transformer(config)
-    moved = {key: t.to(device, dtype) for key, t in tensors.items() if key != "lm_head.weight"}
-    head = moved["model.embed_tokens.weight"] if config.tie_embeddings else tensors["lm_head.weight"]
-    model.load_state_dict({**moved, "lm_head.weight": head.to(device, dtype)}, assign=True)
-    if config.tie_embeddings:
-        model.lm_head.weight = model.model.embed_tokens.weight
-    return model
 
 
 def prepare_model(weights: Weights, device: str, dtype: str, rope_scaling: bool = False) -> LoadedModel:
@@ -89,9 +82,10 @@ def load_model(
     lora_path: str | Path | None = None,
     tokenizer_path: str | Path | None = None,
     rope_scaling: bool = False,
+    n_heads: int | None = None,
 ) -> LoadedModel:
-    """Load a weight file or a transformers folder. Only MiniMind's files need `tokenizer_path`."""
-    weights = read_weights(Path(path), Path(tokenizer_path) if tokenizer_path else None)
+    """Load a weight file or a transformers folder. Only a bare state dict needs `tokenizer_path`."""
+    weights = read_weights(Path(path), Path(tokenizer_path) if tokenizer_path else None, n_heads)
     if lora_path:
         weights = Adapter.load(Path(lora_path)).merged_into(weights)
     return prepare_model(weights, device, dtype, rope_scaling)

@@ -20,15 +20,23 @@ from .tensors import EMBEDDING, HEAD, check_tensors, take, to_half
 
 # The hashes of the published vocabularies. Both have 6,400 entries, so size cannot tell them apart.
 _VOCABULARIES = {"e1a33dbd8e45d9ce": "MiniMind2", "701e10d2bf7dc2ba": "minimind-3"}
-_HEADS = 8  # MiniMind2's files do not show their head count, and its scripts never change it
+_HEADS, _KV_HEADS = 8, 2  # MiniMind2's files do not show these, and its scripts never change them
+_WRAPPERS = re.compile(r"^((module|_orig_mod)(\.|$))+")  # the prefixes that DDP and torch.compile put on keys
+_HEADS_REMEDY = (
+    "Give --n_heads {count} (in Python, n_heads={count}), or save the model with save_model, whose files "
+    "record all its settings."
+)
 _TRAINED_LENGTH = 2048  # the length from which both generations stretch with YaRN
 _FIRST = "model.layers.0."
 
 
-def read_minimind(state: Mapping[str, Tensor], path: Path, tokenizer_path: Path | None) -> Weights:
-    # DDP and torch.compile each put a prefix on the keys.
-    tensors = {re.sub(r"^(module\.|_orig_mod\.)+", "", str(key)): tensor for key, tensor in state.items()}
-    config = config_of_tensors(tensors, path)
+def read_minimind(
+    state: Mapping[str, Tensor], path: Path, tokenizer_path: Path | None, n_heads: int | None = None
+) -> Weights:
+    tensors = {_WRAPPERS.sub("", str(key)): tensor for key, tensor in state.items()}
+    recorded = _recorded_heads(state)
+    config = config_of_tensors(tensors, path, recorded or n_heads or _HEADS)
+    _check_heads(config, path, recorded, n_heads)
     tensors.setdefault(HEAD, tensors[EMBEDDING])
     config = replace(config, tie_embeddings=torch.equal(tensors[HEAD], tensors[EMBEDDING]))
     check_tensors(tensors, config, path)
@@ -40,6 +48,37 @@ def read_minimind(state: Mapping[str, Tensor], path: Path, tokenizer_path: Path 
         is_chat=not path.name.startswith("pretrain"),  # the name is all that tells
         origin={"imported_from": f"{path.name} ({generation_of(config)})"},
     )
+
+
+def _recorded_heads(state: Mapping[str, Tensor]) -> int | None:
+    """Our `Transformer.state_dict()` notes the count, since 4 heads with 1 KV head look like 8 with 2."""
+    for module, notes in getattr(state, "_metadata", {}).items():
+        count = notes.get("n_heads")
+        if not _WRAPPERS.sub("", module) and isinstance(count, int) and count > 0:
+            return count
+    return None
+
+
+def _check_heads(config: LMConfig, path: Path, recorded: int | None, given: int | None) -> None:
+    """A wrong head count loads without complaint and gives noise, so only MiniMind's own is assumed."""
+    remedy = _HEADS_REMEDY.format(count=config.n_heads)
+    if given is not None:
+        if given != config.n_heads:
+            raise InputError(f"{path} has n_heads {config.n_heads}, not {given}. {remedy}")
+    elif config.qk_norm:  # q_norm has the width of one head, so nothing was guessed
+        return
+    elif recorded is None:
+        if config.kv_heads != _KV_HEADS or config.n_heads * config.head_dim != config.d_model:
+            raise InputError(
+                f"{path} is a bare state dict that does not show its head count, and its shapes are not "
+                f"those of MiniMind2's {_HEADS} heads and {_KV_HEADS} KV heads. "
+                + _HEADS_REMEDY.format(count="N")
+            )
+    elif recorded != _HEADS:  # not MiniMind's model, so the user should know that the rest is assumed
+        raise InputError(
+            f"{path} is a bare state dict of a model with {recorded} heads, and such a file is read with "
+            f"MiniMind2's settings, which have {_HEADS}. {remedy}"
+        )
 
 
 def generation_of(config: LMConfig) -> str:
@@ -66,10 +105,13 @@ def config_of_tensors(tensors: Mapping[str, Tensor], source: Path, n_heads: int 
     use_moe = count(f"{_FIRST}mlp.experts.") > 0
     queries, keys = rows("self_attn.q_proj"), rows("self_attn.k_proj")
     head_dim = rows("self_attn.q_norm", 1) if qk_norm else queries // n_heads
-    if not head_dim or head_dim % 2 or queries % keys or queries % head_dim or keys % head_dim:
+    uneven = not qk_norm and queries % n_heads
+    if uneven or not head_dim or head_dim % 2 or queries % keys or queries % head_dim or keys % head_dim:
+        heads = f"heads of width {head_dim}" if qk_norm else f"{n_heads} heads"
+        remedy = "Mend its config.json." if source.is_dir() else _HEADS_REMEDY.format(count="N")
         raise InputError(
-            f"{source}: its q_proj ({queries} rows) and k_proj ({keys} rows) do not divide into MiniMind's "
-            "heads. If the head count was changed, pass it as a transformers folder, which records it."
+            f"{source}: its q_proj ({queries} rows) and k_proj ({keys} rows) do not divide into {heads}. "
+            + remedy
         )
     config = LMConfig(
         vocab_size=vocab_size,
@@ -154,7 +196,7 @@ def settings_for_minimind(config: LMConfig) -> dict[str, object]:
         "use_moe": (config.use_moe, False),
         "vocab_size": (config.vocab_size, 6400),
         "num_attention_heads": (config.n_heads, _HEADS),
-        "num_key_value_heads": (config.kv_heads, 4 if newer else 2),
+        "num_key_value_heads": (config.kv_heads, 4 if newer else _KV_HEADS),
         "head_dim": (config.head_dim, config.d_model // config.n_heads),
         "tie_word_embeddings": (config.tie_embeddings, True),
         "intermediate_size": (config.ffn_dim, -(-ffn_dim // 64) * 64),

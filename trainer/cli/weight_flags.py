@@ -89,6 +89,7 @@ def add_weight_flags(parser: Parser, several: bool = False, runs: bool = True) -
     add("--preset", choices=list(PRESETS), help="chooses among files of one name")
     add("--d_model", "--hidden_size", type=int, help="chooses among files of one name")
     add("--n_layers", "--num_hidden_layers", type=int, help="checked against the file")
+    add("--n_heads", type=int, help="for a bare state dict whose heads are not MiniMind's; else checked")
     parser.add_switch("--use_moe", default=None, help="chooses among files of one name")
     parser.add_switch("--inference_rope_scaling", help="YaRN: read four times the trained length")
     if runs:
@@ -104,7 +105,7 @@ def open_weights(args: argparse.Namespace, name: str | None = None) -> tuple["We
     from model.loading import read_weights
     from model.lora import Adapter
 
-    weights = read_weights(path, args.tokenizer_path)
+    weights = read_weights(path, args.tokenizer_path, shape.get("n_heads"))
     check_shape(path, weights.config, shape)
     if args.lora_name in (None, "None", "none"):  # MiniMind's way of saying "no adapter"
         return weights, None

@@ -1,4 +1,5 @@
 import json
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ import torch.nn.functional as F
 from model import InputError, load_model
 from model.chat import encode_prompt, parse_messages
 from model.loading import read_weights
+from scripts.convert_model import main as convert
 from tests.dataset.corpora import small_tokenizer
 from tests.helpers import reference_file
 from tests.model.formats.models import MOE3, logits_of, random_weights, some_ids
@@ -112,3 +114,72 @@ def test_the_tokenizer_must_be_given_and_fit(tmp_path):
         read_bare(tmp_path, random_weights(n_heads=8, vocab_size=1000).tensors)
     with pytest.raises(InputError, match="MiniMind2 file.*--tokenizer_path"):
         read_weights(tmp_path / "full_sft_64.pth")
+
+
+def save_bare(folder, recorded=None, prefix="", **shape):
+    """As torch.save(model.state_dict()) does, with or without the note of the head count."""
+    weights = random_weights(max_seq_len=2048, **shape)
+    state = OrderedDict((prefix + key, tensor) for key, tensor in weights.tensors.items())
+    state._metadata = {prefix.rstrip("."): {"version": 1, **({"n_heads": recorded} if recorded else {})}}
+    torch.save(state, folder / "bare.pth")
+    (folder / "tokenizer.json").write_text(weights.tokenizer.json, "utf-8")
+    return weights
+
+
+@pytest.mark.parametrize(
+    ("saved", "message"),
+    [
+        ({"n_heads": 4}, "does not show its head count.*--n_heads N.*save_model"),
+        ({"n_heads": 8, "kv_heads": 4}, "does not show its head count"),
+        ({"n_heads": 16, "kv_heads": 4, "head_dim": 8}, "does not show its head count"),
+        ({"n_heads": 6, "d_model": 60}, "do not divide into 8 heads.*--n_heads N"),
+        ({"n_heads": 4, "kv_heads": 1, "recorded": 4}, "with 4 heads.*--n_heads 4.*save_model"),
+        ({"n_heads": 4, "kv_heads": 1, "recorded": 4, "prefix": "module._orig_mod."}, "with 4 heads"),
+    ],
+)
+def test_a_head_count_that_is_not_miniminds_must_be_given(tmp_path, saved, message):
+    weights = save_bare(tmp_path, **saved)
+    with pytest.raises(InputError, match=message):
+        load_model(tmp_path / "bare.pth", tokenizer_path=tmp_path)
+    loaded = load_model(
+        tmp_path / "bare.pth", device="cpu", tokenizer_path=tmp_path, n_heads=saved["n_heads"]
+    )
+    assert loaded.model.config == weights.config
+    with torch.no_grad():
+        assert torch.equal(loaded.model(some_ids()), logits_of(weights, some_ids()))
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [{"n_heads": 8}, {"n_heads": 8, "kv_heads": 4}, {"n_heads": 4, "qk_norm": True, "norm_eps": 1e-6}],
+)
+def test_a_recorded_head_count_that_agrees_loads(tmp_path, shape):
+    weights = save_bare(tmp_path, recorded=shape["n_heads"], **shape)
+    assert read_weights(tmp_path / "bare.pth", tmp_path).config == weights.config
+
+
+@pytest.mark.parametrize(
+    ("saved", "given", "message"),
+    [
+        ({"recorded": 4}, 8, "has n_heads 4, not 8"),
+        ({"qk_norm": True}, 8, "has n_heads 4, not 8"),
+        ({}, 15, "do not divide into 15 heads"),
+        ({}, 0, "above 0"),
+    ],
+)
+def test_a_head_count_that_the_file_contradicts_is_refused(tmp_path, saved, given, message):
+    save_bare(tmp_path, **saved)
+    with pytest.raises(InputError, match=message):
+        read_weights(tmp_path / "bare.pth", tmp_path, given)
+
+
+def test_commands_take_the_head_count(tmp_path):
+    weights, output = save_bare(tmp_path), tmp_path / "folder"
+    flags = ["--weight", str(tmp_path / "bare.pth"), "--tokenizer_path", str(tmp_path)]
+    flags += ["--to", "transformers", "--output", str(output)]
+    with pytest.raises(InputError, match="--n_heads N"):
+        convert(flags)
+    convert([*flags, "--n_heads", "4"])
+    assert read_weights(output).config == weights.config
+    with pytest.raises(InputError, match="has n_heads 4"):
+        load_model(output, n_heads=8)
