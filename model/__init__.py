@@ -9,9 +9,19 @@ if TYPE_CHECKING:
     from .generation.generator import generate, respond
     from .generation.sampling import Sampling
     from .loading import load_model
+    from .saving import save_model
     from .transformer import Transformer
 
-__all__ = ["InputError", "LMConfig", "Sampling", "Transformer", "generate", "load_model", "respond"]
+__all__ = [
+    "InputError",
+    "LMConfig",
+    "Sampling",
+    "Transformer",
+    "generate",
+    "load_model",
+    "respond",
+    "save_model",
+]
 
 _MODULES = {
     "InputError": "errors",
@@ -21,6 +31,7 @@ _MODULES = {
     "generate": "generation.generator",
     "load_model": "loading",
     "respond": "generation.generator",
+    "save_model": "saving",
 }
 
 

@@ -1,0 +1,73 @@
+"""From a model in memory to a weight file that describes itself."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from torch import nn
+
+from .building import empty_model, first_misfit
+from .chat import ChatFormat
+from .errors import InputError
+from .formats.tensors import EMBEDDING, HEAD
+from .loading import LoadedModel
+from .tokenizer import Tokenizer
+from .transformer import Transformer
+from .weights import Weights
+
+
+def save_model(
+    model: LoadedModel | nn.Module,
+    path: str | Path,
+    *,
+    tokenizer_path: str | Path | None = None,
+    is_chat: bool | None = None,
+) -> None:
+    """Write a file that `load_model` and every command read with no other argument.
+
+    `model` is what `load_model` returned, or a `Transformer`. That needs `tokenizer_path`, and is
+    taken as a base model unless `is_chat`. A file at `path` is replaced once the new one is whole.
+    """
+    tokenizer = Tokenizer.load(tokenizer_path) if tokenizer_path else None
+    if isinstance(model, LoadedModel):
+        loaded = replace(model, model=_unwrapped(model.model))
+        if tokenizer and tokenizer.fingerprint != loaded.tokenizer.fingerprint:
+            raise InputError(
+                f"This model has another tokenizer than {tokenizer_path}, and would give noise with it. "
+                "Leave tokenizer_path out: a loaded model carries its own."
+            )
+    elif tokenizer is None:
+        raise InputError("A weight file holds its tokenizer. Give tokenizer_path the model's tokenizer.json.")
+    else:
+        loaded = LoadedModel(_unwrapped(model), tokenizer, ChatFormat(), is_chat=False)
+
+    config = loaded.model.config
+    if loaded.tokenizer.vocab_size > config.vocab_size:
+        raise InputError(
+            f"The tokenizer has {loaded.tokenizer.vocab_size} tokens, but the model's vocab_size is "
+            f"{config.vocab_size}. Give tokenizer_path the tokenizer that it was trained with."
+        )
+    state = loaded.model.state_dict()
+    if misfit := first_misfit(state, {key: t.shape for key, t in empty_model(config).state_dict().items()}):
+        raise InputError(
+            f"load_model could not rebuild this model from its config: {misfit}. Make the change in "
+            "model/transformer.py, not on the object. Until then, torch.save keeps the tensors."
+        )
+    tensors = {key: tensor.cpu() for key, tensor in state.items()}
+    if state[HEAD].data_ptr() == state[EMBEDDING].data_ptr():
+        tensors[HEAD] = tensors[EMBEDDING]  # stored once, even when each was copied from a GPU
+    elif not tensors[HEAD].equal(tensors[EMBEDDING]):  # perhaps untied by hand, which must not be undone
+        config = replace(config, tie_embeddings=False)
+    is_chat = loaded.is_chat if is_chat is None else is_chat
+    Weights(tensors, config, loaded.tokenizer, loaded.chat_format, is_chat, loaded.origin).save(Path(path))
+
+
+def _unwrapped(model: object) -> Transformer:
+    """torch.compile and DDP each wrap the model, and put a prefix on its keys."""
+    if isinstance(model, Transformer):
+        return model
+    for name in ("_orig_mod", "module"):
+        if hasattr(model, name):
+            return _unwrapped(getattr(model, name))
+    raise InputError(
+        f"save_model takes a Transformer or what load_model returned, not {type(model).__name__}."
+    )
