@@ -75,8 +75,9 @@ def main() -> None:
     if args.model_mode == 0:
         loaded = replace(loaded, is_chat=False)
     config, weight = loaded.model.config, loaded.model.lm_head.weight
+    parameters = sum(parameter.numel() for parameter in loaded.model.parameters())  # a tied one comes once
     say(
-        f"{args.weight}: {config.count_parameters() / 1e6:.1f}M parameters, {config.context_len:,} tokens of "
+        f"{args.weight}: {parameters / 1e6:.1f}M parameters, {config.context_len:,} tokens of "
         f"context, {str(weight.dtype).removeprefix('torch.')} on {weight.device}"
     )
     if not loaded.is_chat:

@@ -11,6 +11,7 @@ import yaml
 from ..lora import Adapter
 from ..weights import Weights
 from .architectures import model_type_of
+from .tensors import HEAD
 
 _CHAT = """messages = [{"role": "user", "content": "你好"}]
 inputs = tokenizer.apply_chat_template(
@@ -23,7 +24,8 @@ inputs = tokenizer(tokenizer.bos_token + "Once upon a time", return_tensors="pt"
 def model_card(weights: Weights, name: str) -> str:
     config = weights.config
     kind = "A chat model" if weights.is_chat else "A base model (it continues text, and does not chat)"
-    active = f", {config.count_parameters(active_only=True):,} of them active" if config.use_moe else ""
+    total, used = _count_parameters(weights)
+    active = f", {used:,} of them active" if config.use_moe else ""
     return f"""---
 library_name: transformers
 pipeline_tag: text-generation
@@ -32,7 +34,7 @@ tags: [pocketmind]
 
 # {_code(name)}
 
-{kind} with {config.count_parameters():,} parameters{active}, exported from PocketMind.
+{kind} with {total:,} parameters{active}, exported from PocketMind.
 It has {config.n_layers} layers of width {config.d_model} and reads {config.context_len:,} tokens.
 It uses the stock `{model_type_of(config)}` architecture, so it needs no remote code.
 A small model often states false things with confidence.
@@ -74,6 +76,14 @@ model = PeftModel.from_pretrained(base, {json.dumps(name, ensure_ascii=False)})
 ```
 
 {_origin(adapter.origin)}"""
+
+
+def _count_parameters(weights: Weights) -> tuple[int, int]:
+    """All of them, a tied matrix once, and those that one token passes through."""
+    config = weights.config
+    sizes = {key: t.numel() for key, t in weights.tensors.items() if key != HEAD or not config.tie_embeddings}
+    total, routed = sum(sizes.values()), sum(size for key, size in sizes.items() if ".experts." in key)
+    return total, total - routed + routed * config.active_experts // config.n_experts
 
 
 def _origin(origin: Mapping[str, Any]) -> str:

@@ -93,6 +93,15 @@ def test_the_card_gives_the_origin_and_code_that_runs(tmp_path, monkeypatch, is_
     assert names["output"][0, 0] == weights.tokenizer.start_id
 
 
+@pytest.mark.parametrize("name", ["dense", "untied", "moe"])
+def test_the_card_counts_the_parameters_that_transformers_holds(tmp_path, name):
+    folder = export(random_weights(**SHAPES[name]), tmp_path, "transformers")
+    total = transformers.AutoModelForCausalLM.from_pretrained(folder).num_parameters()
+    idle = 2 * 2 * 3 * 64 * 192  # two experts of four, in each of two layers
+    active = f" {total - idle:,} of them active," if name == "moe" else ""
+    assert f"with {total:,} parameters,{active} exported" in (folder / "README.md").read_text("utf-8")
+
+
 def adapted(weights, folder, targets):
     """The logits with a random adapter, unmerged, and its file."""
     model = build_model(weights.config, weights.tensors, torch.device("cpu")).eval()
