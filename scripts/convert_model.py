@@ -5,7 +5,8 @@
   --to peft           the adapter --lora_name alone, as a PEFT folder
   --to pth            a half-precision state dict for MiniMind's own code
 
-With any format but peft, --lora_name is merged into the weights.
+With any format but peft, --lora_name is merged into the weights. Every export is checked against
+the architecture that the other tool runs, so a model whose code you have changed is refused.
 """
 
 import argparse
@@ -57,25 +58,30 @@ def main(argv: list[str] | None = None) -> None:
     weights, adapter = open_weights(args)
 
     from model.formats.huggingface_export import write_peft, write_transformers
+    from model.formats.verification import check_architecture, check_peft, check_transformers
     from model.loading import YARN_FACTOR
 
     output = output_path(args, source, weights, merged=adapter is not None)
     if args.to == "peft":
         if adapter is None:
             raise InputError("--to peft exports a LoRA adapter. Name it with --lora_name.")
+        check_architecture(weights)
         with staged(output) as folder:
             folder.mkdir()
             write_peft(adapter, weights, folder, str(source.resolve()) if source.is_dir() else None)
+            check_peft(adapter, weights, folder)
         if not source.is_dir():
             say("PEFT needs the base too: run this again with --to transformers, without --lora_name.")
     else:
         weights = adapter.merged_into(weights) if adapter else weights
         if args.inference_rope_scaling and weights.config.yarn_factor == 1:
             weights = replace(weights, config=replace(weights.config, yarn_factor=YARN_FACTOR))
+        check_architecture(weights)
         if args.to == "transformers":
             with staged(output) as folder:
                 folder.mkdir()
                 write_transformers(weights, folder)
+                check_transformers(weights, folder)
         elif args.to == "gguf":
             export_gguf(weights, output, args.quantize)
         else:
@@ -97,12 +103,14 @@ def output_path(args: argparse.Namespace, source: Path, weights: "Weights", merg
 
 def export_gguf(weights: "Weights", output: Path, quantize: str) -> None:
     from model.formats.llama_cpp import modelfile, write_gguf
+    from model.formats.verification import check_gguf
 
     recipe, text = output.with_name("Modelfile"), modelfile(weights, output.name).encode()
     if recipe.exists():  # another model's, or this one's at another precision
         recipe = output.with_suffix(".Modelfile")
     with staged(output) as file, staged(recipe) as recipe_file:
         write_gguf(weights, file, quantize)
+        check_gguf(weights)
         recipe_file.write_bytes(text)
     if weights.is_chat:
         say(f'llama.cpp: llama-cli -m "{output}"')
@@ -114,10 +122,12 @@ def export_gguf(weights: "Weights", output: Path, quantize: str) -> None:
 def export_pth(weights: "Weights", output: Path) -> None:
     from model.formats.huggingface_export import write_tokenizer
     from model.formats.minimind import generation_of, settings_for_minimind, write_minimind
+    from model.formats.verification import check_minimind
 
     tokenizer_folder = output.with_name(f"{output.stem}_tokenizer")
     with staged(output) as file, staged(tokenizer_folder) as folder:
         write_minimind(weights, file)
+        check_minimind(weights, file)
         folder.mkdir()
         write_tokenizer(weights, folder)
     settings = settings_for_minimind(weights.config)

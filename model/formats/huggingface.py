@@ -28,7 +28,7 @@ def read_transformers(folder: Path) -> Weights:
         raise InputError(
             f"{folder} is a PEFT adapter. Merge it into its base with peft, and pass the result."
         )
-    settings = _read_json(folder / "config.json")
+    settings = read_json(folder / "config.json")
     config, tensors = _read_model(folder, settings)
     tokenizer, chat_format = _read_tokenizer(folder)
     if tokenizer.vocab_size > config.vocab_size:
@@ -76,7 +76,7 @@ def _read_model(folder: Path, settings: dict[str, Any]) -> tuple[LMConfig, dict[
 def _read_tensors(folder: Path) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for file in _weight_files(folder):
-        part = _read_safetensors(file) if file.suffix == ".safetensors" else load_tensors(file)
+        part = read_safetensors(file) if file.suffix == ".safetensors" else load_tensors(file)
         if not isinstance(part, dict) or not all(isinstance(tensor, Tensor) for tensor in part.values()):
             raise InputError(f"{file} holds something other than named tensors. Download it again.")
         tensors |= part
@@ -88,7 +88,7 @@ def _weight_files(folder: Path) -> list[Path]:
         if (folder / name).is_file():
             return [folder / name]
         if (index := folder / f"{name}.index.json").is_file():
-            shards = _read_json(index).get("weight_map")
+            shards = read_json(index).get("weight_map")
             if not isinstance(shards, dict):
                 raise InputError(f"{index} has no weight_map. Download it again.")
             files = sorted({folder / Path(str(shard)).name for shard in shards.values()})
@@ -98,7 +98,7 @@ def _weight_files(folder: Path) -> list[Path]:
     raise InputError(f"{folder} has no model.safetensors or pytorch_model.bin. Finish the download.")
 
 
-def _read_safetensors(file: Path) -> dict[str, Tensor]:
+def read_safetensors(file: Path) -> dict[str, Tensor]:
     safetensors = import_extra("safetensors", "Reading a transformers folder")
     try:
         with safetensors.safe_open(file, framework="pt") as opened:
@@ -115,7 +115,7 @@ def _read_tokenizer(folder: Path) -> tuple[Tokenizer, ChatFormat | None]:
             f"{folder} has no tokenizer.json. Download it too, or write it with transformers: "
             "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)."
         )
-    settings = _read_json(folder / "tokenizer_config.json", optional=True)
+    settings = read_json(folder / "tokenizer_config.json", optional=True)
     named = {
         name: str(token.get("content") if isinstance(token, dict) else token)
         for name in ("bos_token", "eos_token", "pad_token", "unk_token")
@@ -150,7 +150,7 @@ def _read_text(path: Path) -> str:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8, or download it again.") from error
 
 
-def _read_json(path: Path, optional: bool = False) -> dict[str, Any]:
+def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
     if optional and not path.exists():
         return {}
     try:

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..config import LMConfig
 from ..errors import InputError, import_extra
 from ..generation.sampling import Sampling
 from ..lora import Adapter
@@ -19,12 +20,15 @@ from .model_card import adapter_card, model_card
 from .tensors import HEAD
 
 
+def transformers_tensors(tensors: Mapping[str, Tensor], config: LMConfig) -> dict[str, Tensor]:
+    """Our tensors under the keys of the stock architecture."""
+    stored = {key: tensor for key, tensor in tensors.items() if key != HEAD or not config.tie_embeddings}
+    return to_granite(stored, config) if model_type_of(config) == "granitemoeshared" else stored
+
+
 def write_transformers(weights: Weights, folder: Path) -> None:
     config, tokenizer = weights.config, weights.tokenizer
-    tensors = {key: t for key, t in weights.tensors.items() if key != HEAD or not config.tie_embeddings}
-    if model_type_of(config) == "granitemoeshared":
-        tensors = to_granite(tensors, config)
-    _write_safetensors(tensors, folder / "model.safetensors")
+    _write_safetensors(transformers_tensors(weights.tensors, config), folder / "model.safetensors")
 
     ids = {
         "bos_token_id": tokenizer.start_id,
@@ -63,7 +67,12 @@ def write_tokenizer(weights: Weights, folder: Path) -> None:
 
 def write_peft(adapter: Adapter, base: Weights, folder: Path, base_folder: str | None) -> None:
     """`base_folder` is where transformers finds the base, if it is in that format already."""
-    adapter.merged_into(base)  # refuses another base
+    merged = adapter.merged_into(base).config  # refuses another base
+    if (merged.rope_theta, merged.yarn_factor) != (base.config.rope_theta, base.config.yarn_factor):
+        raise InputError(
+            "This adapter was trained with another rope_theta or YaRN than its base has, which a PEFT "
+            "adapter cannot record. Merge it instead: --to transformers."
+        )
     model_type_of(base.config)
     if base.config.use_moe and (inside := [layer for layer in adapter.layers if ".mlp." in layer]):
         raise InputError(
