@@ -1,10 +1,12 @@
 """Training a byte-level BPE tokenizer on a sample of the data."""
 
 import heapq
+import json
 import random
 import shutil
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,9 @@ from .read.records import as_documents
 
 MARKERS = (PAD_TOKEN, START_TOKEN, END_TOKEN)  # ids 0, 1 and 2
 BASE_VOCAB = len(MARKERS) + 256
+# One token each, so that a small model need not spell them, and cannot misspell them. Unlike the markers
+# they are text: the chat format writes them inside messages, and decoding must keep them.
+TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
 MAX_VOCAB = 1_000_000
 # Chinese has no spaces, so to BPE each clause is a new word, and a megabyte of text takes up to 100 MB
 # of memory. This much text settles 6,400 entries well.
@@ -36,7 +41,20 @@ def train_tokenizer(
     if any(folder.is_file() for folder in (out_dir, *out_dir.parents)):
         raise InputError(f"--out_dir {out_dir} is a file, or inside one. Give a folder.")
     tokenizer = learn_tokenizer(paths, vocab_size, **settings)
-    _save(tokenizer, out_dir / "tokenizer.json", restart)
+    path = out_dir / "tokenizer.json"
+    saved = None
+    with suppress(InputError):
+        saved = Tokenizer.load(path)
+    if saved and saved.fingerprint == tokenizer.fingerprint:
+        say(f"{path} is already this tokenizer, and is untouched.")
+    elif saved and not restart and _lacks_only_the_tags(saved, tokenizer, vocab_size):
+        say(
+            f"{path} is already this tokenizer, but for the think and tool tags, and is untouched. "
+            "--restart replaces it, and then its weights must be trained again."
+        )
+        return saved
+    else:
+        _save(tokenizer, path, restart)
     return tokenizer
 
 
@@ -57,8 +75,13 @@ def learn_tokenizer(
         )
     if (num_merges or 0) < 0 or not 0 <= min_frequency < 2**32 or not 0 < sample_mb < float("inf"):
         raise InputError("--num_merges and --min_frequency must be 0 or more, and --sample_mb more than 0.")
+    tag_count = len(TAGS) if vocab_size >= BASE_VOCAB + len(TAGS) else 0
+    if not tag_count:
+        say(
+            f"The think and tool tags get no tokens: they need --vocab_size {BASE_VOCAB + len(TAGS)} or more."
+        )
     if num_merges is not None:
-        vocab_size = min(vocab_size, BASE_VOCAB + num_merges)
+        vocab_size = min(vocab_size, BASE_VOCAB + num_merges + tag_count)
 
     reader = Reader(find_files(paths), options)
     records = reader.records(lambda fields: as_documents(fields, options.text_key), "Sampling")
@@ -69,7 +92,9 @@ def learn_tokenizer(
     say(
         f"Training a tokenizer of {vocab_size:,} entries on {_utf8_size(training) / 2**20:.1f} MB of text ..."
     )
-    tokenizer = _learn_merges(training, vocab_size, min_frequency)
+    tokenizer = _learn_merges(training, vocab_size - tag_count, min_frequency)
+    if tag_count:
+        tokenizer = _with_tags(tokenizer)
 
     if tokenizer.vocab_size < vocab_size:
         say(f"The text is too small for {vocab_size:,} entries: no other pair occurs {min_frequency} times.")
@@ -128,15 +153,27 @@ def _learn_merges(texts: list[str], vocab_size: int, min_frequency: int) -> Toke
     return Tokenizer(backend.to_str(pretty=True))
 
 
+def _with_tags(tokenizer: Tokenizer) -> Tokenizer:
+    """The tags take the last ids, after the merges."""
+    backend = tokenizers.Tokenizer.from_str(tokenizer.json)
+    backend.add_tokens([tokenizers.AddedToken(tag, normalized=False, special=False) for tag in TAGS])
+    return Tokenizer(backend.to_str(pretty=True))
+
+
+def _lacks_only_the_tags(saved: Tokenizer, new: Tokenizer, vocab_size: int) -> bool:
+    """Whether the same command wrote `saved`, in a release that had no tags. Repeating it is no error."""
+    # Merges are learned in order, so it has the same ones, and then more in whatever room the tags take.
+    old_merges, new_merges = (json.loads(t.json)["model"].get("merges", []) for t in (saved, new))
+    return (
+        len(saved.encode(TAGS[0])) > 1
+        and new.vocab_size - len(TAGS) <= saved.vocab_size <= min(vocab_size, new.vocab_size)
+        and len(new.encode(TAGS[0])) == 1
+        and old_merges[: len(new_merges)] == new_merges
+    )
+
+
 def _save(tokenizer: Tokenizer, path: Path, restart: bool) -> None:
     if path.exists():
-        try:
-            unchanged = Tokenizer.load(path).fingerprint == tokenizer.fingerprint
-        except InputError:
-            unchanged = False
-        if unchanged:
-            say(f"{path} is already this tokenizer, and is untouched.")
-            return
         if not restart:
             weights = ", ".join(sorted(file.name for file in path.parent.glob("*.pth")))
             raise InputError(

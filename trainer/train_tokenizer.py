@@ -15,7 +15,7 @@ def main() -> None:
     add_data_path_flag(parser, home())
     add = parser.add_argument
     add("--out_dir", "--save_dir", type=Path, default=home() / "out", help="where tokenizer.json goes")
-    add("--vocab_size", type=int, default=6400, help="entries, counting 256 bytes and 3 markers")
+    add("--vocab_size", type=int, default=6400, help="entries, counting 256 bytes, 3 markers and 6 tags")
     add("--num_merges", type=int, help="a cap on the merges; the smaller of the two limits wins")
     add("--min_frequency", type=int, default=2, help="how often a pair must occur to be merged")
     add(

@@ -1,15 +1,22 @@
 import json
+import subprocess
 
 import pytest
 import tokenizers
 
-from dataset.bpe import learn_tokenizer, sample_passages, train_tokenizer
+from dataset.bpe import TAGS, learn_tokenizer, sample_passages, train_tokenizer
 from model.errors import InputError
 from model.tokenizer import Tokenizer
 from tests.dataset.corpora import TEXTS, chat
 from tests.helpers import reference_file, run, write_jsonl
+from tests.model.formats.models import export, random_weights
+from tests.model.formats.test_llama_cpp import program
 
 SCRIPT = "trainer/train_tokenizer.py"
+TAGGED = (
+    '<think>\n想一想\n</think>\n\n a <tool_call>\n{"a": 1}</tool_call>'
+    "<tool_response> 好 </tool_response><think"
+)
 
 
 @pytest.fixture
@@ -39,7 +46,7 @@ def test_the_command_writes_a_standard_tokenizer_and_never_silently_replaces_it(
 
 
 @pytest.mark.parametrize(
-    ("vocab_size", "num_merges", "merges"), [(300, 10, 10), (300, 5000, 41), (300, 0, 0)]
+    ("vocab_size", "num_merges", "merges"), [(300, 10, 10), (300, 5000, 35), (300, 0, 0), (262, 5000, 3)]
 )
 def test_the_smaller_limit_wins(data, vocab_size, num_merges, merges):
     tokenizer = learn_tokenizer([data], vocab_size, num_merges=num_merges)
@@ -72,4 +79,58 @@ def test_the_sample_is_capped_seeded_and_drawn_from_everywhere():
 
 def test_the_defaults_give_6400_entries_on_real_text():
     tokenizer = learn_tokenizer([str(reference_file("data/pretrain_val.jsonl"))])
-    assert (tokenizer.vocab_size, len(json.loads(tokenizer.json)["model"]["merges"])) == (6400, 6141)
+    assert (tokenizer.vocab_size, len(json.loads(tokenizer.json)["model"]["merges"])) == (6400, 6135)
+
+
+@pytest.mark.parametrize("vocab_size", [259, 260, 264, 265, 266, 300])
+def test_the_tags_fit_inside_the_size_or_are_left_out(data, vocab_size, capsys):
+    tokenizer, has_room = learn_tokenizer([data], vocab_size), vocab_size >= 265
+    assert tokenizer.vocab_size == vocab_size
+    assert (tokenizer.pad_id, tokenizer.start_id, tokenizer.end_id) == (0, 1, 2)
+    assert [len(tokenizer.encode(tag)) == 1 for tag in TAGS] == [has_room] * 6
+    assert ("tags get no tokens" in capsys.readouterr().err) != has_room
+
+
+def test_a_tag_is_one_token_of_ordinary_text(data):
+    tokenizer = learn_tokenizer([data], 300)
+    ids = tokenizer.encode(TAGGED)
+    assert [i for i in ids if i >= 294] == list(range(294, 300))
+    assert tokenizer.decode([1, *ids, 2], skip_markers=True) == TAGGED
+    assert tokenizer.token_bytes()[ids].sum() == len(TAGGED.encode())
+    flat, sizes = tokenizer.encode_flat([TAGGED, ">", TAGS[0]])  # the first two must not join into a tag
+    assert (flat.tolist(), sizes.tolist()) == ([*ids, *tokenizer.encode(">"), 294], [len(ids), 1, 1])
+    stream = tokenizer.stream(skip_markers=True)
+    chunks = list(map(stream.push, ids))
+    assert "".join(chunks) == TAGGED and set(TAGS) <= set(chunks)
+
+
+def test_transformers_gives_our_ids_for_the_tags(data, tmp_path):
+    from transformers import AutoTokenizer
+
+    ours = learn_tokenizer([data], 300)
+    theirs = AutoTokenizer.from_pretrained(export(random_weights(ours), tmp_path, "transformers"))
+    assert theirs.encode(TAGGED) == ours.encode(TAGGED) and len(theirs) == 300
+    assert theirs.decode(ours.encode(TAGGED), skip_special_tokens=True) == TAGGED
+
+
+def test_llama_cpp_gives_our_ids_for_the_tags(data, tmp_path):
+    command, ours = [program("llama-tokenize"), "--ids", "--log-disable"], learn_tokenizer([data], 300)
+    (tmp_path / "text").write_bytes(TAGGED.encode())
+    command += ["--no-escape", "-m", export(random_weights(ours), tmp_path, "gguf"), "-f", tmp_path / "text"]
+    assert json.loads(subprocess.check_output(command, timeout=60)) == ours.encode(TAGGED)
+
+
+@pytest.mark.parametrize(("merges", "settings"), [(41, {}), (10, {"num_merges": 10})])
+def test_the_command_that_wrote_a_tokenizer_without_tags_can_be_repeated(data, tmp_path, merges, settings):
+    spec = json.loads(learn_tokenizer([data], num_merges=merges).json)
+    del spec["added_tokens"][3:]  # as it was written before there were tags
+    path = tmp_path / "tokenizer.json"
+    path.write_text(json.dumps(spec), encoding="utf-8")
+    old = Tokenizer.load(path)
+    assert len(old.encode(TAGS[0])) > 1
+    assert train_tokenizer([data], tmp_path, 300, **settings).fingerprint == old.fingerprint
+    with pytest.raises(InputError, match="different tokenizer"):
+        train_tokenizer([data], tmp_path, 280)
+    assert Tokenizer.load(path).json == old.json
+    train_tokenizer([data], tmp_path, 300, restart=True, **settings)
+    assert len(Tokenizer.load(path).encode(TAGS[0])) == 1
