@@ -3,9 +3,8 @@
 import hashlib
 import json
 import os
+import re
 import shutil
-import sys
-import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,17 +15,18 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from model.chat import ChatFormat
+from model.console import say
 from model.errors import InputError, RunError
-from model.files import atomic_write
 from model.tokenizer import Tokenizer
 
-from .corpus import CORPUS_VERSION, Corpus, write_corpus
+from .code_version import code_version
+from .corpus import Corpus, is_intact, write_corpus
+from .digests import FileStamp, file_digests
 from .encoding import DOCUMENTS, Encoded, Encoder, Rendered, encode_records, token_dtype
-from .read.reader import DEFAULT_OPTIONS, Reader, ReadOptions, find_files, unreadable
+from .read.reader import DEFAULT_OPTIONS, Reader, ReadOptions, find_files
 
 _BATCH_CHARS = 1 << 17
 _MAX_THREADS = 16  # one thread reads, and cannot feed more than these
-_CLOCK_TICK_S = 2  # the coarsest file times in use, FAT's
 
 
 def build_corpus(
@@ -40,41 +40,57 @@ def build_corpus(
 ) -> Corpus:
     """Open the cached tokens of these files, or make them with `num_workers` threads (0: one a core)."""
     files = find_files(paths)
-    identities = [_identity(file) for file in files]
+    stamps = [FileStamp.of(file) for file in files]
     recipe = [
-        CORPUS_VERSION,
-        _content_digests(files, identities, cache_dir),
+        file_digests(files, cache_dir / "digests.json"),
         [file.suffixes[-2:] for file in files],  # the name settles a few doubtful formats
         [tokenizer.fingerprint, tokenizer.start_id, tokenizer.end_id],
         None if encoder == DOCUMENTS else asdict(chat_format),
         asdict(options),
     ]
-    folder = cache_dir / f"{encoder.name}-{hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:20]}"
+    key, version = hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:20], code_version(encoder)
+    folder = cache_dir / f"{encoder.name}-{key}-{version}"
 
-    corpus = _open(folder, files)
-    if corpus is None:
+    if not is_intact(folder):
         with _building(folder) as partial:
-            if _open(folder, files) is None:  # or another process built it while we waited
+            if not is_intact(folder):  # or another process built it while we waited
+                if folder.exists():
+                    say(f"The token cache {folder} is damaged, so it is made again.")
+                    shutil.rmtree(folder)
+                _remove_outdated(cache_dir, encoder, version)
                 reader = Reader(files, options)
                 records = reader.records(lambda f: encoder.render(f, options, chat_format), "Tokenizing")
                 batches = _encode_in_threads(tokenizer, records, num_workers)
                 write_corpus(partial, batches, encoder, reader, token_dtype(tokenizer))
-                for file, identity in zip(files, identities, strict=True):
-                    if _identity(file) != identity:
+                for file, stamp in zip(files, stamps, strict=True):
+                    if FileStamp.of(file) != stamp:
                         raise InputError(f"{file} changed while it was read. Wait until it is complete.")
-                shutil.rmtree(folder, ignore_errors=True)  # a damaged one
                 partial.rename(folder)
-        corpus = Corpus(folder, files)
+                if not is_intact(folder):  # checked now, the next start need not read it
+                    raise RunError(
+                        f"The token cache {folder} does not read back as it was written. "
+                        "Check the disk, or choose another --out_dir."
+                    )
+    corpus = Corpus(folder, files)
     for line in corpus.skipped.describe(files):
-        print(line, file=sys.stderr, flush=True)
+        say(line)
     return corpus
 
 
-def _open(folder: Path, files: list[Path]) -> Corpus | None:
-    try:
-        return Corpus(folder, files)
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
+def _remove_outdated(cache_dir: Path, encoder: Encoder, version: str) -> None:
+    """Delete what other code made with this encoder: nothing would ever open it, or delete it, again."""
+    ours = re.compile(re.escape(encoder.name) + "-[0-9a-f]{20}(-[0-9a-f]{8})?")  # 0.1.0 wrote no version
+    removed = 0
+    for folder in list(cache_dir.iterdir()):
+        if ours.fullmatch(folder.name) and not folder.name.endswith(f"-{version}"):
+            with suppress(OSError):  # Timeout among them: a run of that code is building it
+                with FileLock(folder.with_suffix(".lock"), timeout=0):
+                    shutil.rmtree(folder)
+                removed += 1
+                for suffix in (".digests", ".lock"):
+                    folder.with_suffix(suffix).unlink(missing_ok=True)
+    if removed:
+        say(f"The code that tokenizes has changed. Outdated token caches removed from {cache_dir}: {removed}")
 
 
 @contextmanager
@@ -137,40 +153,3 @@ def _batches(records: Iterable[Rendered]) -> Iterator[list[Rendered]]:
             batch, chars = [], 0
     if batch:
         yield batch
-
-
-def _identity(file: Path) -> list[int]:
-    """What any write to a file changes, even one that puts its date back."""
-    stat = file.stat()
-    return [stat.st_size, stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns]
-
-
-def _content_digests(files: list[Path], identities: list[list[int]], cache_dir: Path) -> list[str]:
-    """Hash each file, unless it is untouched since it was last hashed: a gigabyte takes a second or more."""
-    notes_path = cache_dir / f"digests-v{CORPUS_VERSION}.json"
-    notes: dict[str, str] = {}
-    with suppress(OSError, ValueError, TypeError):
-        notes = dict(json.loads(notes_path.read_text(encoding="utf-8")))
-    known, digests = len(notes), []
-    for file, identity in zip(files, identities, strict=True):
-        key = f"{file.resolve()} {identity}"
-        # A file written just now could be written again within the same tick of the clock.
-        settled = time.time() - max(identity[2:]) / 1e9 > _CLOCK_TICK_S
-        digests.append(notes.get(key) or _hash_file(file))
-        if settled:
-            notes[key] = digests[-1]
-    if len(notes) > known:
-        with suppress(RunError, OSError), atomic_write(notes_path) as out:  # the notes only save time
-            out.write(json.dumps(notes).encode())
-    return digests
-
-
-def _hash_file(path: Path) -> str:
-    digest = hashlib.sha256()
-    try:
-        with path.open("rb") as file:
-            while block := file.read(1 << 20):
-                digest.update(block)
-    except OSError as error:
-        raise unreadable(path, error) from error
-    return digest.hexdigest()

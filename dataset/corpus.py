@@ -12,12 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .digests import file_digests
 from .encoding import Encoded, Encoder
 from .read.problems import Tally
 from .read.reader import Reader
 
-# Raise it when the layout changes, and when the same file would give other tokens.
-CORPUS_VERSION = 1
 _DTYPES = {
     "supervised": "?",
     "starts": "<i8",
@@ -31,14 +30,12 @@ _DTYPES = {
 class Corpus:
     """Whole sequences, not yet fitted to a length. `Encoded` describes the arrays.
 
-    Opening one that is incomplete or of another version raises OSError, ValueError or KeyError.
+    Opening one that is incomplete raises OSError, ValueError or KeyError. `is_intact` checks the content.
     """
 
     def __init__(self, folder: Path, files: Sequence[Path]) -> None:
         self.folder, self.files = folder, list(files)
         about = json.loads((folder / "corpus.json").read_text(encoding="utf-8"))
-        if about["version"] != CORPUS_VERSION:
-            raise ValueError(f"{folder} is of another version")
         self.fingerprint: str = about["fingerprint"]
         self.kind: str = about["kind"]
         self.can_split: bool = about["can_split"]
@@ -80,8 +77,7 @@ def write_corpus(
                 digests[name].update(data)
             records, tokens = records + len(batch.lengths), tokens + len(batch.tokens)
         about = {
-            "version": CORPUS_VERSION,
-            "fingerprint": hashlib.sha256(b"".join(d.digest() for d in digests.values())).hexdigest(),
+            "fingerprint": _fingerprint(digest.hexdigest() for digest in digests.values()),
             "kind": encoder.name,
             "can_split": encoder.can_split,
             "sequences_per_sample": encoder.sequences_per_sample,
@@ -91,8 +87,33 @@ def write_corpus(
             "formats": reader.formats,
             "skipped": asdict(reader.skipped),
         }
-        files["about"] = stack.enter_context((folder / "corpus.json").open("wb"))
-        files["about"].write(json.dumps(about).encode())
+        text = json.dumps(about).encode()
+        for name, content in (("corpus.json", text), ("corpus.sha256", _checksum(text))):
+            files[name] = stack.enter_context((folder / name).open("wb"))
+            files[name].write(content)
         for file in files.values():
             file.flush()
             os.fsync(file.fileno())
+
+
+def is_intact(folder: Path) -> bool:
+    """Whether every byte is as write_corpus left it. Arrays untouched since the last check are not read."""
+    try:
+        text = (folder / "corpus.json").read_bytes()
+        if _checksum(text) != (folder / "corpus.sha256").read_bytes():
+            return False
+        arrays = [folder / f"{name}.bin" for name in ("tokens", *_DTYPES)]
+        written: str = json.loads(text)["fingerprint"]
+        # The notes lie beside the folder, which another process may be replacing just now.
+        return _fingerprint(file_digests(arrays, folder.with_suffix(".digests"))) == written
+    except (OSError, ValueError, TypeError):
+        return False
+
+
+def _fingerprint(array_digests: Iterable[str]) -> str:
+    """Stored runs know their data by this, so the same tokens must give the same one in every release."""
+    return hashlib.sha256(bytes.fromhex("".join(array_digests))).hexdigest()
+
+
+def _checksum(content: bytes) -> bytes:
+    return hashlib.sha256(content).hexdigest().encode()

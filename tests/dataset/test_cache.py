@@ -2,15 +2,19 @@ import gzip
 import json
 import os
 import pickle
+import random
+import shutil
 import subprocess
 import sys
+import time
 import tracemalloc
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
-from dataset import cache
 from dataset.cache import build_corpus
+from dataset.code_version import TOKEN_SOURCES
 from dataset.encoding import CONVERSATIONS, DOCUMENTS
 from model.chat import MINIMIND2, MINIMIND3
 from model.errors import InputError, RunError
@@ -38,6 +42,13 @@ def path(tmp_path):
     return write_jsonl(tmp_path / "data.jsonl", RECORDS)
 
 
+def settled_corpus_of(path, **options):
+    """Opened once more when its files are old enough for their times to be trusted."""
+    corpus_of(path, **options)
+    time.sleep(0.1 if path.stat().st_mtime_ns % 10**9 else 2.1)
+    return corpus_of(path, **options)
+
+
 def start_builder(path):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     builder = subprocess.Popen([sys.executable, "-c", PAUSING_BUILDER, path], cwd=ROOT, **pipes)
@@ -45,9 +56,13 @@ def start_builder(path):
     return builder
 
 
-def test_tokens_keep_their_order_with_any_number_of_threads(path, monkeypatch):
-    monkeypatch.setattr(cache, "_BATCH_CHARS", 300)
-    expected = [i for record in RECORDS for i in (1, *small_tokenizer().encode(record["text"]), 2)]
+def test_tokens_keep_their_order_with_any_number_of_threads(path):
+    # Over ten batches of text, more than four threads hold at once. Few distinct texts keep it quick.
+    texts = [f"{number} {TEXTS[number % 4] * 50}" for number in range(23)]
+    ids = {text: [1, *small_tokenizer().encode(text), 2] for text in texts}
+    order = random.Random(0).choices(texts, k=900)
+    write_jsonl(path, [{"text": text} for text in order])
+    expected = [i for text in order for i in ids[text]]
     for threads in (1, 4):
         folder = path.parent / str(threads)
         corpus = build_corpus(
@@ -68,16 +83,23 @@ def test_the_fingerprint_follows_the_content_however_it_is_saved(path, tmp_path)
 def test_a_second_run_neither_tokenizes_nor_hashes_and_still_lists_what_was_skipped(
     path, monkeypatch, capsys
 ):
-    monkeypatch.setattr(cache, "_CLOCK_TICK_S", -1)
     write_jsonl(path, [*RECORDS, {"wrong": 1}])
-    first = corpus_of(path, skip_bad_records=True)
+    first = settled_corpus_of(path, skip_bad_records=True)
     with pytest.raises(InputError, match="line 201"):
         corpus_of(path)
     capsys.readouterr()
-    monkeypatch.delattr(cache, "encode_records")
-    monkeypatch.delattr(cache, "_hash_file")
+    opened, real_open = [], Path.open
+    monkeypatch.setattr(Path, "open", lambda file, *a, **k: opened.append(file) or real_open(file, *a, **k))
     assert corpus_of(path, skip_bad_records=True).fingerprint == first.fingerprint
     assert f"{path} line 201" in capsys.readouterr().err
+    assert not [file for file in opened if file == path or file.suffix == ".bin"]
+    path.touch()
+    (first.folder / "tokens.bin").touch()
+    corpus_of(path, skip_bad_records=True)
+    assert [file.name for file in opened if file == path or file.suffix == ".bin"] == [
+        path.name,
+        "tokens.bin",
+    ]
 
 
 def test_an_edit_that_keeps_size_and_date_is_noticed(path):
@@ -106,6 +128,82 @@ def test_a_damaged_cache_is_made_again(path, name, content):
     folder, expected = corpus_of(path).folder, decoded(corpus_of(path))
     (folder / name).write_bytes(content)
     assert decoded(corpus_of(path)) == expected
+
+
+def test_one_changed_byte_in_any_file_is_noticed_even_with_the_date_put_back(path, capsys):
+    corpus = settled_corpus_of(path)
+    written = {file: file.read_bytes() for file in corpus.folder.iterdir()}
+    assert len(written) == 9
+    for file, content in written.items():
+        settled_corpus_of(path)
+        # In corpus.json, a digit of the fingerprint: the file stays valid.
+        place, before = 20 if file.suffix == ".json" else len(content) // 2, file.stat()
+        with file.open("r+b") as damaged:
+            damaged.seek(place)
+            damaged.write(b"1" if content[place] == ord("0") else b"0")
+        os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+        assert corpus_of(path).fingerprint == corpus.fingerprint
+        assert file.read_bytes() == content
+        assert capsys.readouterr().err.count("is damaged, so it is made again") == 1
+
+
+def test_zeros_written_at_once_are_noticed(path):
+    corpus = corpus_of(path)
+    expected = decoded(corpus)
+    (corpus.folder / "tokens.bin").write_bytes(bytes(corpus.tokens.nbytes))
+    assert decoded(corpus_of(path)) == expected
+
+
+@pytest.mark.parametrize("damage", [lambda text: text[:-9], lambda text: text[:-9] + "x" + text[-8:]])
+def test_damaged_notes_cost_only_time(path, damage):
+    expected = decoded(settled_corpus_of(path))
+    source_notes, cache_notes = path.parent.glob(".cache/*digests*")
+    for notes in (source_notes, cache_notes):
+        notes.write_text(damage(notes.read_text()))
+    assert decoded(corpus_of(path)) == expected
+
+
+def test_edited_code_gives_new_tokens_and_the_old_ones_go(path, tmp_path):
+    copy = tmp_path / "copy"
+    for source in [
+        *ROOT.glob("model/*.py"),
+        *ROOT.glob("dataset/**/*.py"),
+        ROOT / "tests/dataset/corpora.py",
+    ]:
+        target = copy / source.relative_to(ROOT)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(source, target)
+    old = corpus_of(path)
+    released = shutil.copytree(old.folder, old.folder.with_name(f"documents-{'0' * 20}"))
+    foreign = shutil.copytree(old.folder, old.folder.with_name("documents-of-mine"))
+    with (copy / "dataset/read/records.py").open("a", encoding="utf-8") as file:
+        file.write("as_documents = lambda fields, key: ['edited']\n")
+    script = "import sys, pathlib, corpora as c; print(c.decoded(c.corpus_of(pathlib.Path(sys.argv[1])))[0])"
+    env = {**os.environ, "PYTHONPATH": str(copy / "tests/dataset")}
+    done = subprocess.run([sys.executable, "-c", script, path], cwd=copy, env=env, capture_output=True)
+    assert done.stdout.strip() == b"<|im_start|>edited<|im_end|>", done.stderr
+    assert b"code that tokenizes has changed" in done.stderr
+    assert [folder.exists() for folder in (old.folder, released, foreign)] == [False, False, True]
+
+
+def test_every_module_that_decides_the_tokens_is_in_the_key():
+    script = "import sys, dataset.encoding; print(*sys.modules)"
+    names = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).split()
+    used = {name for name in names if name.startswith(("model.", "dataset."))}
+    keyed = {".".join(file.relative_to(ROOT).with_suffix("").parts) for file in TOKEN_SOURCES}
+    assert used - keyed <= {"dataset.read", "model.console", "model.errors"}
+
+
+def test_an_encoder_from_another_file_does_not_get_the_built_in_ones_tokens(path):
+    corpus_of(path)
+    own = replace(DOCUMENTS, render=lambda _, *rest: DOCUMENTS.render({"text": "own"}, *rest))
+    assert decoded(corpus_of(path, own))[0] == "<|im_start|>own<|im_end|>"
+
+
+def test_other_data_keeps_its_cache(path):
+    first = corpus_of(path)
+    corpus_of(write_jsonl(path.with_name("other.jsonl"), RECORDS[:3]))
+    assert first.folder.exists()
 
 
 def test_a_killed_build_leaves_nothing_that_looks_whole(path):
@@ -151,13 +249,12 @@ def test_a_pickled_corpus_holds_no_tokens(path):
     assert decoded(pickle.loads(pickle.dumps(corpus))) == decoded(corpus)
 
 
-def test_ten_times_the_data_takes_about_the_same_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "_BATCH_CHARS", 20_000)
+def test_ten_times_the_data_takes_about_the_same_memory(tmp_path):
     peaks = []
-    for count in (300, 3000):
+    for count in (1200, 12_000):  # the smaller already fills every batch that can be in flight
         path = tmp_path / f"{count}.json"
         path.write_text(
-            json.dumps([{"text": f"{n} {TEXTS[0] * 20}"} for n in range(count)]), encoding="utf-8"
+            json.dumps([{"text": f"{n % 50} {TEXTS[0] * 20}"} for n in range(count)]), encoding="utf-8"
         )
         tracemalloc.start()
         build_corpus([str(path)], DOCUMENTS, small_tokenizer(), MINIMIND2, tmp_path / "cache", num_workers=1)

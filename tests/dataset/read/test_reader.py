@@ -11,8 +11,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dataset.read import json_stream
 from dataset.read.containers import TEXT_DOCUMENT_CHARS
+from dataset.read.json_stream import read_json_values
 from dataset.read.problems import MAX_NESTING, MAX_RECORD_CHARS
 from dataset.read.reader import ReadOptions, find_files
 from model.errors import InputError
@@ -282,6 +282,17 @@ json_values = st.recursive(
 )
 
 
+class Trickle(io.StringIO):
+    """A text that gives only a few characters at a time, so that a chunk can end anywhere."""
+
+    def __init__(self, text, chunk):
+        super().__init__(text)
+        self.chunk = chunk
+
+    def read(self, size):
+        return super().read(min(size, self.chunk))
+
+
 @seeded
 @given(
     st.lists(st.fixed_dictionaries({"text": st.text(), "extra": json_values}), min_size=1, max_size=5),
@@ -291,9 +302,9 @@ json_values = st.recursive(
 )
 def test_any_records_survive_any_layout_and_chunk_boundary(tmp_path_factory, records, layout, saving, chunk):
     path = saved(tmp_path_factory.getbasetemp(), SAVINGS[saving](LAYOUTS[layout](records)), "any.json")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_stream, "_CHUNK_CHARS", chunk)
-        assert read(path)[0] == records
+    assert read(path)[0] == records
+    rows = read_json_values(Trickle(LAYOUTS[layout](records), chunk))
+    assert [record for _, record in rows] == records
 
 
 @seeded
