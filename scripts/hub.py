@@ -5,7 +5,6 @@ import hashlib
 import os
 import re
 import shutil
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -18,6 +17,7 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub.file_download import http_get
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
+from model.console import say
 from model.errors import InputError, RunError
 
 HUGGINGFACE_REPO, MODELSCOPE_REPO = "jingyaogong/minimind_dataset", "gongjy/minimind_dataset"
@@ -133,7 +133,7 @@ def fetch_files(source: Source, names: Sequence[str], folder: Path, restart: boo
             )
         path = folder / name
         if path.is_file() and _matches(path, remote):
-            _say(f"{path} is already complete.")
+            say(f"{path} is already complete.")
         elif path.is_dir() or (path.exists() and not restart):
             raise InputError(
                 f"{path} exists, and differs from the file in revision {source.revision}: it is incomplete, "
@@ -170,7 +170,7 @@ def _fetch(source: Source, remote: RemoteFile, path: Path) -> None:
         partial.unlink()
     done = _size(partial)
     resuming = f", from byte {done:,} on" if done else ""
-    _say(f"Downloading {path.name} ({remote.size / 1e6:,.1f} MB, revision {remote.revision}){resuming} ...")
+    say(f"Downloading {path.name} ({remote.size / 1e6:,.1f} MB, revision {remote.revision}){resuming} ...")
     with partial.open("ab") as file, _talking_to(source):
         http_get(
             remote.url,
@@ -186,7 +186,7 @@ def _fetch(source: Source, remote: RemoteFile, path: Path) -> None:
     partial.replace(path)
     for leftover in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
         leftover.unlink()
-    _say(
+    say(
         f"Saved {path}, verified by "
         + ("checksum." if _new_digest(remote) else "size: the hub gave no checksum.")
     )
@@ -212,7 +212,3 @@ def _matches(path: Path, remote: RemoteFile) -> bool:
 
 def _size(path: Path) -> int:
     return path.stat().st_size if path.exists() else 0
-
-
-def _say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from tqdm import tqdm
 
+from model.console import say
 from model.errors import InputError
 
 from .containers import open_container
@@ -106,7 +107,7 @@ def _data_files_in(folder: Path) -> list[Path]:
 
 @cache
 def _say_once(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    say(message)
 
 
 class Reader:
@@ -122,7 +123,7 @@ class Reader:
         """`convert` of each record. It may raise BadRecord or EmptyRecord. `progress` labels the bar."""
         total_bytes, used = sum(file.stat().st_size for file in self.files), 0
         if progress and not sys.stderr.isatty():
-            print(f"{progress} {total_bytes / 1e6:,.1f} MB ...", file=sys.stderr, flush=True)
+            say(f"{progress} {total_bytes / 1e6:,.1f} MB ...")
         hidden = not progress or not sys.stderr.isatty()
         with tqdm(
             desc=progress, total=total_bytes, unit="B", unit_scale=True, leave=False, disable=hidden

@@ -11,20 +11,20 @@ from model.chat import MINIMIND2
 from model.files import atomic_write
 
 from . import tasks, world
-from .tasks import Question
+from .tasks import Exercise
 
 DOCUMENTS, CONVERSATIONS = 2000, 8000
 
 
 @dataclass(frozen=True)
-class Sample:
+class SampleFiles:
     words: Path
     pretrain: Path
     sft: Path
-    held_out: list[Question]
+    held_out: list[Exercise]
 
 
-def write_sample(folder: Path, seed: int = 0) -> Sample:
+def write_sample(folder: Path, seed: int = 0) -> SampleFiles:
     """Write a file for each stage, and held_out.jsonl, which no stage reads."""
     draw = random.Random(seed)
     splits = [tasks.facts(draw, 40), tasks.comparisons(draw, 20), tasks.translations(draw, 40)]
@@ -32,7 +32,7 @@ def write_sample(folder: Path, seed: int = 0) -> Sample:
     known = [*(training for training, _ in splits), tasks.small_talk()]
     pools = [*known, tasks.unknown()]
 
-    def pick(count: int) -> list[Question]:
+    def pick(count: int) -> list[Exercise]:
         return [draw.choice(pool) for pool in draw.choices(pools, weights=(36, 23, 26, 8, 7), k=count)]
 
     documents = ["\n".join(q.statement for q in pick(draw.randint(2, 5))) for _ in range(DOCUMENTS)]
@@ -42,10 +42,10 @@ def write_sample(folder: Path, seed: int = 0) -> Sample:
     _write(folder / "pretrain.jsonl", ({"text": text} for text in documents))
     _write(folder / "sft.jsonl", ({"conversations": turns} for turns in conversations))
     _write(folder / "held_out.jsonl", ({"conversations": _turn(q.prompt, q.answer)} for q in held_out))
-    return Sample(folder / "words.jsonl", folder / "pretrain.jsonl", folder / "sft.jsonl", held_out)
+    return SampleFiles(folder / "words.jsonl", folder / "pretrain.jsonl", folder / "sft.jsonl", held_out)
 
 
-def _word_lists(questions: list[Question]) -> Iterator[str]:
+def _word_lists(questions: list[Exercise]) -> Iterator[str]:
     """The same text with its Chinese words set apart, for the tokenizer.
 
     Templates repeat whole clauses, which real text does not. BPE would learn each clause as one
@@ -58,7 +58,7 @@ def _word_lists(questions: list[Question]) -> Iterator[str]:
         yield word.sub("\n\\g<0>\n", "\n".join(parts + frame if question.task == "small talk" else parts))
 
 
-def _conversation(questions: list[Question], draw: random.Random) -> list[dict[str, str]]:
+def _conversation(questions: list[Exercise], draw: random.Random) -> list[dict[str, str]]:
     messages = []
     for question in questions:
         prompt = question.prompt

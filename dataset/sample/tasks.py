@@ -11,7 +11,7 @@ EN, ZH = 0, 1  # positions in a Word
 
 
 @dataclass(frozen=True)
-class Question:
+class Exercise:
     task: str
     language: int
     prompt: str
@@ -70,14 +70,14 @@ _TRANSLATIONS = (
     "翻译成英文：{}|{}用英语怎么说？|Translate into English: {}",
 )
 
-Split = tuple[list[Question], list[Question]]  # to train on, and held out
+Split = tuple[list[Exercise], list[Exercise]]  # to train on, and held out
 
 
 def facts(draw: random.Random, held_out: int) -> Split:
     """Held out: one wording of a fact. That fact is trained in other words, that wording on other facts."""
     groups = [
         [
-            Question("facts", language, wording.format(subject[language]), answer, answer)
+            Exercise("facts", language, wording.format(subject[language]), answer, answer)
             for wording in wordings.split("|")
         ]
         for table, *templates in _FACTS
@@ -100,13 +100,13 @@ def comparisons(draw: random.Random, held_out: int) -> Split:
     )
 
 
-def _compare(small: world.Word, large: world.Word) -> Iterator[Question]:
+def _compare(small: world.Word, large: world.Word) -> Iterator[Exercise]:
     for language, ((larger, smaller), answer, statement, wordings) in enumerate(_COMPARISONS):
         a, b = small[language], large[language]
         for word, winner, loser in ((larger, b, a), (smaller, a, b)):
             texts = [text.format(word=word, winner=winner, loser=loser) for text in (answer, statement)]
             for wording, order in product(wordings.split("|"), ((a, b), (b, a))):
-                yield Question("comparison", language, wording.format(*order, word=word), *texts)
+                yield Exercise("comparison", language, wording.format(*order, word=word), *texts)
 
 
 def translations(draw: random.Random, held_out: int) -> Split:
@@ -124,12 +124,12 @@ def translations(draw: random.Random, held_out: int) -> Split:
     )
 
 
-def _translate(phrase: world.Word) -> Iterator[Question]:
+def _translate(phrase: world.Word) -> Iterator[Exercise]:
     statements = (f"In Chinese, {phrase.en} is {phrase.zh}。", f"{phrase.zh}的英文是 {phrase.en}.")
     for source, wordings in enumerate(_TRANSLATIONS):
         for wording in wordings.split("|"):
             language = EN if wording.isascii() else ZH
-            yield Question(
+            yield Exercise(
                 "translation",
                 language,
                 wording.format(phrase[source]),
@@ -138,20 +138,20 @@ def _translate(phrase: world.Word) -> Iterator[Question]:
             )
 
 
-def small_talk() -> list[Question]:
+def small_talk() -> list[Exercise]:
     return [
-        Question("small talk", EN if answer.isascii() else ZH, prompt, answer, f"{prompt}\n{answer}")
+        Exercise("small talk", EN if answer.isascii() else ZH, prompt, answer, f"{prompt}\n{answer}")
         for answer, prompts in world.SMALL_TALK.items()
         for prompt in prompts.split("|")
     ]
 
 
-def unknown() -> list[Question]:
+def unknown() -> list[Exercise]:
     """Questions that the model cannot answer, so that it learns to say so."""
     questions = []
     for language, answer in enumerate(world.UNKNOWN):
         about_capitals = product(_ASK_CAPITAL[language].split("|"), world.OTHER_COUNTRIES)
         about_topics = product(world.OTHER_REQUESTS[language].split("|"), world.OTHER_TOPICS)
         for wording, subject in (*about_capitals, *about_topics):
-            questions.append(Question("unknown", language, wording.format(subject[language]), answer, answer))
+            questions.append(Exercise("unknown", language, wording.format(subject[language]), answer, answer))
     return questions

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from dataset.sample.tasks import Question
+from dataset.sample.tasks import Exercise
 from model.chat import Message, encode_prompt
 from model.generation.generator import generate_replies
 from model.generation.sampling import Sampling
@@ -18,7 +18,7 @@ def show_examples(loaded: LoadedModel) -> None:
     Terminal(Session(loaded, Sampling(max_new_tokens=128, seed=0)), quiet=True).run_examples()
 
 
-def show_score(loaded: LoadedModel, held_out: Sequence[Question]) -> None:
+def show_score(loaded: LoadedModel, held_out: Sequence[Exercise]) -> None:
     # The first of each kind, whatever the model makes of it.
     shown = {(question.task, question.language): question.prompt for question in reversed(held_out)}
     print("\nA conversation. After the greeting, no question is in the training data.\n")
