@@ -9,12 +9,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from model.errors import InputError
+from model.tokenizer import Tokenizer
 
 from .corpus import Corpus
 
 OVERLONG = ("split", "truncate", "drop")
 HELD_OUT_FRACTION = 0.02
 _HELD_OUT_SAMPLES_PER_RECORD = 4
+_MOST_DROPPED = 0.2  # of the records, before a warning
+# MiniMind's tokenizers, and ours trained on both languages, give 2.6 to 4.1 bytes a token on Chinese and
+# English, and over 2.1 on tool schemas. One that never saw the language gives 1.0 to 1.8.
+_FEWEST_BYTES_PER_TOKEN = 1.8
+_SAMPLES_MEASURED = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +32,7 @@ class FittedCorpus:
     records: NDArray[np.int32]  # [samples]
     offsets: NDArray[np.int32]  # [samples]
     changes: tuple[str, ...] = ()  # what fitting cut or dropped, in words
+    drop_warning: str | None = None  # if it dropped so much that the length is probably a mistake
 
     def __len__(self) -> int:
         return len(self.records)
@@ -72,6 +79,24 @@ class FittedCorpus:
         notes = "; ".join([*skipped, *self.changes])
         return f"{counts}\nOf the records read, {notes}" if notes else counts
 
+    def bytes_per_token(self, tokenizer: Tokenizer) -> float:
+        """Markers aside. From samples spread over the data, so a huge corpus costs no more."""
+        chosen = np.linspace(0, len(self) - 1, min(len(self), _SAMPLES_MEASURED), dtype=int)
+        sizes = tokenizer.token_bytes()[np.concatenate([ids for i in chosen for ids, _ in self[i]])]
+        return float(sizes.sum() / max(1, np.count_nonzero(sizes)))
+
+    def warnings(self, tokenizer: Tokenizer) -> list[str]:
+        """What would make a run on this data poor without making it fail, each with its remedy."""
+        found = [self.drop_warning] if self.drop_warning else []
+        if len(self) and (measured := self.bytes_per_token(tokenizer)) < _FEWEST_BYTES_PER_TOKEN:
+            found.append(
+                f"WARNING: the tokenizer suits {_named(self.corpus)} badly: {measured:.1f} bytes per token, "
+                "where 3 to 4 is usual, so training is slower and less text fits in a sample. Train a "
+                "tokenizer on this data too (trainer/train_tokenizer.py --data_path ... --out_dir NEW), "
+                "and pretrain with it: weights work only with the tokenizer that they were trained with."
+            )
+        return found
+
 
 def fit_samples(corpus: Corpus, max_seq_len: int, overlong: str) -> FittedCorpus:
     """Make every sequence fit max_seq_len input positions, by splitting, truncating or dropping."""
@@ -89,19 +114,18 @@ def fit_samples(corpus: Corpus, max_seq_len: int, overlong: str) -> FittedCorpus
     needed = positions if overlong == "drop" else corpus.needed - 1
     kept = needed <= max_seq_len
     if not kept.any():
-        enough = -(-int(np.quantile(positions, 0.95, method="higher")) // 64) * 64
         what = (
             "is too long" if overlong == "drop" else "is cut before its answer, so nothing could be learned"
         )
         raise InputError(
             f"At --max_seq_len {max_seq_len} every record of {corpus.files[0]} {what}. "
-            f"Use --max_seq_len {enough}, which holds 95% of them whole."
+            f"Use --max_seq_len {_length_for(positions)}, which holds 95% of them whole."
         )
 
     records = np.flatnonzero(kept).astype(np.int32)
     offsets = np.zeros(len(records), dtype=np.int32)
     dropped, changed = len(corpus) - len(records), int(np.count_nonzero(too_long & kept))
-    changes = []
+    changes, drop_warning = [], None
     if overlong == "split" and changed:
         # Neighbouring pieces share one token: the last target of one is the first input of the next.
         pieces = -(-positions // max_seq_len)  # [records]
@@ -117,10 +141,25 @@ def fit_samples(corpus: Corpus, max_seq_len: int, overlong: str) -> FittedCorpus
     if dropped:
         why = f"longer than {max_seq_len}" if overlong == "drop" else f"no answer within {max_seq_len} tokens"
         changes.append(f"{dropped:,} were dropped ({why})")
+        if dropped / len(corpus) > _MOST_DROPPED:
+            drop_warning = (
+                f"WARNING: {dropped:,} of the {len(corpus):,} records of {_named(corpus)} "
+                f"({dropped / len(corpus):.0%}) were dropped: {why}. To keep them, use --max_seq_len "
+                f"{_length_for(positions[~kept])}, which holds at least 95% of them whole."
+            )
     if overlong == "split" and max_seq_len == 1:  # only so short a piece can be just the next start marker
         has_target = corpus.supervised[corpus.starts[records, 0] + offsets + 1]
         records, offsets = records[has_target], offsets[has_target]
-    return FittedCorpus(corpus, max_seq_len, records, offsets, tuple(changes))
+    return FittedCorpus(corpus, max_seq_len, records, offsets, tuple(changes), drop_warning)
+
+
+def _length_for(positions: NDArray[Any]) -> int:
+    """A round length that holds 95% of these records whole. The very longest should not decide it."""
+    return -(-int(np.quantile(positions, 0.95, method="higher")) // 64) * 64
+
+
+def _named(corpus: Corpus) -> str:
+    return str(corpus.files[0]) + (" and the other files" if len(corpus.files) > 1 else "")
 
 
 def hold_out(
@@ -151,4 +190,4 @@ def hold_out(
             if not records_left:
                 break
         held[candidates[np.isin(group_of, chosen or [sizes.argmin()])]] = True
-    return samples.take(~held), replace(samples.take(held), changes=())
+    return samples.take(~held), replace(samples.take(held), changes=(), drop_warning=None)

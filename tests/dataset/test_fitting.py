@@ -4,12 +4,16 @@ import re
 import numpy as np
 import pytest
 
-from dataset.encoding import CONVERSATIONS, PAIRS
+from dataset.bpe import learn_tokenizer
+from dataset.cache import build_corpus
+from dataset.encoding import CONVERSATIONS, DOCUMENTS, PAIRS
 from dataset.fitting import fit_samples, hold_out
+from dataset.sample.generate import write_sample
 from model.chat import MINIMIND2, encode_chat, parse_messages
 from model.errors import InputError
+from model.tokenizer import Tokenizer
 from tests.dataset.corpora import TEXTS, chat, corpus_of, small_tokenizer
-from tests.helpers import write_jsonl
+from tests.helpers import read_jsonl, reference_file, write_jsonl
 
 DOCS = [{"text": f"{number}:" + TEXTS[number % 4] * (number % 7)} for number in range(200)]
 CHATS = [chat(TEXTS[1] * (number % 5), f"answer {number}", "more?", TEXTS[0] * 3) for number in range(20)]
@@ -125,3 +129,47 @@ def test_pairs_with_one_prompt_stay_on_one_side(build):
 def test_the_size_of_the_held_out_set(build, records, fraction, at_most, held):
     training, validation = hold_out(fit_samples(build(records), 999, "split"), fraction, at_most)
     assert (len(training), len(validation)) == (len(records) - held, held)
+
+
+def warnings_for(records, encoder, tokenizer, folder):
+    path = write_jsonl(folder / "some.jsonl", records)
+    corpus = build_corpus([str(path)], encoder, tokenizer, MINIMIND2, folder / "cache")
+    return fit_samples(corpus, 512, "truncate").warnings(tokenizer)
+
+
+@pytest.mark.parametrize("overlong", ["truncate", "drop"])
+def test_dropping_over_a_fifth_names_a_length_that_keeps_them(build, overlong):
+    def fitted(long_ones, length=128):
+        chats = [chat(TEXTS[0] * (20 + n if n < long_ones else 1), f"{TEXTS[2]}{n}") for n in range(20)]
+        return fit_samples(build([{"conversations": c} for c in chats], CONVERSATIONS), length, overlong)
+
+    assert not fitted(4).warnings(small_tokenizer())
+    training, validation = hold_out(fitted(5), 0.5)
+    (warning,) = training.warnings(small_tokenizer())
+    assert "5 of the 20 records" in warning and not validation.warnings(small_tokenizer())
+    assert not fitted(5, int(re.search(r"--max_seq_len (\d+)", warning)[1])).changes
+    assert not validation.take([]).warnings(small_tokenizer())
+
+
+def test_a_tokenizer_that_never_saw_the_language_is_reported(tmp_path):
+    greek = [{"text": f"Η άνοιξη ήρθε στο ποτάμι, και τα παιδιά παίζουν {n}"} for n in range(20)]
+    (warning,) = warnings_for(greek, DOCUMENTS, small_tokenizer(), tmp_path)
+    assert "1.0 bytes per token" in warning and "train_tokenizer.py" in warning
+    assert not warnings_for(greek, DOCUMENTS, learn_tokenizer([str(tmp_path / "some.jsonl")]), tmp_path)
+
+
+@pytest.mark.parametrize("era", [2, 3])
+def test_miniminds_tokenizers_raise_no_alarm_in_either_language(tmp_path, era):
+    tokenizer = Tokenizer.load(reference_file(f"minimind/minimind{era}"))
+    for name, encoder in (("pretrain_val", DOCUMENTS), ("sft_val", CONVERSATIONS)):
+        records = read_jsonl(reference_file(f"data/{name}.jsonl"))
+        for is_chinese in (True, False):
+            some = [record for record in records if ("的" in str(record)) == is_chinese][:30]
+            assert not warnings_for(some, encoder, tokenizer, tmp_path)
+
+
+def test_the_quick_start_raises_no_alarm(tmp_path):
+    sample = write_sample(tmp_path)
+    tokenizer = learn_tokenizer([str(sample.words)])
+    for path, encoder in ((sample.pretrain, DOCUMENTS), (sample.sft, CONVERSATIONS)):
+        assert not warnings_for(read_jsonl(path)[:200], encoder, tokenizer, tmp_path)
