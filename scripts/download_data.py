@@ -9,10 +9,11 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from dataset.standard_files import PRETRAIN_FILE, SFT_FILE
 from trainer.cli.command import Parser, home, run_command
 
 SOURCES = ("huggingface", "modelscope")
-DEFAULT_FILES = ("pretrain_hq.jsonl", "sft_mini_512.jsonl")  # the 26M recipe
+DEFAULT_FILES = (PRETRAIN_FILE, SFT_FILE)  # the 26M recipe
 # Approximate bytes, as MiniMind publishes them: enough to plan disk space before asking a hub.
 FILE_SIZES = {
     "pretrain_hq.jsonl": 1_600_000_000,

@@ -17,11 +17,28 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub.file_download import http_get
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
+from dataset.standard_files import PRETRAIN_FILE, SFT_FILE
 from model.console import say
 from model.errors import InputError, RunError
 
 HUGGINGFACE_REPO, MODELSCOPE_REPO = "jingyaogong/minimind_dataset", "gongjy/minimind_dataset"
 _TIMEOUT_S = 30
+# Commits on Hugging Face that other projects pin. We have not seen their listings ourselves.
+_OLDER_COMMIT = "9b06bee29c0d5685647ac11b0dcea9f572c5064a"
+_CURRENT_COMMIT = "312afb4f76391145c6902f765bb51691c09a12f5"
+_REPORTED_IN = {
+    "sft_mini_512.jsonl": _OLDER_COMMIT,
+    **dict.fromkeys((PRETRAIN_FILE, SFT_FILE, "dpo.jsonl"), _CURRENT_COMMIT),
+}
+# MiniMind2's files, and what MiniMind now lists for the same job, if anything.
+_REPLACED_BY = {
+    "pretrain_hq.jsonl": PRETRAIN_FILE,
+    "sft_mini_512.jsonl": SFT_FILE,
+    **dict.fromkeys(("sft_512.jsonl", "sft_1024.jsonl", "sft_2048.jsonl"), "sft_t2t.jsonl"),
+    **dict.fromkeys(
+        ("r1_mix_1024.jsonl", "lora_identity.jsonl", "lora_medical.jsonl", "tokenizer_train.jsonl")
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -122,14 +139,14 @@ def fetch_files(source: Source, names: Sequence[str], folder: Path, restart: boo
     for name in names:
         if not re.fullmatch(r"\w[\w.+-]*", name):
             raise InputError(
-                f"{name!r} is not a file name. Give one like pretrain_hq.jsonl; --list shows them."
+                f"{name!r} is not a file name. Give one like {PRETRAIN_FILE}; --list shows them."
             )
         with _talking_to(source):
             remote = source.find(name)
         if remote is None:
             raise InputError(
                 f"{source.name} has no {name} in revision {source.revision}. It has:\n{list_files(source)}\n"
-                "Name one of these, or an older commit with --revision."
+                + "\n".join(["Name one of these, or an older commit with --revision.", *_leads(source, name)])
             )
         path = folder / name
         if path.is_file() and _matches(path, remote):
@@ -155,6 +172,23 @@ def fetch_files(source: Source, names: Sequence[str], folder: Path, restart: boo
             f"Could not write in {folder}: {error.strerror}. Choose another --data_dir."
         ) from error
     return [folder / name for name in names]
+
+
+def _leads(source: Source, name: str) -> Iterator[str]:
+    """Where to look for a file that `source` does not have."""
+    if replacement := _REPLACED_BY.get(name):
+        yield f"In MiniMind's current data, {replacement} replaces {name}."
+    if name in _REPORTED_IN:
+        commit, holds = _REPORTED_IN[name], name
+    elif name in _REPLACED_BY:
+        commit, holds = _OLDER_COMMIT, f"sft_mini_512.jsonl, so it may have {name}, of the same generation"
+    else:
+        return
+    if isinstance(source, ModelScope) or source.revision != commit:  # or it has just been tried
+        yield (
+            f"Hugging Face commit {commit[:7]} is reported to hold {holds}. We have not verified that. "
+            f"To try it: --source huggingface --revision {commit}"
+        )
 
 
 def _partial(path: Path, remote: RemoteFile) -> Path:

@@ -20,6 +20,7 @@ if sys.version_info < (3, 10):  # noqa: UP036 - an older Python would only fail 
     sys.exit("PocketMind needs Python 3.10 or later.")
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from dataset.standard_files import default_file
 from model.config import PRESETS, LMConfig
 from model.console import say
 from model.errors import InputError
@@ -110,7 +111,7 @@ def fetch_full_data(args: argparse.Namespace) -> None:
     import torch
 
     folder = home() / "dataset"
-    pretrain, sft = (folder / name for name in DEFAULT_FILES)
+    pretrain, sft = (default_file(folder, name) for name in DEFAULT_FILES)
     wanted = [path for path, own in ((pretrain, args.pretrain_data), (sft, args.sft_data)) if not own]
     missing = [path.name for path in wanted if args.revision or not path.exists()]
     data_gb = sum(FILE_SIZES[name] for name in DEFAULT_FILES) / 1e9

@@ -95,13 +95,13 @@ def test_bad_conversations_show_before_any_training(own_files, tmp_path, content
 
 
 def test_full_goes_from_download_to_chat(hub, monkeypatch, tmp_path):  # noqa: F811
-    files = {"pretrain_hq.jsonl": TEXTS, "sft_mini_512.jsonl": CHATS}
+    files = {"pretrain_t2t_mini.jsonl": TEXTS, "sft_t2t_mini.jsonl": CHATS}
     served = {name: "\n".join(map(json.dumps, records)).encode() for name, records in files.items()}
     monkeypatch.setitem(REVISIONS, "main", served)
     here = {"cwd": tmp_path, "env": {"POCKETMIND_INSTALLED": "1"}}  # so that dataset/ and out/ are made here
 
     gone = quickstart("--full", "--revision", "v1", expect=2, **here).stderr
-    assert "has no pretrain_hq.jsonl" in gone and "--pretrain_data" in gone
+    assert "has no pretrain_t2t_mini.jsonl" in gone and "--pretrain_data" in gone
 
     done = quickstart("--full", "--max_steps", 1, **here)
     stated = done.stderr.partition("Downloading")[0]
@@ -109,3 +109,11 @@ def test_full_goes_from_download_to_chat(hub, monkeypatch, tmp_path):  # noqa: F
     assert len(hub.transfers) == 2 and "Model: " in done.stdout
     config = load_model(tmp_path / "out/full_sft_512.pth").model.config
     assert (config.d_model, config.n_layers) == (512, 8)
+
+
+def test_full_uses_the_older_files_if_they_are_there(hub, tmp_path):  # noqa: F811
+    (tmp_path / "dataset").mkdir()
+    write_jsonl(tmp_path / "dataset/pretrain_hq.jsonl", TEXTS)
+    write_jsonl(tmp_path / "dataset/sft_mini_512.jsonl", TEXTS)  # not chats, so it stops before training
+    said = quickstart("--full", expect=2, cwd=tmp_path, env={"POCKETMIND_INSTALLED": "1"}).stderr
+    assert "pretrain_hq.jsonl" in said and "sft_mini_512.jsonl, line 1" in said and not hub.transfers

@@ -13,8 +13,14 @@ from tests.helpers import command, run
 
 SCRIPT = "scripts/download_data.py"
 LARGE, SMALL = b'{"text": "0123456789"}\n' * 600_000, b'{"conversations": []}\n'
-NEWEST = {"pretrain_hq.jsonl": LARGE, "sft_mini_512.jsonl": SMALL}
-REVISIONS = {"main": NEWEST, "master": NEWEST, "v1": {"sft_mini_512.jsonl": b"older\n"}}
+NEWEST = {"pretrain_t2t_mini.jsonl": LARGE, "sft_t2t_mini.jsonl": SMALL}
+OLDER_COMMIT = "9b06bee29c0d5685647ac11b0dcea9f572c5064a"
+REVISIONS = {
+    "main": NEWEST,
+    "master": NEWEST,
+    "v1": {"sft_t2t_mini.jsonl": b"older\n"},
+    OLDER_COMMIT: {"sft_mini_512.jsonl": SMALL},
+}
 
 
 def checksum(data):
@@ -108,7 +114,7 @@ def test_the_default_files_arrive_once(hub, source):
 
 def test_a_killed_download_goes_on_where_it_stopped(hub):
     hub.stall, waiting = threading.Event(), threading.Event()
-    with subprocess.Popen(command(SCRIPT, "pretrain_hq", "--data_dir", hub.folder)) as process:
+    with subprocess.Popen(command(SCRIPT, "pretrain_t2t_mini", "--data_dir", hub.folder)) as process:
         while process.poll() is None and not any(
             file.stat().st_size for file in hub.folder.glob(".*.partial")
         ):
@@ -118,8 +124,8 @@ def test_a_killed_download_goes_on_where_it_stopped(hub):
     hub.stall = None
     (partial,) = hub.folder.iterdir()
     kept = partial.stat().st_size
-    hub.download("pretrain_hq")
-    assert kept > 0 and hub.transfers[-1] == ("pretrain_hq.jsonl", kept)
+    hub.download("pretrain_t2t_mini")
+    assert kept > 0 and hub.transfers[-1] == ("pretrain_t2t_mini.jsonl", kept)
     assert [file.read_bytes() for file in hub.folder.iterdir()] == [LARGE]
 
 
@@ -132,15 +138,30 @@ def test_a_damaged_download_is_not_kept(hub, name):
 
 @pytest.mark.parametrize("source", ["huggingface", "modelscope"])
 def test_a_name_that_is_gone_lists_what_there_is(hub, source):
-    message = hub.download("pretrain_hq", "sft_512", "--source", source, expect=2).stderr
+    message = hub.download("pretrain_t2t_mini", "sft_512", "--source", source, expect=2).stderr
     assert all(
-        word in message for word in ("has no sft_512.jsonl", "sft_mini_512.jsonl", "13.8 MB", "--revision")
+        word in message for word in ("has no sft_512.jsonl", "sft_t2t_mini.jsonl", "13.8 MB", "--revision")
     )
     assert not hub.transfers
 
 
+def test_an_old_name_leads_to_its_replacement_and_to_a_commit_that_holds_it(hub):
+    message = hub.download("sft_mini_512", "--source", "modelscope", expect=2).stderr
+    assert "sft_t2t_mini.jsonl replaces sft_mini_512.jsonl" in message
+    assert "reported to hold sft_mini_512.jsonl. We have not verified" in message
+    hub.download("sft_mini_512", "--source", "modelscope", *message.partition("To try it:")[2].split())
+    assert (hub.folder / "sft_mini_512.jsonl").read_bytes() == SMALL
+
+
+def test_a_commit_is_not_said_to_hold_more_than_was_reported(hub):
+    message = hub.download("pretrain_hq", expect=2).stderr
+    assert "pretrain_t2t_mini.jsonl replaces" in message and OLDER_COMMIT in message
+    assert "reported to hold sft_mini_512.jsonl, so it may have pretrain_hq.jsonl" in message
+    assert "reported" not in hub.download("pretrain_hq", "--revision", OLDER_COMMIT, expect=2).stderr
+
+
 def test_another_revision_replaces_a_file_only_when_asked(hub):
-    path = hub.folder / "sft_mini_512.jsonl"
+    path = hub.folder / "sft_t2t_mini.jsonl"
     hub.download(path.name, "--revision", "v1")
     assert "--restart" in hub.download(path.name, expect=2).stderr
     assert path.read_bytes() == b"older\n"
