@@ -19,20 +19,22 @@ from dataset.bpe import learn_tokenizer
 from dataset.cache import build_corpus
 from dataset.encoding import CONVERSATIONS, DOCUMENTS, PAIRS, detect_encoder
 from dataset.fitting import OVERLONG, FittedCorpus, fit_samples, hold_out
-from dataset.read.reader import ReadOptions, add_data_path_flag, add_read_flags
+from dataset.read.reader import ReadOptions, add_read_flags
+from dataset.standard_files import advised_length, default_file
 from dataset.summary import describe, examples
 from model.chat import MINIMIND2, MINIMIND3
 from model.console import say
 from model.errors import InputError
 from model.tokenizer import Tokenizer
+from trainer import train_distillation, train_dpo, train_full_sft, train_lora, train_pretrain
 from trainer.cli.command import Parser, home, run_command
 
-ENCODERS = {
-    "pretrain": DOCUMENTS,
-    "sft": CONVERSATIONS,
-    "lora": CONVERSATIONS,
-    "distill": CONVERSATIONS,
-    "dpo": PAIRS,
+STAGES = {
+    "pretrain": (train_pretrain.STAGE, DOCUMENTS),
+    "sft": (train_full_sft.STAGE, CONVERSATIONS),
+    "lora": (train_lora.STAGE, CONVERSATIONS),
+    "distill": (train_distillation.STAGE, CONVERSATIONS),
+    "dpo": (train_dpo.STAGE, PAIRS),
 }
 CHAT_FORMATS = {"minimind2": MINIMIND2, "minimind3": MINIMIND3}
 _SHOWN_CHARS = 400  # of each stretch of a sample
@@ -41,17 +43,18 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 def parse_flags() -> argparse.Namespace:
     parser = Parser(__doc__)
-    add_data_path_flag(parser, home())
     add = parser.add_argument
+    add("--data_path", nargs="+", help="files, folders or patterns (default: the stage's, or pretraining's)")
     add("--val_path", nargs="+", help="validation files (default: a part of the data is held out)")
     add("--tokenizer_path", help="a tokenizer.json or its folder (default: the one in OUT_DIR)")
     add(
         "--out_dir", "--save_dir", type=Path, default=home() / "out", help="holds the tokenizer and the cache"
     )
-    add("--stage", choices=ENCODERS, help="read the data as this stage does (default: the one that it suits)")
+    add("--stage", choices=STAGES, help="read the data as this stage does (default: the one that it suits)")
     add("--chat_format", choices=CHAT_FORMATS, default="minimind2", help="how conversations are rendered")
-    add("--max_seq_len", type=int, default=512, help="the length to train at")
-    add("--overlong", choices=OVERLONG, help="for longer records (default: split text, truncate the rest)")
+    add("--max_seq_len", type=int, help="the length to train at (default: what the stage would take)")
+    add("--val_fraction", type=float, help="held out, up to 512 records (default: the stage's)")
+    add("--overlong", choices=OVERLONG, help="for longer records (default: the stage's)")
     add("--samples", type=int, default=3, help="how many samples to show")
     add("--num_workers", type=int, default=0, help="threads that tokenize; 0 is one for each core")
     add("--json", action="store_true", help="print one JSON object")
@@ -59,13 +62,30 @@ def parse_flags() -> argparse.Namespace:
     args = parser.parse_args()
     if args.samples < 0 or args.num_workers < 0:
         raise InputError("--samples and --num_workers must be 0 or more.")
+    if args.val_fraction is not None and not 0 <= args.val_fraction < 1:
+        raise InputError(f"--val_fraction must be at least 0 and under 1, not {args.val_fraction}.")
     return args
+
+
+def fill_in_defaults(args: argparse.Namespace, options: ReadOptions) -> None:
+    """Settle the stage, and take what the flags leave open from that stage, as training does."""
+    if not args.data_path:
+        (standard,) = STAGES[args.stage or "pretrain"][0].defaults.data_path
+        args.data_path = [str(default_file(home() / "dataset", Path(standard).name))]
+    if not args.stage:
+        suited = detect_encoder(args.data_path, options)
+        args.stage = next(name for name, (_, encoder) in STAGES.items() if encoder == suited)
+    if args.max_seq_len is None:
+        args.max_seq_len = advised_length(args.data_path)
+    for name in ("max_seq_len", "overlong", "val_fraction"):
+        if getattr(args, name) is None:
+            setattr(args, name, getattr(STAGES[args.stage][0].defaults, name))
 
 
 def inspect(args: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     options, cache_dir = ReadOptions.from_flags(args), args.out_dir / "cache"
-    encoder = ENCODERS[args.stage] if args.stage else detect_encoder(args.data_path, options)
-    overlong = args.overlong or ("split" if encoder.can_split else "truncate")
+    fill_in_defaults(args, options)
+    _, encoder = STAGES[args.stage]
     if args.tokenizer_path or (args.out_dir / "tokenizer.json").exists():
         tokenizer = Tokenizer.load(args.tokenizer_path or args.out_dir)
     else:
@@ -75,12 +95,17 @@ def inspect(args: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     def load(paths: list[str]) -> FittedCorpus:
         chat_format = CHAT_FORMATS[args.chat_format]
         corpus = build_corpus(paths, encoder, tokenizer, chat_format, cache_dir, options, args.num_workers)
-        return fit_samples(corpus, args.max_seq_len, overlong)
+        fitted = fit_samples(corpus, args.max_seq_len, args.overlong)
+        for warning in fitted.warnings(tokenizer):
+            say(warning)
+        return fitted
 
     samples = load(args.data_path)
-    training, validation = (samples, load(args.val_path)) if args.val_path else hold_out(samples)
+    training, validation = (
+        (samples, load(args.val_path)) if args.val_path else hold_out(samples, args.val_fraction)
+    )
     facts = describe(samples, training, validation)
-    return {**facts, "overlong": overlong, "examples": examples(samples, tokenizer, args.samples)}
+    return {**facts, "overlong": args.overlong, "examples": examples(samples, tokenizer, args.samples)}
 
 
 def format_report(facts: dict[str, Any], colour: bool) -> str:

@@ -6,14 +6,16 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from dataset.bpe import SAMPLE_MB, train_tokenizer
-from dataset.read.reader import ReadOptions, add_data_path_flag, add_read_flags
+from dataset.read.reader import ReadOptions, add_read_flags
+from dataset.standard_files import PRETRAIN_FILE, default_file
 from trainer.cli.command import Parser, home, run_command
 
 
 def main() -> None:
     parser = Parser(__doc__)
-    add_data_path_flag(parser, home())
     add = parser.add_argument
+    standard = default_file(home() / "dataset", PRETRAIN_FILE)
+    add("--data_path", nargs="+", default=[str(standard)], help="files, folders or patterns")
     add("--out_dir", "--save_dir", type=Path, default=home() / "out", help="where tokenizer.json goes")
     add("--vocab_size", type=int, default=6400, help="entries, counting 256 bytes, 3 markers and 6 tags")
     add("--num_merges", type=int, help="a cap on the merges; the smaller of the two limits wins")

@@ -50,11 +50,6 @@ class ReadOptions:
 DEFAULT_OPTIONS = ReadOptions()
 
 
-def add_data_path_flag(parser: argparse.ArgumentParser, home: Path) -> None:
-    default = home / "dataset" / "pretrain_hq.jsonl"
-    parser.add_argument("--data_path", nargs="+", default=[str(default)], help="files, folders or patterns")
-
-
 def add_read_flags(parser: Any) -> None:
     """Add the flags of ReadOptions to a trainer.cli.command.Parser."""
     parser.add_argument("--text_key", default="text", help="the field or column that holds a document's text")

@@ -2,8 +2,10 @@ import json
 
 import pytest
 
+from dataset.standard_files import SFT_FILE, advised_length
 from tests.dataset.corpora import TEXTS, chat, small_tokenizer
 from tests.helpers import run, write_jsonl
+from trainer import train_dpo
 
 
 @pytest.fixture
@@ -64,3 +66,39 @@ def test_it_works_before_there_is_a_tokenizer_and_leaves_none(inspect, tmp_path)
     )
     assert json.loads(done.stdout)["records"] == 4 and "estimates" in done.stderr
     assert not (tmp_path / "new").exists()
+
+
+def test_pairs_are_read_with_the_defaults_of_dpo(inspect):
+    pairs = [{"prompt": f"q{n}", "chosen": "a", "rejected": "b"} for n in range(100)]
+    defaults = train_dpo.STAGE.defaults
+    for flags, expected in [
+        (["--stage", "dpo"], (defaults.max_seq_len, 100 * defaults.val_fraction)),
+        ([], (defaults.max_seq_len, 100 * defaults.val_fraction)),
+        (["--max_seq_len", 99, "--val_fraction", 0], (99, 0)),
+    ]:
+        facts = json.loads(inspect(pairs, "--json", *flags).stdout)
+        assert (facts["max_seq_len"], facts["validation_records"]) == expected
+    assert "--val_fraction" in inspect(pairs, "--val_fraction", 1, expect=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "length"),
+    [
+        ("pretrain_t2t_mini.jsonl", [], 512),
+        ("pretrain_hq.jsonl", [], 512),
+        (SFT_FILE, ["--stage", "sft"], advised_length([SFT_FILE])),
+        (SFT_FILE, ["--stage", "sft", "--max_seq_len", 512], 512),
+        ("sft_mini_512.jsonl", ["--stage", "sft"], 512),
+    ],
+)
+def test_a_stage_finds_either_generation_of_its_file_and_the_length_for_it(tmp_path, name, flags, length):
+    (tmp_path / "dataset").mkdir()
+    write_jsonl(tmp_path / "dataset" / name, [{"conversations": chat("a", "b")}])
+    done = run("scripts/inspect_data.py", "--json", *flags, cwd=tmp_path, env={"POCKETMIND_INSTALLED": "1"})
+    assert json.loads(done.stdout)["max_seq_len"] == length
+
+
+def test_warnings_go_to_stderr_and_leave_the_json_alone(inspect):
+    done = inspect([{"messages": chat("~" * length, "b")} for length in (300, 600)], "--json")
+    assert json.loads(done.stdout)["dropped_records"] == 1
+    assert "use --max_seq_len" in done.stderr and "bytes per token" in done.stderr

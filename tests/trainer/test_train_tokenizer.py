@@ -53,6 +53,14 @@ def test_the_smaller_limit_wins(data, vocab_size, num_merges, merges):
     assert len(json.loads(tokenizer.json)["model"]["merges"]) == merges
 
 
+@pytest.mark.parametrize("name", ["pretrain_t2t_mini.jsonl", "pretrain_hq.jsonl"])
+def test_the_command_finds_either_generation_of_the_standard_file(tmp_path, name):
+    (tmp_path / "dataset").mkdir()
+    write_jsonl(tmp_path / "dataset" / name, [{"text": TEXTS[0]}])
+    run(SCRIPT, cwd=tmp_path, env={"POCKETMIND_INSTALLED": "1"})
+    assert (tmp_path / "out/tokenizer.json").exists()
+
+
 def test_a_pair_seen_once_is_not_merged_and_the_shortfall_is_said(tmp_path, capsys):
     path = write_jsonl(tmp_path / "a.jsonl", [{"conversations": chat("ab\nab", "xy")}])
     assert json.loads(learn_tokenizer([str(path)]).json)["model"]["merges"] == [["a", "b"]]
