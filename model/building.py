@@ -1,6 +1,7 @@
 """A model around tensors that exist already. It assumes nothing of the layers, which a user may change."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from itertools import chain
 from typing import Any
 
@@ -30,6 +31,13 @@ class _SkipInit(TorchFunctionMode):
 def empty_model(config: LMConfig) -> Transformer:
     """Parameters without values, and real buffers. The meta device would lose those that no file holds."""
     with torch.random.fork_rng(devices=[]), torch.device("cpu"), _SkipInit():
+        return Transformer(config)
+
+
+@lru_cache(maxsize=4)
+def skeleton(config: LMConfig) -> Transformer:
+    """Shapes alone, however large, for asking what a model consists of. It is shared: do not change it."""
+    with torch.device("meta"), _SkipInit():
         return Transformer(config)
 
 

@@ -1,14 +1,25 @@
 """The shape of a model, and the named presets."""
 
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass
 from typing import Any
 
 from .errors import InputError
 
 
+class _Derived(int):
+    """A size that was worked out, not given. `replace` passes both sorts on alike, so it needs the mark."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return int, (int(self),)  # copied or saved, it is a plain number
+
+
 @dataclass(frozen=True)
 class LMConfig:
-    """The defaults are the 26M model."""
+    """The defaults are the 26M model.
+
+    Each field is also a training flag and a key in weight files, so names never change. A new field
+    needs a default that gives the model as it was, since older files do not have it.
+    """
 
     vocab_size: int = 6400
     d_model: int = 512
@@ -31,7 +42,14 @@ class LMConfig:
     active_experts: int = 2
     shared_experts: int = 1
 
-    def __post_init__(self) -> None:
+    _replacing: InitVar[bool] = False
+
+    def __post_init__(self, _replacing: bool) -> None:
+        # What was worked out follows a new d_model; what was given stays.
+        for name in ("ffn_dim", "head_dim"):
+            size = getattr(self, name)
+            _require(size >= 0, f"{name} must be above 0, not {size}.")
+            object.__setattr__(self, name, 0 if _replacing and isinstance(size, _Derived) else int(size))
         for name in ("vocab_size", "d_model", "n_layers", "n_heads", "kv_heads", "max_seq_len", "rope_theta"):
             _require(getattr(self, name) > 0, f"{name} must be above 0, not {getattr(self, name)}.")
         if not self.head_dim:
@@ -39,18 +57,19 @@ class LMConfig:
                 self.d_model % self.n_heads == 0,
                 f"d_model ({self.d_model}) must be a multiple of n_heads ({self.n_heads}).",
             )
-            object.__setattr__(self, "head_dim", self.d_model // self.n_heads)
+            object.__setattr__(self, "head_dim", _Derived(self.d_model // self.n_heads))
         if not self.ffn_dim:
-            object.__setattr__(self, "ffn_dim", -(-(8 * self.d_model // 3) // 64) * 64)
+            object.__setattr__(self, "ffn_dim", _Derived(-(-(8 * self.d_model // 3) // 64) * 64))
         _require(
             self.head_dim % 2 == 0,
-            f"RoPE turns pairs, so d_model / n_heads must be even, not {self.head_dim}.",
+            f"RoPE turns pairs, so head_dim (d_model / n_heads) must be even, not {self.head_dim}.",
         )
         _require(
             self.n_heads % self.kv_heads == 0,
             f"n_heads ({self.n_heads}) must be a multiple of kv_heads ({self.kv_heads}).",
         )
         _require(0 <= self.dropout < 1, f"dropout must be at least 0 and under 1, not {self.dropout}.")
+        _require(self.shared_experts >= 0, f"shared_experts must be 0 or more, not {self.shared_experts}.")
         _require(self.yarn_factor >= 1, f"yarn_factor must be at least 1, not {self.yarn_factor}.")
         _require(
             1 <= self.active_experts <= self.n_experts,
@@ -63,7 +82,7 @@ class LMConfig:
         return int(self.max_seq_len * self.yarn_factor)
 
     def count_parameters(self, active_only: bool = False) -> int:
-        """All the parameters, or those that one token passes through."""
+        """The stock model's, by formula. `Transformer.count_parameters` also sees layers that you add."""
         attention = 2 * self.d_model * self.head_dim * (self.n_heads + self.kv_heads)
         feed_forward = 3 * self.d_model * self.ffn_dim
         if self.use_moe:
@@ -72,6 +91,10 @@ class LMConfig:
         norms = 2 * self.d_model + (2 * self.head_dim if self.qk_norm else 0)
         embeddings = self.vocab_size * self.d_model * (1 if self.tie_embeddings else 2)
         return embeddings + self.n_layers * (attention + feed_forward + norms) + self.d_model
+
+
+# `replace` reads this attribute and passes it on, where any other caller gets the default above.
+LMConfig._replacing = True  # type: ignore[attr-defined]
 
 
 def _require(condition: bool, message: str) -> None:
@@ -90,7 +113,3 @@ PRESETS: dict[str, dict[str, Any]] = {
     "minimind3": _MINIMIND3,
     "minimind3-moe": {**_MINIMIND3, "use_moe": True, "active_experts": 1, "shared_experts": 0},
 }
-
-# Attention as plain products on a CPU. These are here so that the memory planner needs no torch.
-BLOCK = 256  # queries taken at a time
-LONGEST_IN_BLOCKS = 512  # blocks keep their probabilities for the backward pass; longer rows cannot afford it

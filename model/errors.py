@@ -8,6 +8,10 @@ class InputError(ValueError):
     """Bad flags or files. The message names the cause and the remedy. Commands exit with 2."""
 
 
+class DamagedFile(InputError):
+    """A file that was cut short or changed after it was written."""
+
+
 class RunError(RuntimeError):
     """The work could not be finished, and what was saved before is intact. Commands exit with 1."""
 

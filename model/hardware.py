@@ -1,5 +1,6 @@
 """Which device, number format and attention kernel to use. Each decision is a pure function."""
 
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -35,7 +36,7 @@ def has_native_bfloat16(device: torch.device) -> bool:
 
 
 def training_dtype(asked: str, device_type: str, native_bfloat16: bool) -> tuple[torch.dtype, str | None]:
-    """The format of the matrix products, and a warning if it is not the one asked for."""
+    """The format of the matmuls, and a warning if it is not the one asked for."""
     fallback = "float16" if device_type == "cuda" else "float32"
     best = "bfloat16" if native_bfloat16 else fallback
     slow = (asked == "bfloat16" and not native_bfloat16) or (asked == "float16" and device_type != "cuda")
@@ -54,6 +55,20 @@ def inference_dtype(asked: str, device_type: str, native_bfloat16: bool) -> torc
     return dtype
 
 
+def mixed_precision(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
+    """Inside it, matmuls run in `dtype`, while the weights stay in float32."""
+    if dtype == torch.float32:
+        return nullcontext()
+    # Each weight is used once a pass, so a cache of their half-precision copies would only hold memory.
+    return torch.autocast(device.type, dtype, cache_enabled=False)
+
+
+def matmul_dtype(x: Tensor) -> torch.dtype:
+    """The format that a matmul of x runs in."""
+    kind = x.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+
+
 def fits_varlen(device: torch.device, dtype: torch.dtype, head_dim: int, dropout: float) -> bool:
     """Whether FlashAttention can take packed sequences as they are."""
     shape_fits = dtype != torch.float32 and dropout == 0 and head_dim % 8 == 0 and head_dim <= 128
@@ -67,9 +82,9 @@ def has_flash_attention(device: torch.device) -> bool:
     return on_ampere and torch.backends.cuda.is_flash_attention_available()
 
 
-def send(array: NDArray[Any], device: torch.device) -> Tensor:
+def send(array: NDArray[Any] | Tensor, device: torch.device) -> Tensor:
     """Copy to the device. From pinned memory, the host need not wait for the GPU to catch up."""
-    tensor = torch.from_numpy(array)
+    tensor = array if isinstance(array, Tensor) else torch.from_numpy(array)
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)

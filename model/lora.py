@@ -9,19 +9,19 @@ import torch
 from torch import Tensor, nn
 
 from .errors import InputError
-from .layers import Linear
 from .storage import load_tensors
+from .transformer import Transformer
 from .weights import Weights, read_description, save_described
 
-TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+POSITION_SETTINGS = ("max_seq_len", "rope_theta", "yarn_factor")  # of LMConfig; an adapter may have its own
 
 
 class LoRALinear(nn.Module):
     """x W^T + (alpha / rank) x A^T B^T. B starts at zero, so training starts from the base model."""
 
-    def __init__(self, base: Linear, rank: int, alpha: float) -> None:
+    def __init__(self, base: nn.Linear, rank: int, alpha: float) -> None:
         super().__init__()
-        self.weight = base.weight
+        self.weight, self.bias = base.weight, base.bias
         self.scale = alpha / rank
         down = nn.Linear(base.in_features, rank, bias=False)
         up = nn.Linear(rank, base.out_features, bias=False)
@@ -30,16 +30,25 @@ class LoRALinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         correction: Tensor = self.lora["B"](self.lora["A"](x) * self.scale)
-        return nn.functional.linear(x, self.weight) + correction
+        return nn.functional.linear(x, self.weight, self.bias) + correction
 
 
-def add_lora(model: nn.Module, rank: int, alpha: float, targets: Sequence[str]) -> None:
+def target_names(model: Transformer) -> list[str]:
+    """What --lora_targets can name: q_proj, k_proj and so on, each for every block that has one."""
+    return list(dict.fromkeys(name.rpartition(".")[2] for name in model.hidden_linears()))
+
+
+def add_lora(model: Transformer, rank: int, alpha: float, targets: Sequence[str]) -> None:
     """Leave only the new A and B matrices trainable."""
     model.requires_grad_(False)
-    for parent in list(model.modules()):
-        for name, child in list(parent.named_children()):
-            if name in targets and isinstance(child, Linear):
-                setattr(parent, name, LoRALinear(child, rank, alpha))
+    for name, linear in model.hidden_linears().items():
+        if name.rpartition(".")[2] in targets:
+            model.set_submodule(name, LoRALinear(linear, rank, alpha))
+
+
+def is_adapter(path: Path) -> bool:
+    state = load_tensors(path) if path.is_file() else None
+    return isinstance(state, Mapping) and any(".lora." in str(key) for key in state)
 
 
 @dataclass
@@ -52,14 +61,23 @@ class Adapter:
     base_identity: str | None  # None for MiniMind's adapters, which do not record their base
     base_name: str = ""
     origin: dict[str, Any] = field(default_factory=dict)
+    positions: dict[str, Any] = field(default_factory=dict)  # the POSITION_SETTINGS that it was trained with
 
     @property
     def layers(self) -> list[str]:
         return [key.removesuffix(".lora.A.weight") for key in self.tensors if key.endswith(".lora.A.weight")]
 
     def save(self, path: Path) -> None:
-        about = {name: value for name, value in vars(self).items() if name != "tensors"}
-        save_described(self.tensors, {"kind": "adapter", **about}, path)
+        about = {  # the keys are a stored format: never rename one
+            "kind": "adapter",
+            "rank": self.rank,
+            "alpha": self.alpha,
+            "base_identity": self.base_identity,
+            "base_name": self.base_name,
+            "origin": self.origin,
+            "positions": self.positions,
+        }
+        save_described(self.tensors, about, path)
 
     @classmethod
     def load(cls, path: Path) -> "Adapter":
@@ -71,7 +89,9 @@ class Adapter:
         if about is None:
             rank = min(next(iter(tensors.values())).shape)
             return cls(tensors, rank, alpha=rank, base_identity=None)  # MiniMind's scale is 1
-        return cls(tensors, **{k: v for k, v in about.items() if k not in ("kind", "format_version")})
+        stored = [about[key] for key in ("rank", "alpha", "base_identity", "base_name", "origin")]
+        stored.append(about.get("positions", {}))  # version 1 has none
+        return cls(tensors, *stored)
 
     def merged_into(self, base: Weights) -> Weights:
         """The base with W + (alpha / rank) B A in place of W, which costs nothing at inference."""
@@ -90,4 +110,5 @@ class Adapter:
                 )
             tensors[f"{layer}.weight"] = torch.addmm(weight.float(), b, a, alpha=self.alpha / self.rank)
         is_chat = base.is_chat or self.base_identity is not None
-        return replace(base, tensors=tensors, is_chat=is_chat, origin={**base.origin, "adapter": self.origin})
+        config, origin = replace(base.config, **self.positions), {**base.origin, "adapter": self.origin}
+        return replace(base, tensors=tensors, config=config, is_chat=is_chat, origin=origin)

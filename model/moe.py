@@ -1,23 +1,29 @@
 """A mixture of experts: a router sends each token through a few of several feed-forwards."""
 
+from collections.abc import Callable, Mapping
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .attention import Layout, Packed
 from .config import LMConfig
-from .layers import FeedForward, Linear
+from .kernels.matmul import Linear
+
+
+class Router(Linear):
+    """Scores the experts for each token. It has a class of its own so that Muon and LoRA pass it by."""
 
 
 class MixtureOfExperts(nn.Module):
-    def __init__(self, config: LMConfig) -> None:
+    def __init__(self, config: LMConfig, make_expert: Callable[[LMConfig], nn.Module]) -> None:
         super().__init__()
         self.active = config.active_experts
-        self.gate = Linear(config.d_model, config.n_experts)
-        self.experts = nn.ModuleList(FeedForward(config) for _ in range(config.n_experts))
-        self.shared_experts = nn.ModuleList(FeedForward(config) for _ in range(config.shared_experts))
+        self.gate = Router(config.d_model, config.n_experts)
+        self.experts = nn.ModuleList(make_expert(config) for _ in range(config.n_experts))
+        self.shared_experts = nn.ModuleList(make_expert(config) for _ in range(config.shared_experts))
 
-    def forward(self, x: Tensor, real: Tensor | None) -> tuple[Tensor, Tensor]:
-        """x [tokens, d_model] -> the output, and the routing figures that `balance_loss` reads."""
+    def forward(self, x: Tensor, layout: Layout) -> Tensor:  # [tokens, d_model] in and out
         probabilities = self.gate(x).float().softmax(-1)  # [tokens, experts]
         weights, chosen = probabilities.topk(self.active)  # [tokens, active]
         total = weights.sum(-1, keepdim=True)
@@ -26,15 +32,21 @@ class MixtureOfExperts(nn.Module):
 
         picks = torch.zeros_like(probabilities).scatter(1, chosen, 1.0)  # [tokens, experts]
         routed = self._run_experts(x, chosen.flatten(), picks.sum(0))  # [tokens * active, d_model]
-        output = (routed.unflatten(0, (-1, self.active)) * weights[..., None]).sum(1).to(x.dtype)
+        output: Tensor = (routed.unflatten(0, (-1, self.active)) * weights[..., None]).sum(1).to(x.dtype)
         for expert in self.shared_experts:
             output = output + expert(x)
 
-        routing = torch.stack([picks / self.active, probabilities])  # [2, tokens, experts]
-        return output, routing.mean(1) if real is None else (routing * real[:, None]).sum(1) / real.sum()
+        if self.training and isinstance(layout, Packed):
+            routing = torch.stack([picks / self.active, probabilities])[:, : layout.real_tokens].mean(1)
+            layout.routing.setdefault(self, routing)  # activation checkpointing comes by a second time
+        return output
+
+    def idle_parameters(self) -> int:
+        """Those of the experts that a token is not sent to."""
+        return (len(self.experts) - self.active) * sum(p.numel() for p in self.experts[0].parameters())
 
     def _run_experts(self, x: Tensor, chosen: Tensor, counts: Tensor) -> Tensor:
-        """Sort the tokens by expert, so that each expert does one product, then put them back."""
+        """Sort the tokens by expert, so that each expert does one matmul, then put them back."""
         order = chosen.argsort(stable=True)
         sizes = counts.long().tolist()  # the layer's one wait for the device
         groups = F.embedding(order // self.active, x).split(sizes)
@@ -45,10 +57,12 @@ class MixtureOfExperts(nn.Module):
         return torch.cat(outputs).index_select(0, order.argsort())
 
 
-def balance_loss(routing: Tensor) -> Tensor:
-    """1 when the experts are used evenly, and more when they are not, averaged over the layers.
+def balance_loss(routing: Mapping[nn.Module, Tensor], weight: float = 1) -> tuple[Tensor, dict[str, Tensor]]:
+    """1 when the experts are used evenly, and more when they are not; and its metrics. All times `weight`.
 
-    routing [layers, 2, experts] holds each expert's share of the tokens, and its mean probability.
+    Each layer's routing [2, experts] is the fraction of the tokens that each expert got, and its mean
+    probability. Without this loss, the experts that are ahead get all the tokens, and stay ahead.
     """
-    share, probability = routing.unbind(1)
-    return (share * probability).sum(-1).mean() * routing.shape[-1]
+    load, probability = torch.stack(list(routing.values())).unbind(1)  # each [layers, experts]
+    loss = (load * probability).sum(-1).mean() * load.shape[-1] * weight
+    return loss, {"balance_loss": loss.detach(), "expert_load": load.detach().mean(0) * weight}

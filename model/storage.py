@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .errors import InputError
+from .errors import DamagedFile, InputError
 from .files import atomic_write
 
 
@@ -56,8 +56,9 @@ def load_tensors(path: Path) -> Any:
             pointer = file.read(24).startswith(b"version https://git-lfs")
         if pointer:
             raise InputError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.") from error
-        raise InputError(
-            f"{path} is cut short, damaged, or holds more than tensors. Copy or download it again."
+        raise DamagedFile(
+            f"{path} is cut short, damaged, or holds more than tensors. Copy or download it again, or rerun "
+            "the command that trained it, which writes it anew from the run's checkpoint."
         ) from error
 
 

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,11 @@ from torch import Tensor
 
 from .chat import ChatFormat
 from .config import LMConfig
-from .errors import InputError
+from .errors import DamagedFile, InputError
 from .storage import check_version, checksum, save_tensors
 from .tokenizer import Tokenizer
 
-FORMAT_VERSION = 1
+FORMAT_VERSIONS = {"model": 1, "adapter": 2}
 
 
 @dataclass
@@ -35,12 +35,15 @@ class Weights:
         return checksum(self.tensors)
 
     def describe(self) -> dict[str, Any]:
-        """Everything but the tensors, in plain values."""
+        """Everything but the tensors, in plain values. The keys are a stored format: never rename one."""
         return {
             "config": asdict(self.config),
             "tokenizer": self.tokenizer.json,
             "markers": [self.tokenizer.start_token, self.tokenizer.end_token],
-            "chat_format": asdict(self.chat_format),
+            "chat_format": {
+                "default_system": self.chat_format.default_system,
+                "think_block": self.chat_format.think_block,
+            },
             "is_chat": self.is_chat,
             "origin": self.origin,
         }
@@ -48,11 +51,16 @@ class Weights:
     @classmethod
     def from_description(cls, tensors: Mapping[str, Tensor], about: Mapping[str, Any]) -> "Weights":
         start, end = about["markers"]
+        if unknown := about["config"].keys() - {setting.name for setting in fields(LMConfig)}:
+            raise InputError(
+                f"These weights have the setting {min(unknown)}, which LMConfig in model/config.py lacks. "
+                "Open them with the code that trained them."
+            )
         return cls(
             dict(tensors),
             LMConfig(**about["config"]),
             Tokenizer(about["tokenizer"], start_token=start, end_token=end),
-            ChatFormat(**about["chat_format"]),
+            ChatFormat(about["chat_format"]["default_system"], about["chat_format"]["think_block"]),
             about["is_chat"],
             about["origin"],
         )
@@ -63,7 +71,7 @@ class Weights:
 
 def save_described(tensors: Mapping[str, Tensor], about: Mapping[str, Any], path: Path) -> None:
     """`_metadata` is an attribute, not a key, so a strict `load_state_dict` elsewhere is undisturbed."""
-    about = {"format_version": FORMAT_VERSION, **about}
+    about = {"format_version": FORMAT_VERSIONS[about["kind"]], **about}
     state = OrderedDict(tensors)
     state._metadata = {"pocketmind": {**about, "checksum": checksum([tensors, about])}}  # type: ignore[attr-defined]
     save_tensors(state, path)
@@ -76,10 +84,10 @@ def read_description(state: Any, path: Path) -> dict[str, Any] | None:
     about = dict(getattr(state, "_metadata", {}).get("pocketmind", {}))
     if not about:
         return None
-    check_version(path, about.get("format_version"), FORMAT_VERSION)
+    check_version(path, about.get("format_version"), FORMAT_VERSIONS.get(about.get("kind", ""), 1))
     if about.pop("checksum", None) != checksum([state, about]):
-        raise InputError(
-            f"{path} is damaged: its checksum does not match. Copy it again, or delete it and rerun "
-            "the training command, which writes it anew from the run's checkpoint."
+        raise DamagedFile(
+            f"{path} is damaged: its checksum does not match. Copy it again, or rerun the command that "
+            "trained it, which writes it anew from the run's checkpoint."
         )
     return about

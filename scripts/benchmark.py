@@ -1,6 +1,6 @@
 """Speed and memory beside the baselines. Contenders take turns within one run, so read the ratios.
 
-  speed     training and decoding against transformers, and against the device's matrix-product rate
+  speed     training and decoding against transformers, and against the device's matmul rate
   parts     what each speed-up contributes, and what Muon and MoE cost
   race      wall-clock time to the padded baseline's final held-out bits per byte
   recipes   the share of the tokens that the fast recipe needs, against a tuned classic one
@@ -23,6 +23,7 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from dataset.standard_files import PRETRAIN_FILE, default_file
 from model.errors import InputError
 from trainer.cli.command import DTYPES, Parser, home, run_command
 
@@ -50,9 +51,8 @@ def main() -> None:
     parser = Parser(__doc__)
     add = parser.add_argument
     add("--suite", default="speed", choices=SUITES, metavar="NAME", help="what to measure")
-    add(
-        "--data_path", nargs="+", default=[str(home() / "dataset/pretrain_hq.jsonl")], help="pretraining text"
-    )
+    standard = default_file(home() / "dataset", PRETRAIN_FILE)
+    add("--data_path", nargs="+", default=[str(standard)], help="pretraining text")
     add("--tokenizer_path", type=Path, help="without it, one is trained on the text")
     add("--device", default="auto", help="auto, cpu, mps, cuda or cuda:N")
     add("--dtype", default="auto", choices=DTYPES, help="the same for every contender")

@@ -17,7 +17,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from dataset.bpe import learn_tokenizer
 from dataset.cache import build_corpus
-from dataset.encoding import CONVERSATIONS, DOCUMENTS, PAIRS, detect_encoder
+from dataset.encoding import detect_encoder
 from dataset.fitting import OVERLONG, FittedCorpus, fit_samples, hold_out
 from dataset.read.reader import ReadOptions, add_read_flags
 from dataset.standard_files import advised_length, default_file
@@ -26,16 +26,9 @@ from model.chat import MINIMIND2, MINIMIND3
 from model.console import say
 from model.errors import InputError
 from model.tokenizer import Tokenizer
-from trainer import train_distillation, train_dpo, train_full_sft, train_lora, train_pretrain
+from scripts.stages import STAGES
 from trainer.cli.command import Parser, home, run_command
 
-STAGES = {
-    "pretrain": (train_pretrain.STAGE, DOCUMENTS),
-    "sft": (train_full_sft.STAGE, CONVERSATIONS),
-    "lora": (train_lora.STAGE, CONVERSATIONS),
-    "distill": (train_distillation.STAGE, CONVERSATIONS),
-    "dpo": (train_dpo.STAGE, PAIRS),
-}
 CHAT_FORMATS = {"minimind2": MINIMIND2, "minimind3": MINIMIND3}
 _SHOWN_CHARS = 400  # of each stretch of a sample
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -70,22 +63,22 @@ def parse_flags() -> argparse.Namespace:
 def fill_in_defaults(args: argparse.Namespace, options: ReadOptions) -> None:
     """Settle the stage, and take what the flags leave open from that stage, as training does."""
     if not args.data_path:
-        (standard,) = STAGES[args.stage or "pretrain"][0].defaults.data_path
-        args.data_path = [str(default_file(home() / "dataset", Path(standard).name))]
+        (standard,) = STAGES[args.stage or "pretrain"].defaults.data_path
+        args.data_path = [str(default_file(home() / "dataset", standard))]
     if not args.stage:
         suited = detect_encoder(args.data_path, options)
-        args.stage = next(name for name, (_, encoder) in STAGES.items() if encoder == suited)
+        args.stage = next(name for name, stage in STAGES.items() if stage.encoder == suited)
     if args.max_seq_len is None:
         args.max_seq_len = advised_length(args.data_path)
     for name in ("max_seq_len", "overlong", "val_fraction"):
         if getattr(args, name) is None:
-            setattr(args, name, getattr(STAGES[args.stage][0].defaults, name))
+            setattr(args, name, getattr(STAGES[args.stage].defaults, name))
 
 
 def inspect(args: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     options, cache_dir = ReadOptions.from_flags(args), args.out_dir / "cache"
     fill_in_defaults(args, options)
-    _, encoder = STAGES[args.stage]
+    encoder = STAGES[args.stage].encoder
     if args.tokenizer_path or (args.out_dir / "tokenizer.json").exists():
         tokenizer = Tokenizer.load(args.tokenizer_path or args.out_dir)
     else:

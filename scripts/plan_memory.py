@@ -1,6 +1,6 @@
 """How much memory will it take? Answers for any stage and shape, without a GPU and without data.
 
-Takes the stage's own flags as well (see `train_pretrain.py --help`), such as --preset, --batch_size,
+Takes the stage's own flags as well (see `train_pretrain.py --help_all`), such as --preset, --batch_size,
 --max_seq_len, --device, --dtype, --optimizer, --use_checkpoint, --use_fsdp and --max_memory.
 """
 
@@ -10,23 +10,21 @@ import math
 import sys
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from dataset.encoding import PAIRS
 from model.config import PRESETS, LMConfig
 from model.errors import InputError
-from trainer import train_distillation, train_dpo, train_full_sft, train_lora, train_pretrain
+from scripts.stages import STAGES
 from trainer.cli.command import Parser, run_command
-from trainer.cli.flags import read_config, read_yaml, training_parser
-from trainer.config import TrainConfig, parse_memory
-from trainer.speed.memory_estimate import MB, Workload, estimate_inference, estimate_training, fit_plan
-from trainer.speed.plan import fastest_plan, flops_per_token
+from trainer.cli.flags import read_flags
+from trainer.config import MB, TrainConfig, parse_memory
 
-STAGES = {
-    script.STAGE.name: script.STAGE
-    for script in (train_pretrain, train_full_sft, train_lora, train_dpo, train_distillation)
-}
+if TYPE_CHECKING:
+    from trainer.speed.memory_estimate import Workload
+
 CUDA_CONTEXT_MB = 500  # the driver's and the kernels' own; it varies with the card and the build of torch
 
 
@@ -50,32 +48,27 @@ def plan_memory(argv: list[str]) -> tuple[dict[str, Any], bool]:
     parser = Parser(__doc__)
     parser.add_argument("--stage", default="pretrain", choices=[*STAGES, "inference"], help="what to plan")
     parser.add_argument("--gpus", type=int, default=1, help="processes under torchrun; figures are for each")
-    parser.add_argument("--vocab_size", type=int, default=6400, help="unless a file gives it")
+    parser.add_argument("--vocab_size", type=int, help="unless a file gives it (default: 6400)")
     parser.add_argument("--teacher_preset", default="base", choices=list(PRESETS), help="for distill")
     parser.add_switch("--json", help="print one JSON object")
     args, rest = parser.parse_known_args(argv)
     if args.gpus < 1:
         raise InputError("--gpus must be at least 1.")
-    stage = STAGES.get(args.stage, train_pretrain.STAGE)
-    flags = training_parser(stage, None).parse_args(rest)
-    config = read_config(stage, flags)
+    stage = STAGES.get(args.stage, STAGES["pretrain"])
+    config = read_flags(stage, None, rest)
 
+    from model.building import skeleton
     from model.hardware import has_native_bfloat16, inference_dtype, pick_device, training_dtype
     from trainer.run.inputs import with_lora_targets
+    from trainer.speed.memory_estimate import Workload, estimate_inference
 
     # A GPU that is planned for need not be here. It is then taken to be Ampere or later.
     device = "cuda" if config.device.startswith("cuda") else pick_device(config.device).type
     native = config.device.startswith("cuda") or has_native_bfloat16(pick_device(config.device))
-    model, teacher = _shapes(
-        config,
-        args,
-        from_file=bool(
-            flags.from_weight or (flags.config and "from_weight" in read_yaml(flags.config, stage))
-        ),
-    )
+    model, teacher = _shapes(config, args)
     if args.stage == "inference":
         dtype = inference_dtype(config.dtype, device, native)
-        streams = int(flags.batch_size or 1)
+        streams = (config.batch_size or 1) if "batch_size" in config.given else 1
         parts = estimate_inference(model, dtype.itemsize, streams, config.max_seq_len)
         plan: dict[str, Any] = {}
         if config.max_memory and sum(parts.values()) > parse_memory(config.max_memory):
@@ -85,16 +78,15 @@ def plan_memory(argv: list[str]) -> tuple[dict[str, Any], bool]:
             )
     else:
         dtype = training_dtype(config.dtype, device, native)[0]
-        config = replace(
-            with_lora_targets(config), batch_size=config.batch_size or 128
-        )  # the most that `fast` derives
+        batch_size = config.batch_size or 128  # the most that `fast` derives
+        config = replace(with_lora_targets(config, model), batch_size=batch_size)
         work = Workload(model, config, device, dtype.itemsize, args.gpus, teacher)
-        parts, plan = _plan_training(work, config.max_seq_len * (2 if stage.encode == "PAIRS" else 1))
+        parts, plan = _plan_training(work, config.max_seq_len * (2 if stage.encoder == PAIRS else 1))
     return {
         "stage": args.stage,
         "device": device,
         "dtype": str(dtype).removeprefix("torch."),
-        "parameters": model.count_parameters(),
+        "parameters": skeleton(model).count_parameters(),
         "peak_memory_mb": round(sum(parts.values()) / MB, 1),
         **{f"{name}_mb": round(size / MB, 1) for name, size in parts.items()},
         "cuda_context_mb": CUDA_CONTEXT_MB if device == "cuda" else 0,
@@ -102,32 +94,32 @@ def plan_memory(argv: list[str]) -> tuple[dict[str, Any], bool]:
     }, args.json
 
 
-def _shapes(
-    config: TrainConfig, args: argparse.Namespace, from_file: bool
-) -> tuple[LMConfig, LMConfig | None]:
+def _shapes(config: TrainConfig, args: argparse.Namespace) -> tuple[LMConfig, LMConfig | None]:
     """The model's shape and the teacher's: from the files, where they are named."""
     from model.loading import read_weights
+    from model.lora import is_adapter
     from model.tokenizer import Tokenizer
-    from trainer.cli.weight_flags import find_weights, shape_of
+    from trainer.cli.weight_flags import find_weights
     from trainer.run import inputs
+    from trainer.run.from_adapter import find_base
 
-    def of_file(name: str, shape: dict[str, Any]) -> LMConfig:
-        path = find_weights(name, inputs.out_dir(config), shape)
-        return read_weights(path, inputs.tokenizer_path(config)).config
-
-    if from_file and inputs.has_base(config):
-        model = of_file(config.from_weight, shape_of(config))
+    if "from_weight" in config.given and inputs.has_base(config):
+        path = find_weights(config.from_weight, inputs.out_dir(config), inputs.expected_shape(config))
+        model = inputs.read_base(config, find_base(config, path) if is_adapter(path) else path).config
     else:
         size = Tokenizer.load(config.tokenizer_path).vocab_size if config.tokenizer_path else args.vocab_size
-        model = inputs.new_shape(config, size)
-    if config.from_teacher_weight:
-        return model, of_file(config.from_teacher_weight, {})
-    return model, LMConfig(
-        model.vocab_size, **PRESETS[args.teacher_preset]
-    ) if args.stage == "distill" else None
+        model = inputs.new_shape(config, size or config.shape.get("vocab_size", 6400))
+    if teacher := inputs.find_teacher(config):
+        return model, read_weights(teacher, inputs.tokenizer_path(config)).config
+    if args.stage == "distill":
+        return model, LMConfig(model.vocab_size, **PRESETS[args.teacher_preset])
+    return model, None
 
 
-def _plan_training(work: Workload, longest: int) -> tuple[dict[str, float], dict[str, Any]]:
+def _plan_training(work: "Workload", longest: int) -> tuple[dict[str, float], dict[str, Any]]:
+    from trainer.speed.memory_estimate import estimate_training, fit_plan
+    from trainer.speed.plan import fastest_plan, flops_per_token
+
     config = work.config
     # Without --max_steps the run's length is unknown, and uncompiled is the safe side.
     tokens = (config.max_steps or 0) * (config.batch_size or 1) * (config.accumulation_steps or 1) * longest

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from model.loading import LoadedModel
 
 _DEFAULT_CONTEXT = 4096  # at most: every slot's keys and values are allocated at the start
+_ROOM_FOR_SHORT_TEXTS = 512
 
 
 def parse_flags(argv: Sequence[str] | None = None) -> argparse.Namespace:
@@ -63,7 +64,9 @@ def _load(args: argparse.Namespace) -> tuple["LoadedModel", "Generator"]:
     loaded = open_model(args)
     if args.model_mode == 0:
         loaded = replace(loaded, is_chat=False)
-    context = args.max_seq_len or min(loaded.model.config.context_len, _DEFAULT_CONTEXT)
+    # A model that saw only short texts still gets the room that its run allowed, or it could answer nothing.
+    allowed = min(loaded.origin.get("settings", {}).get("max_seq_len", 0), _ROOM_FOR_SHORT_TEXTS)
+    context = args.max_seq_len or min(max(loaded.model.config.context_len, allowed), _DEFAULT_CONTEXT)
     try:
         return loaded, Generator(loaded, args.max_batch_size, context)
     except RuntimeError as error:  # torch's way of saying that memory ran out

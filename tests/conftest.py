@@ -23,8 +23,7 @@ def chat(question, answer):
 def toy(tmp_path_factory):
     """Paths of toy data, its tokenizer, and a briefly pretrained model of width 32."""
     from dataset.bpe import train_tokenizer
-    from trainer.stage import run_stage
-    from trainer.train_pretrain import STAGE
+    from trainer import train_pretrain
 
     folder, draw = tmp_path_factory.mktemp("toy"), random.Random(0)
     texts = [{"text": f"{i} {sentence(draw, 40)}"} for i in range(60)]
@@ -39,27 +38,10 @@ def toy(tmp_path_factory):
     }
     tokenizer = train_tokenizer([str(files["text"]), str(files["chats"])], folder, 320)
     shape = ["--d_model", "32", "--n_layers", "2", "--n_heads", "4"]
-    flags = [
-        "--out_dir",
-        str(folder),
-        "--data_path",
-        str(files["text"]),
-        "--device",
-        "cpu",
-        "--dtype",
-        "float32",
-    ]
-    flags += [
-        "--max_steps",
-        "10",
-        "--batch_size",
-        "8",
-        "--accumulation_steps",
-        "1",
-        "--learning_rate",
-        "0.01",
-    ]
-    run_stage(STAGE, None, flags + shape)
+    flags = ["--out_dir", str(folder), "--data_path", str(files["text"]), "--device", "cpu"]
+    flags += ["--dtype", "float32", "--max_steps", "10", "--learning_rate", "0.01"]
+    flags += ["--batch_size", "8", "--accumulation_steps", "1"]
+    train_pretrain.main(flags + shape)
     return SimpleNamespace(
         **files, folder=folder, tokenizer=tokenizer, shape=shape, base=folder / "pretrain_32.pth"
     )
@@ -89,11 +71,10 @@ def train(stage_flags, tmp_path):
     """Run a training command in this process, and return what it left."""
     import torch
 
-    from scripts.plan_memory import STAGES
-    from trainer.stage import run_stage
+    from tests.trainer.interference import run_stage
 
-    def run(stage, name, *more, expect=0):
-        assert run_stage(STAGES[stage], None, stage_flags(stage, tmp_path / name, *more)) == expect
+    def run(stage, name, *more, expect=0, before_step=None):
+        assert run_stage(stage, stage_flags(stage, tmp_path / name, *more), before_step) == expect
         folder = next(path for path in (tmp_path / name).glob("run_*") if path.is_dir())
         lines = read_jsonl(folder / "metrics.jsonl")
         return SimpleNamespace(

@@ -10,6 +10,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's limits, signals or /proc")
 
 
 def reference_file(name):

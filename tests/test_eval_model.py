@@ -15,14 +15,12 @@ import eval_model
 from model.chat import MINIMIND2, Message, encode_chat
 from model.config import LMConfig
 from model.errors import InputError
-from model.generation.generator import Generator
 from model.generation.sampling import Sampling
 from model.loading import load_model
 from model.lora import Adapter
 from model.tokenizer import Tokenizer
-from model.transformer import Transformer
+from model.transformer import Decoder, Transformer
 from model.weights import Weights
-from scripts.chat import session as session_module
 from scripts.chat.session import Session
 from scripts.chat.terminal import CHAT_PROMPTS, TEXT_PROMPTS
 from tests.helpers import ROOT, command, reference_file, run
@@ -184,12 +182,17 @@ def test_a_long_prompt_goes_through_with_a_note(chat):
     assert "trained on 128" in notes and "Forgot the oldest turn" in notes
 
 
-def test_the_cache_is_only_as_large_as_the_reply_needs(chat, monkeypatch):
+def test_the_cache_is_only_as_large_as_the_reply_needs(chat):
     lengths = []
-    monkeypatch.setattr(session_module, "Generator", lambda *a: lengths.append(a[2]) or Generator(*a))
-    chat("--prompt", "Who?")
-    chat("--prompt", "Who?", "--max_new_tokens", 10**12)
-    assert lengths[0] <= 2048 and lengths[1] == 32768
+
+    def note(module, inputs):
+        if isinstance(module, Decoder):
+            lengths.append(inputs[1].cache.memory.shape[-2])
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+        chat("--prompt", "Who?")
+        chat("--prompt", "Who?", "--max_new_tokens", 10**12)
+    assert lengths[0] <= 2048 and lengths[-1] == 32768
 
 
 def test_a_typed_marker_stays_text(out):

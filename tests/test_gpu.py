@@ -1,21 +1,17 @@
 """The CUDA paths, against the CPU's. They skip on a machine with no GPU."""
 
-import copy
-
 import numpy as np
 import pytest
 import torch
 
-from dataset.collate import collate_fn
-from dataset.steps import Sample
+from dataset.batches import Sample
 from model import LMConfig, Sampling, Transformer, generate, load_model
 from model.hardware import has_flash_attention
 from model.kernels.fast_attention import varlen_works
+from tests.trainer.one_step import bare_run, flat_gradient
 from trainer.config import TrainConfig
-from trainer.engine import Engine
-from trainer.objectives import NextToken
+from trainer.loop import train_step
 from trainer.speed.plan import Plan
-from trainer.speed.processes import Processes
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 CUDA = ["--device", "cuda", "--dtype", "auto"]
@@ -26,22 +22,14 @@ def samples(seed, count=12):
     return [Sample(0, [(draw.integers(500, size=n), np.ones(n, bool))]) for n in draw.integers(2, 200, count)]
 
 
-def engine_for(model, device, dtype, plan):
-    config, device = TrainConfig(grad_clip=0, balance_weight=0), torch.device(device)
-    return Engine(copy.deepcopy(model).to(device), NextToken(config), config, Processes(device), dtype, plan)
-
-
-def accumulate(engine, step):
-    batches = collate_fn(step, engine.plan.token_budget)
-    engine.accumulate(batches, engine.objective.count(step), sum(sample.length for sample in step))
+def run_for(model, device, dtype, plan):
+    return bare_run(model, TrainConfig(grad_clip=0, balance_weight=0), plan, dtype=dtype, device=device)
 
 
 def gradient(*setup):
-    engine = engine_for(*setup)
-    accumulate(engine, samples(0))
-    engine.reduce()
-    assert engine.plan == setup[-1]  # compiling did not fall back
-    return torch.cat([p.grad.flatten().cpu() for p in engine.model.parameters()])
+    run = run_for(*setup)
+    assert train_step(run, samples(0))
+    return flat_gradient(run.model)
 
 
 @pytest.mark.parametrize(
@@ -75,20 +63,23 @@ def test_flash_attention_passes_its_self_test():
     assert varlen_works(device)
 
 
-def test_a_step_neither_waits_for_the_gpu_nor_recompiles():
+def test_no_micro_batch_waits_for_the_gpu_or_recompiles():
     torch._dynamo.reset()
-    engine = engine_for(
-        Transformer(LMConfig(500, 128, 2, 4)), "cuda:0", torch.bfloat16, Plan(1024, compiled=True)
-    )
-    accumulate(engine, samples(0))
-    torch.cuda.set_sync_debug_mode("error")
+    run = run_for(Transformer(LMConfig(500, 128, 2, 4)), "cuda:0", torch.bfloat16, Plan(1024, compiled=True))
+    train_step(run, samples(0))
+    waits = []
+    torch.cuda.set_sync_debug_mode("warn")
     try:
-        with torch.compiler.set_stance("fail_on_recompile"):
-            for seed in range(1, 6):
-                accumulate(engine, samples(seed, count=4 * seed))
+        for seed in range(1, 6):
+            with (
+                torch.compiler.set_stance("fail_on_recompile"),
+                pytest.warns(UserWarning, match="synchroniz") as said,
+            ):
+                assert 0 < train_step(run, samples(seed, count=4 * seed))["grad_norm"] < 100
+            waits.append(len(said))
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert 0 < engine.reduce() < 100
+    assert waits == [2] * 5  # the loss and the gradient's norm, however many micro-batches there were
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

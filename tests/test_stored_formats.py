@@ -2,10 +2,12 @@
 
 fixtures/v1 holds a model of width 8, an adapter for it, and a run of each kind, stopped after step 2.
 Its text is model-written. expected.json and runs.json have what that release gave, undisturbed.
+fixtures/v2 holds the formats that have a second version: an adapter, and its run's checkpoint.
 """
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,12 +15,16 @@ import torch.nn.functional as F
 
 from model import load_model
 from model.tokenizer import Tokenizer
-from scripts.plan_memory import STAGES
 from tests.helpers import FIXTURES, read_jsonl
-from trainer.schedule import rate_share
-from trainer.stage import run_stage
+from tests.trainer.interference import assert_identical, run_stage, stop_at
+from trainer import loop
+from trainer.cli.flags import read_flags
+from trainer.config import TrainConfig
+from trainer.objectives import next_token_loss
+from trainer.optimizers import lr_schedule
+from trainer.train_full_sft import STAGE as SFT
 
-V1 = FIXTURES / "v1"
+V1, V2 = FIXTURES / "v1", FIXTURES / "v2"
 V1_RUNS = json.loads((V1 / "runs.json").read_text())
 
 
@@ -40,7 +46,7 @@ def test_weights_adapter_and_tokenizer(name, adapter):
 
 def test_a_stopped_run_resumes_from_its_config(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(V1, tmp_path / "v1"))
-    assert run_stage(STAGES["sft"], None, ["--config", "full_sft_8/config.yaml"]) == 0
+    assert run_stage("sft", ["--config", "full_sft_8/config.yaml"]) == 0
     assert "Resuming from step 2" in capsys.readouterr().err
     assert losses(tmp_path / "v1/full_sft_8") == pytest.approx(expected("sft_losses"), abs=1e-4)
 
@@ -51,17 +57,58 @@ def test_an_unfinished_run_continues_on_its_curve(tmp_path, monkeypatch, capsys,
     monkeypatch.chdir(shutil.copytree(V1, tmp_path / "v1"))
     old = V1_RUNS[name]
     flags = old["flags"].split() if started_by == "its command" else ["--config", f"{name}/config.yaml"]
-    assert run_stage(STAGES[old["stage"]], None, flags) == 0
+    assert run_stage(old["stage"], flags) == 0
     assert "Resuming from step 2" in capsys.readouterr().err
     lines = read_jsonl(tmp_path / "v1" / name / "metrics.jsonl")
     curve = [line.get("loss", line.get("val_loss")) for line in lines]
     assert curve == pytest.approx(old["losses"], abs=1e-4)
 
 
+@pytest.mark.parametrize("recipe", ["classic", "fast"])
+def test_a_run_keeps_its_settings_when_the_defaults_change(train, stage_flags, tmp_path, capsys, recipe):
+    whole = train("sft", "whole", "--recipe", recipe)
+    train("sft", "parts", "--recipe", recipe, expect=143, before_step=stop_at(2))
+    changed = {
+        "learning_rate": 0.1,
+        "weight_decay": 0.5,
+        "seed": 1,
+        "muon_momentum": 0.5,
+        "val_fraction": 0.5,
+    }
+    later = replace(SFT, defaults=replace(SFT.defaults, **changed), fast_lr_scale=9)
+    config = read_flags(later, None, stage_flags("sft", tmp_path / "parts", "--recipe", recipe))
+    assert loop.train(later, config, next_token_loss) == 0
+    assert "keeps the settings that it began with" in capsys.readouterr().err
+    assert_identical(torch.load(tmp_path / "parts/run_32.pth"), whole.weights)
+
+
+def test_no_stored_key_is_renamed_or_dropped(train):
+    def keys(value, path=""):
+        if not isinstance(value, dict) or path in ("/weights", "/optimizer", "/model/origin"):
+            return {path}
+        return {key for name, inner in value.items() for key in keys(inner, f"{path}/{name}")}
+
+    released = torch.load(V2 / "adapter_8/checkpoint_0000002.pt")["state"]
+    today = torch.load(train("lora", "a").folder / "checkpoint_0000006.pt")["state"]
+    assert len(keys(released)) > 90 and keys(released) - keys(today) == set()
+
+
+def test_version_2s_adapter_and_checkpoint(tmp_path, monkeypatch):
+    then = json.loads((V2 / "expected.json").read_text())
+    loaded = load_model(V1 / "pretrain_8.pth", device="cpu", lora_path=V2 / "adapter_8.pth")
+    logits = loaded.model(torch.tensor([expected("ids")]))[0, -1, :8]
+    assert loaded.model.config.rope_theta == 10 and logits.tolist() == pytest.approx(then["logits"], abs=1e-5)
+    monkeypatch.chdir(shutil.copytree(V2, tmp_path / "v2"))
+    for name in ("pretrain_8.pth", "chats.jsonl"):
+        shutil.copy(V1 / name, name)
+    assert run_stage("lora", then["flags"].split()) == 0
+    assert losses(tmp_path / "v2/adapter_8") == pytest.approx(then["losses"][2:], abs=1e-4)
+
+
 def golden_run(out_dir, *more):
     flags = ["--out_dir", out_dir, "--from_weight", V1 / "pretrain_8.pth", "--data_path", V1 / "chats.jsonl"]
     flags += ["--max_steps", 12, "--log_interval", 1, "--device", "cpu", "--dtype", "float32", *more]
-    assert run_stage(STAGES["sft"], None, list(map(str, flags))) == 0
+    assert run_stage("sft", flags) == 0
     return losses(out_dir / "full_sft_8")
 
 
@@ -100,6 +147,6 @@ def test_the_classic_curve_is_that_of_a_textbook_loop_on_transformers(tmp_path):
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         for group in optimizer.param_groups:
-            group["lr"] = 0.01 * rate_share("cosine", step, 1, 12)
+            group["lr"] = 0.01 * lr_schedule(TrainConfig(warmup_steps=1), step, 12)
         optimizer.step()
         optimizer.zero_grad()

@@ -2,11 +2,14 @@
 # ruff: noqa: E501 - one setting a line reads as a table
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from model.config import PRESETS
+from model.config import PRESETS, LMConfig
 from trainer.cli.command import DTYPES, switch
+
+MB = 2**20
 
 
 def parse_memory(value: object) -> int:
@@ -31,7 +34,7 @@ def _grain(value: object) -> str:
 
 
 def _setting(group: str, default: Any, kind: Any, help: str, **about: Any) -> Any:
-    """`about` may hold: alias, choices, many, and the bounds least, above, most and below."""
+    """`about` may hold: alias, stored_as, choices, many, and the bounds least, above, most and below."""
     return field(default=default, metadata={"group": group, "kind": kind, "help": help, **about})
 
 
@@ -46,19 +49,14 @@ class TrainConfig:
     out_dir: str | None = _setting("Files", None, str, "where all is written (default: out/)", alias="save_dir")
     save_weight: str | None = _setting("Files", None, str, "the run's name")
     from_weight: str = _setting("Files", "none", str, "weights to start from: a name, a path, or none")
+    base_weight: str | None = _setting("Files", None, str, "if that is an adapter, its base (default: the one that it names)")
     text_key: str = _setting("Files", "text", str, "the field that holds a document's text")
     encoding: str | None = _setting("Files", None, str, "of files that are not UTF-8, such as gb18030")
     skip_bad_records: bool = _setting("Files", False, switch, "count and list bad records, and go on")
 
     preset: str | None = _setting("Model", None, str, "a named shape (default: small)", choices=tuple(PRESETS))
-    d_model: int | None = _setting("Model", None, int, "width (small: 512)", alias="hidden_size", least=2)
-    n_layers: int | None = _setting("Model", None, int, "depth (small: 8)", alias="num_hidden_layers", least=1)
-    n_heads: int | None = _setting("Model", None, int, "query heads (small: 8)", least=1)
-    kv_heads: int | None = _setting("Model", None, int, "key and value heads (small: 2)", least=1)
-    use_moe: bool | None = _setting("Model", None, switch, "a mixture of experts in each block")
-    rope_theta: float | None = _setting("Model", None, float, "RoPE's base (small: 1e6)", above=1)
     inference_rope_scaling: bool = _setting("Model", False, switch, "extend the starting weights with YaRN")
-    dropout: float = _setting("Model", 0.0, float, "share of activations dropped", least=0, below=1)
+    dropout: float = _setting("Model", 0.0, float, "fraction of activations dropped", least=0, below=1)
 
     epochs: int = _setting("Length of run", 1, int, "passes over the data", least=1)
     max_steps: int | None = _setting("Length of run", None, int, "overrides --epochs", least=1)
@@ -72,15 +70,19 @@ class TrainConfig:
     drop_last: bool = _setting("Batches", False, switch, "leave out an epoch's short last step")
     curriculum: bool = _setting("Batches", False, switch, "order the first epoch from short to long")
 
-    recipe: str = _setting("Optimizer", "classic", str, "fast: Muon, and derived batch size and rates", choices=("classic", "fast"))
+    recipe: str = _setting("Optimizer", "classic", str, "fast: Muon, and derived batch size and learning rates", choices=("classic", "fast"))
     optimizer: str = _setting("Optimizer", "adamw", str, "muon covers the hidden matrices", choices=("adamw", "muon"))
-    learning_rate: float | None = _setting("Optimizer", 5e-4, float, "the peak rate", above=0)
-    adamw_rate: float | None = _setting("Optimizer", None, float, "with muon, the other weights' rate", above=0)
+    learning_rate: float | None = _setting("Optimizer", 5e-4, float, "at its peak", above=0)
+    adamw_learning_rate: float | None = _setting("Optimizer", None, float, "with muon, that of the other weights", above=0, alias="adamw_rate", stored_as="adamw_rate")
+    adam_beta2: float = _setting("Optimizer", 0.999, float, "how long AdamW remembers a gradient's size", least=0, below=1)
+    muon_momentum: float = _setting("Optimizer", 0.9, float, "how long Muon remembers a gradient", least=0, below=1)
     schedule: str = _setting("Optimizer", "cosine", str, "after warm-up", choices=("cosine", "hold_decay"))
+    decay_fraction: float = _setting("Optimizer", 0.6, float, "the part of the run in which hold_decay decays", above=0, most=1)
     warmup_steps: int | None = _setting("Optimizer", None, int, "(default: 100, or a tenth of a short run)", alias="warmup_iters", least=0)
     weight_decay: float | None = _setting("Optimizer", 0.01, float, "decoupled weight decay", least=0)
     grad_clip: float = _setting("Optimizer", 1.0, float, "largest gradient norm; 0 is no limit", least=0)
     balance_weight: float = _setting("Optimizer", 0.01, float, "weight of the MoE balance loss", least=0)
+    zero_init: bool = _setting("Optimizer", False, switch, "start each block's output projections at zero")
     seed: int = _setting("Optimizer", 1337, int, "for weights, order and dropout", least=0, below=2**32)
 
     lora_rank: int = _setting("LoRA", 0, int, "rank of the correction", least=1)
@@ -90,15 +92,18 @@ class TrainConfig:
     beta: float = _setting("DPO", 0.1, float, "higher keeps closer to the starting weights", above=0)
 
     from_teacher_weight: str | None = _setting("Distillation", None, str, "the teacher: a name or a path")
+    teacher_d_model: int | None = _setting("Distillation", None, int, "chooses among teachers of one name", alias="teacher_hidden_size", least=2)
+    teacher_n_layers: int | None = _setting("Distillation", None, int, "checked against the teacher's file", alias="teacher_num_layers", least=1)
+    teacher_use_moe: bool | None = _setting("Distillation", None, switch, "chooses among teachers of one name")
     alpha: float = _setting("Distillation", 0.5, float, "weight of cross-entropy; the rest is KL", least=0, most=1)
     temperature: float = _setting("Distillation", 1.0, float, "softens both distributions", above=0)
 
     device: str = _setting("Execution", "auto", str, "auto, cpu, mps, cuda or cuda:N")
-    dtype: str = _setting("Execution", "auto", str, "format of the matrix products", choices=DTYPES)
+    dtype: str = _setting("Execution", "auto", str, "format of the matmuls", choices=DTYPES)
     use_compile: bool | None = _setting("Execution", None, switch, "(default: if the run is long enough to gain)")
     use_checkpoint: str | None = _setting("Execution", None, _grain, "recompute activations: ffn, block (1), or N segments (default: if memory needs it)", bare="block")
     max_memory: str | None = _setting("Execution", None, _memory, "most tensor memory, such as 0.8GB")
-    memory_threshold: float = _setting("Execution", 0.8, float, "share of the device to stay under", above=0, most=1)
+    memory_threshold: float = _setting("Execution", 0.8, float, "fraction of the device to stay under", above=0, most=1)
     max_batch_size: int | None = _setting("Execution", None, int, "most samples in a micro-batch", least=1)
     use_fsdp: bool = _setting("Execution", False, switch, "under torchrun, shard the model over the processes")
     num_workers: int = _setting("Execution", 0, int, "tokenizing threads; 0 is one a core", least=0)
@@ -110,13 +115,56 @@ class TrainConfig:
     wandb_project: str = _setting("Reporting", "PocketMind", str, "its project")
     # fmt: on
 
+    shape: Mapping[str, Any] = field(default_factory=dict)  # those fields of LMConfig that were set
+    given: frozenset[str] = frozenset()  # the settings that the user chose, by flag or by --config
+    restart: bool = False
 
-SETTINGS = {setting.name: setting.metadata for setting in fields(TrainConfig)}
+    def settings(self) -> dict[str, Any]:
+        """Every setting by its flag's name."""
+        return {name: self.shape.get(name) if name in SHAPE else getattr(self, name) for name in SETTINGS}
+
+
+_SHAPE_FLAGS: dict[str, dict[str, Any]] = {
+    "vocab_size": {"help": "of the tokenizer, if one is trained first", "least": 1},
+    "d_model": {"help": "width", "alias": "hidden_size", "least": 2},
+    "n_layers": {"help": "depth", "alias": "num_hidden_layers", "least": 1},
+    "n_heads": {"help": "query heads", "least": 1},
+    "kv_heads": {"help": "key and value heads", "least": 1},
+    "ffn_dim": {"help": "the feed-forward's width; 0 is 8/3 of d_model", "least": 0},
+    "head_dim": {"help": "a head's width; 0 is d_model / n_heads", "least": 0},
+    "norm_eps": {"help": "RMSNorm's epsilon", "above": 0},
+    "qk_norm": {"help": "RMSNorm on each head's queries and keys"},
+    "tie_embeddings": {"help": "one matrix for the embeddings and the output layer"},
+    "rope_theta": {"help": "RoPE's base", "above": 1},
+    "yarn_factor": {"help": "stretch the starting weights' context this many times", "least": 1},
+    "use_moe": {"help": "a mixture of experts in each block"},
+    "n_experts": {"help": "routed experts in each mixture", "least": 1},
+    "active_experts": {"help": "those that a token goes through", "least": 1},
+    "shared_experts": {"help": "more, that every token goes through", "least": 0},
+}
+
+
+def _shape_setting(name: str, default: Any) -> dict[str, Any]:
+    """Every field of LMConfig is a flag, also one that you add."""
+    about = {"help": "see model/config.py", **_SHAPE_FLAGS.get(name, {})}
+    kind = switch if isinstance(default, bool) else type(default)
+    return {**about, "group": "Model", "kind": kind, "help": f"{about['help']} (small: {default})"}
+
+
+_OWN = {setting.name: setting.metadata for setting in fields(TrainConfig) if setting.metadata}
+SHAPE = {f.name: _shape_setting(f.name, f.default) for f in fields(LMConfig) if f.name not in _OWN}
+SETTINGS: dict[str, Mapping[str, Any]] = {**_OWN, **SHAPE}
 STAGE_GROUPS = ("LoRA", "DPO", "Distillation")  # only the stages that ask for them have these flags
+
+# The settings that may not change during a run, each with its key in checkpoints. Files, the teacher and
+# the shape are not among them: they are compared by content.
+RESULT_SETTINGS: dict[str, str] = {
+    name: about.get("stored_as", name)
+    for name, about in _OWN.items()
+    if name == "dropout"
+    or (about["group"] not in ("Files", "Model", "Execution", "Reporting") and "teacher" not in name)
+}
 
 
 def result_settings(config: TrainConfig) -> dict[str, Any]:
-    """The settings that may not change during a run. Files and the shape are compared by content."""
-    free = ("Files", "Model", "Execution", "Reporting")
-    names = [name for name, about in SETTINGS.items() if about["group"] not in free]
-    return {name: getattr(config, name) for name in [*names, "dropout"] if name != "from_teacher_weight"}
+    return {key: getattr(config, name) for name, key in RESULT_SETTINGS.items()}

@@ -1,118 +1,110 @@
-"""The training loop that every stage shares."""
+"""The training loop that every stage shares. `train_step` is the learning; `train` repeats it safely.
+
+What is imported from trainer/run and trainer/speed keeps a run alive or makes it fast. None of it
+changes what is learned, so you can take each call by its name and read on.
+"""
 
 import math
-from contextlib import closing
-from typing import Any
+from collections.abc import Callable
 
-from trainer.run.clock import Clock
-from trainer.run.metrics import Reporter
-from trainer.run.recovery import (
-    MEMORY_CHECK_INTERVAL,
-    StopRequest,
-    check_memory,
-    note_skipped_step,
-    roll_back,
-)
-from trainer.run.state import Run
-from trainer.run.validation import affordable_interval, validate, write_samples
-from trainer.schedule import rate_share
-from trainer.speed.memory_estimate import MB
-from trainer.step import Outcome, Stepper
+import torch
+from torch.nn.utils import clip_grad_norm_
 
-
-def train(run: Run) -> int:
-    """Train until the run ends or a signal stops it. Returns the exit code."""
-    config, processes = run.config, run.processes
-    assert config.warmup_steps is not None
-    folder = run.folder.path if processes.is_first else None
-    reporter = Reporter(folder, config, run.record["id"], run.progress.step, run.total_steps)
-    with closing(reporter), StopRequest() as stop:
-        stepper, clock = Stepper(run, reporter), Clock(run)
-        _announce(run, reporter)
-        eval_interval = config.eval_interval or affordable_interval(run)
-        stopped_by = 0
-
-        while not run.progress.finished and not stopped_by:
-            progress = run.progress
-            step = progress.step + 1
-            share = rate_share(config.schedule, step, config.warmup_steps, run.total_steps, clock.time_used())
-            share *= 0.5**progress.rollbacks
-            outcome = stepper.take(step, share)
-
-            progress.step, progress.tokens = step, progress.tokens + outcome.work.tokens
-            signals, times = zip(*processes.gather((stop.signal, clock.now())), strict=True)
-            stopped_by = max(signals)  # every process must decide alike, so one clock counts
-            clock.tick(times[0])
-            progress.finished = step == run.total_steps or clock.out_of_time()
-            healthy = outcome.finite or not note_skipped_step(run, stepper)
-
-            if outcome.finite:
-                reporter.advance(step, float(outcome.figures["loss"]), clock.seconds_left())
-                if step == 1 or step % config.log_interval == 0 or progress.finished:
-                    reporter.training(_training_line(run, outcome, share, clock))
-            if healthy and len(run.data.validation) and (step % eval_interval == 0 or progress.finished):
-                line = validate(run, stepper)
-                if healthy := math.isfinite(line["val_loss"]):
-                    progress.val_loss = line["val_loss"]
-                    reporter.validation(line)
-                    if progress.finished or clock.may_spend_on_samples():
-                        write_samples(run, stepper)
-            if step % MEMORY_CHECK_INTERVAL == 0:
-                check_memory(run, stepper)
-            save_due = step % config.save_interval == 0 and outcome.finite
-            if healthy and (save_due or progress.finished or stopped_by):
-                if stopped_by and not progress.finished:
-                    reporter.event(step, "stop", f"Stopping at step {step}. The same command resumes.")
-                healthy = run.save()
-            if not healthy:
-                roll_back(run, stepper)
-
-        run.wait_for_writer()
-    if not run.progress.finished:
-        return 128 + stopped_by
-    skipped = f", {run.progress.skipped} of them skipped" if run.progress.skipped else ""
-    processes.say(
-        f"Finished {run.progress.step} steps{skipped} in {run.progress.elapsed:.0f} s: "
-        f"{run.folder.weights_path}"
-    )
-    return 0
+from dataset.batches import Sample, Source, collate_fn
+from model.hardware import mixed_precision
+from model.moe import balance_loss
+from trainer.config import TrainConfig
+from trainer.objectives import Objective
+from trainer.optimizers import lr_schedule
+from trainer.run import recovery
+from trainer.run.checkpoints import save_checkpoint
+from trainer.run.start import open_run
+from trainer.run.state import Diverged, Run
+from trainer.run.summary import log_ending, log_step
+from trainer.run.validation import validate
+from trainer.speed.allocator import release_memory
+from trainer.speed.processes import Metrics
+from trainer.stage import Stage
 
 
-def _training_line(run: Run, outcome: Outcome, share: float, clock: Clock) -> dict[str, Any]:
-    figures = {name: value.tolist() for name, value in outcome.figures.items()}
-    if run.engine.objective.per_token:
-        figures["perplexity"] = math.exp(min(figures["loss"], 700))
-    filler = sum(batch.filler for batch in outcome.work.batches)
-    positions = sum(len(batch.tokens) for batch in outcome.work.batches)
-    return {
-        "step": run.progress.step,
-        **figures,
-        "lr": run.engine.optimizer.rate * share,
-        "grad_norm": outcome.grad_norm,
-        "tokens": run.progress.tokens,
-        "tokens_per_s": round(clock.tokens_per_second(), 1),
-        "padding": filler / max(1, positions),
-        "peak_memory_mb": round(run.engine.meter.peak_bytes() / MB, 1),
-        "elapsed_s": round(run.progress.elapsed, 3),
-    }
+def train(
+    stage: Stage, config: TrainConfig, objective: Objective, source: Callable[[Run], Source] | None = None
+) -> int:
+    """Train until the run ends or is told to stop, and return the exit code. `source` replaces the files."""
+    # A Run holds all the state: the model, the optimizer, the step reached. It is new, or from a checkpoint.
+    with open_run(stage, config, objective, source) as run:
+        if run is None:  # it had already finished
+            return 0
+        while not (run.progress.finished or run.stop_signal):
+            samples = run.source.samples(run.step)  # once, so that a second attempt sees the same ones
+            while (metrics := train_step(run, samples)) is None:
+                release_memory(run.device)
+            run.advance(samples)
+
+            try:
+                recovery.check_finite(run, metrics)
+                log_step(run, metrics)
+                if run.is_due(run.eval_interval):
+                    validate(run)
+                recovery.check_memory(run)
+                if run.is_due(run.config.save_interval) or run.stop_signal:
+                    save_checkpoint(run)
+            except Diverged:
+                recovery.roll_back(run)  # to the last checkpoint, at half the learning rate
+        return log_ending(run)
 
 
-def _announce(run: Run, reporter: Reporter) -> None:
-    config, plan, shape = run.config, run.engine.plan, run.engine.model.config
-    trained = sum(parameter.numel() for parameter in run.engine.optimizer.parameters)
-    adapter = f", and an adapter of {trained:,}" if config.lora_rank else ""
-    reporter.say(
-        f"Model: {shape.count_parameters():,} parameters ({shape.d_model} x {shape.n_layers}){adapter}"
-    )
-    reporter.say(f"Training data: {run.data.train.summary()}")
-    reporter.say(f"Held out: {run.data.validation.summary() if len(run.data.validation) else 'nothing'}")
-    if run.steps.left_out:
-        reporter.say(f"--drop_last drops {run.steps.left_out:,} samples from each epoch.")
-    limit = f" or {config.max_minutes:g} minutes" if config.max_minutes else ""
-    reporter.say(
-        f"Run: {run.total_steps:,} steps{limit} of {run.steps.size:,} samples, {config.optimizer} at "
-        f"{config.learning_rate:g}; micro-batches of up to {plan.token_budget:,} tokens, activation "
-        f"checkpointing {plan.checkpointing}, {'compiled' if plan.compiled else 'not compiled'}"
-    )
-    if run.progress.step:
-        reporter.event(run.progress.step, "resume", f"Resuming from step {run.progress.step}.")
+def train_step(run: Run, samples: list[Sample]) -> Metrics | None:
+    """Update the weights once, from these samples. None: nothing was updated, and it must be tried again."""
+    model, optimizer, scaler, config = run.model, run.optimizer, run.scaler, run.config
+
+    # 1. Cut the step into micro-batches. With several GPUs, each process takes its part of the samples.
+    samples = run.plan.fit(samples, config.max_seq_len)  # unchanged, unless memory has all but run out
+    batches = collate_fn(run.processes.my_part(samples), run.plan.token_budget, config.max_batch_size)
+    # The loss is a mean over the whole step, so that how the step is cut does not change the gradient.
+    count = sum(sample.n_targets for sample in samples) if run.stage.per_token else len(samples)
+    n_tokens = sum(sample.length for sample in samples)
+
+    # 2. Forward and backward. Each backward() adds its micro-batch's part to every weight's .grad.
+    model.train()
+    torch.manual_seed(run.step_seed)  # a repeated step draws the same dropout masks
+    sums = []
+    with recovery.OutOfMemoryGuard() as guard:
+        optimizer.zero_grad()
+        run.parallel.keep_in_step(len(batches))
+        for batch in batches:
+            batch = batch.to(run.device)
+            with run.meter.watch_batch(batch):
+                with mixed_precision(run.device, run.dtype):  # autocast: matmuls in half precision
+                    loss, metrics = run.objective(model, batch, config)  # a sum, not a mean
+                sums.append({"loss": loss.detach(), **metrics})
+                if batch.layout.routing:  # a mixture of experts must also learn to use them evenly
+                    weight = count * sum(batch.lengths) / n_tokens  # this micro-batch's part of the step
+                    balance, metrics = balance_loss(batch.layout.routing, weight)
+                    loss = loss + config.balance_weight * balance
+                    sums.append(metrics)
+                # Small gradients would round to zero in float16, so there the scaler multiplies the loss.
+                scaler.scale(loss / max(count, 1)).backward()
+    if recovery.shrink_if_out_of_memory(run, guard, batches):
+        return None
+
+    # 3. Add up the processes' gradients, and clip: one odd batch must not throw the weights far.
+    run.parallel.sum_gradients()
+    scaler.unscale_(optimizer)
+    grad_norm = clip_grad_norm_(optimizer.parameters, config.grad_clip or math.inf)
+    totals = run.processes.add_up(sums)  # the host first waits for the GPU here
+    result: Metrics = {name: (total / max(count, 1)).tolist() for name, total in totals.items()}
+    result["grad_norm"] = run.parallel.item(grad_norm)
+    if recovery.adjust_loss_scale(run, result):
+        return None
+
+    # 4. Update the weights, unless something overflowed: one NaN would spread to them all.
+    lr_fraction = lr_schedule(config, run.step, run.total_steps, run.time_used)
+    result["lr"] = optimizer.set_lr(lr_fraction * run.lr_backoff)
+    if recovery.is_finite(result):
+        with run.meter.watch("update"):
+            with recovery.OutOfMemoryGuard() as guard:
+                optimizer.step()
+            recovery.finish_update(run, guard)
+    result["padding"] = sum(b.filler for b in batches) / max(1, sum(len(b.tokens) for b in batches))
+    return result

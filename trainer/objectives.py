@@ -1,120 +1,64 @@
-"""What each stage minimises. An objective returns sums; the step divides them once, by its count."""
+"""What each stage minimises. An objective is a function (model, batch, config) -> (loss, metrics).
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+Both are sums over the micro-batch, and the loop divides them once, by the whole step's count.
+The loss is differentiated, and the metrics are only logged.
+"""
 
-import numpy as np
-import torch
+from collections.abc import Callable
+
 import torch.nn.functional as F
 from torch import Tensor
 
-from dataset.collate import MicroBatch
-from dataset.steps import Sample
-from model.hardware import send
+from dataset.batches import Batch
 from model.transformer import Transformer
 from trainer.config import TrainConfig
-from trainer.evaluation import scored_hidden, sequence_log_probs, summed_log_probs
-from trainer.loss import chunked_loss, cross_entropy, product_dtype
 
-Figures = dict[str, Tensor]  # sums to report, with no gradient
-
-
-class NextToken:
-    """Cross-entropy of each supervised token."""
-
-    per_token = True  # the loss is a mean over tokens: it has a perplexity, and samples can be shortened
-
-    def __init__(self, config: TrainConfig, teacher: Transformer | None = None) -> None:
-        self.config, self.teacher = config, teacher
-        self.kernel: Callable[..., Any] = cross_entropy  # the engine may compile it
-        self.saved: Tensor | None = None  # whatever `prepare` computed; checkpoints keep it
-
-    def prepare(self, model: Transformer, batches: Iterable[MicroBatch], samples: int) -> None:
-        """A look at all the data, with the starting weights, before step 1."""
-
-    def count(self, samples: Sequence[Sample]) -> int:
-        return sum(int(np.count_nonzero(flags[1:])) for sample in samples for _, flags in sample.sequences)
-
-    def __call__(
-        self, hidden: Tensor, weight: Tensor, batch: MicroBatch, chunk_rows: int
-    ) -> tuple[Tensor, Figures]:
-        """hidden [targets, d_model] and the output layer -> what to differentiate, and what to report."""
-        targets = send(batch.targets, hidden.device)
-        loss = chunked_loss(
-            hidden, weight, lambda logits, rows: self.kernel(logits, targets[rows]), chunk_rows
-        )
-        return loss, {"loss": loss.detach()}
+LossAndMetrics = tuple[Tensor, dict[str, Tensor]]
+Objective = Callable[..., LossAndMetrics]
 
 
-class Preference(NextToken):
-    """DPO: -log sigmoid(beta * margin), for each pair.
+def scored_states(model: Transformer, batch: Batch) -> Tensor:
+    """Hidden states [targets, d_model], only where the next token carries loss: no other needs logits."""
+    return model.hidden_states(batch.tokens, batch.layout).index_select(0, batch.scored)
 
-    The margin is how much more the chosen answer has gained in log-probability than the rejected one,
-    since the starting weights. Those never change, so they are scored once and need no second model.
+
+def log_probs(model: Transformer, batch: Batch) -> Tensor:
+    """log p(token | the tokens before it) for each target, [targets]. It is differentiable."""
+    return model.lm_head.log_probs(scored_states(model, batch), batch.targets)
+
+
+def next_token_loss(model: Transformer, batch: Batch, config: TrainConfig) -> LossAndMetrics:
+    """Cross-entropy: be unsurprised by each token. Pretraining, SFT and LoRA differ only in their data.
+
+    It equals -log_probs(model, batch).sum(). Knowing that a plain sum is wanted saves one matmul.
     """
-
-    per_token = False
-
-    def prepare(self, model: Transformer, batches: Iterable[MicroBatch], samples: int) -> None:
-        self.saved = torch.zeros(samples, 2)
-        for sample_id, pair in sequence_log_probs(model, batches, model.lm_head.weight.device).items():
-            self.saved[sample_id] = torch.tensor(pair)
-
-    def count(self, samples: Sequence[Sample]) -> int:
-        return len(samples)
-
-    def __call__(
-        self, hidden: Tensor, weight: Tensor, batch: MicroBatch, chunk_rows: int
-    ) -> tuple[Tensor, Figures]:
-        assert self.saved is not None
-        device, beta = hidden.device, self.config.beta
-        log_probs = summed_log_probs(hidden, weight, batch, chunk_rows)[: 2 * len(batch.sample_ids)].view(
-            -1, 2
-        )
-        gain = log_probs - send(self.saved.numpy()[batch.sample_ids], device)  # [pairs, chosen and rejected]
-        margin = beta * (gain[:, 0] - gain[:, 1])
-
-        # By the chain rule, DPO's gradient is cross-entropy's with a weight on each sequence: towards
-        # the chosen answer and away from the rejected one, the harder the more wrong the pair still is.
-        pull = beta * torch.sigmoid(-margin)
-        weights = torch.stack([pull, -pull], dim=1).flatten()[send(batch.sequence_of_target, device)]
-        targets = send(batch.targets, device)
-
-        def weighted(logits: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
-            losses, gradient = self.kernel(logits, targets[rows])
-            return losses * weights[rows], gradient.mul_(weights[rows, None])
-
-        figures = {
-            "loss": -F.logsigmoid(margin).sum(),
-            "accuracy": (margin > 0).sum(),
-            "margin": margin.sum(),
-        }
-        return chunked_loss(hidden, weight, weighted, chunk_rows), figures
+    return model.lm_head.cross_entropy(scored_states(model, batch), batch.targets), {}
 
 
-class Distillation(NextToken):
-    """alpha * cross-entropy + (1 - alpha) * T^2 * KL(teacher || student), both softened by T."""
+def dpo_loss(model: Transformer, batch: Batch, config: TrainConfig) -> LossAndMetrics:
+    """Prefer the chosen answer by more than the reference does (Rafailov et al., 2023).
 
-    def __call__(
-        self, hidden: Tensor, weight: Tensor, batch: MicroBatch, chunk_rows: int
-    ) -> tuple[Tensor, Figures]:
-        assert self.teacher is not None
-        device, alpha, temperature = hidden.device, self.config.alpha, self.config.temperature
-        with torch.no_grad():
-            teacher_hidden, _ = scored_hidden(self.teacher, batch, device)
-            teacher_weight = self.teacher.lm_head.weight.to(product_dtype(hidden))
-        targets = send(batch.targets, device)
-        figures = {name: torch.zeros((), device=device) for name in ("loss", "kl")}
+    The reference is the model as it started. It never changes, so reference.py scores each pair once.
+    """
+    gain = batch.sum_by_sequence(log_probs(model, batch)) - batch.extras["reference"]  # [2 x pairs]
+    margin = config.beta * (gain[0::2] - gain[1::2])  # [pairs], chosen minus rejected
+    return -F.logsigmoid(margin).sum(), {"accuracy": (margin > 0).sum(), "margin": margin.detach().sum()}
 
-        def mixed(logits: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
-            taught = (teacher_hidden[rows] @ teacher_weight.T).float().div_(temperature).log_softmax(-1)
-            learned = (logits.float() / temperature).log_softmax(-1)
-            kl = (taught - learned).mul_(taught.exp_()).sum(-1)
-            kl_gradient = learned.exp_().sub_(taught)  # the student's probabilities minus the teacher's
-            losses, gradient = self.kernel(logits, targets[rows])
-            figures["loss"] += losses.sum()
-            figures["kl"] += kl.sum()
-            gradient.mul_(alpha).add_(kl_gradient, alpha=(1 - alpha) * temperature)
-            return alpha * losses + (1 - alpha) * temperature**2 * kl, gradient
 
-        return chunked_loss(hidden, weight, mixed, chunk_rows), figures
+def distillation_loss(
+    model: Transformer, batch: Batch, config: TrainConfig, teacher: Transformer
+) -> LossAndMetrics:
+    """Learn from the teacher's whole distribution, as well as from the right token (Hinton et al., 2015)."""
+    alpha, temperature = config.alpha, config.temperature
+    teacher_states = scored_states(teacher, batch)  # its weights are frozen, so nothing is kept for backward
+
+    def formula(logits: Tensor, rows: slice) -> LossAndMetrics:  # logits [some of the targets, vocab]
+        # A temperature above 1 brings out what the teacher thinks of the less likely tokens.
+        taught = F.log_softmax(teacher.lm_head(teacher_states[rows]).float() / temperature, dim=-1)
+        learned = F.log_softmax(logits / temperature, dim=-1)
+        kl = F.kl_div(learned, taught, log_target=True, reduction="sum")  # KL(teacher || student)
+        cross_entropy = F.cross_entropy(logits, batch.targets[rows], reduction="sum")
+        loss = alpha * cross_entropy + (1 - alpha) * temperature**2 * kl  # softening shrinks gradients by T^2
+        return loss, {"loss": cross_entropy, "kl": kl}  # logged so, "loss" compares with other stages'
+
+    return model.lm_head.sum_over_chunks(scored_states(model, batch), formula)

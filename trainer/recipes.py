@@ -1,4 +1,4 @@
-"""The fast recipe: what it switches on, and the batch size and rates that it derives.
+"""The fast recipe: what it switches on, and the batch size and learning rates that it derives.
 
 docs/performance.md has the measurements behind the constants.
 """
@@ -13,22 +13,26 @@ from trainer.stage import Stage
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
-    from torch import nn
 
-DERIVED = ("batch_size", "accumulation_steps", "learning_rate", "adamw_rate", "weight_decay", "warmup_steps")
-FAST: dict[str, Any] = {"optimizer": "muon", "schedule": "hold_decay", **dict.fromkeys(DERIVED)}
-
+DERIVED = (
+    "batch_size",
+    "accumulation_steps",
+    "learning_rate",
+    "adamw_learning_rate",
+    "weight_decay",
+    "warmup_steps",
+)
+FAST: dict[str, Any] = {
+    "optimizer": "muon",
+    "adam_beta2": 0.95,
+    "schedule": "hold_decay",
+    "zero_init": True,
+    **dict.fromkeys(DERIVED),
+}
 
 STEP_SCALE = 3.5
-MUON_RATE = 0.003  # at width 128 and small steps; a wider model takes less
+MUON_LR = 0.003  # at width 128 and small steps; a wider model takes less
 ADAMW_OVER_MUON = 6.0  # an embedding row is updated rarely, so it needs longer strides
-
-
-def start_as_identity(model: "nn.Module") -> None:
-    """With its output projections at zero a block adds nothing, so the first steps have no noise to undo."""
-    for name, parameter in model.named_parameters():
-        if name.endswith(("o_proj.weight", "down_proj.weight")):
-            parameter.detach().zero_()
 
 
 def best_step_tokens(run_tokens: float) -> float:
@@ -36,7 +40,7 @@ def best_step_tokens(run_tokens: float) -> float:
     return STEP_SCALE * math.sqrt(run_tokens)
 
 
-def rate_growth(step_tokens: float) -> float:
+def lr_growth(step_tokens: float) -> float:
     """A less noisy step can be a longer one, up to a point. The embeddings gain nothing from it."""
     return min(2.0, max(1.0, math.sqrt(step_tokens / 2000)))
 
@@ -65,20 +69,27 @@ def derive_settings(
     step_samples = batch_size * accumulation * processes
     steps = config.max_steps or config.epochs * math.ceil(samples / step_samples)
     steps = max(1, int(min(steps, token_limit / (step_samples * mean_length))))
-    rate = stage.fast_rate * MUON_RATE * math.sqrt(128 / d_model) * (1 if config.optimizer == "muon" else 0.5)
-    growth = rate_growth(step_samples * mean_length)
-    rate = config.learning_rate or _round(rate * growth)
+    lr = stage.fast_lr_scale * MUON_LR * math.sqrt(128 / d_model) * (1 if config.optimizer == "muon" else 0.5)
+    growth = lr_growth(step_samples * mean_length)
+    lr = config.learning_rate or _round(lr * growth)
     derived: dict[str, Any] = {
         "batch_size": batch_size,
         "accumulation_steps": accumulation,
-        "learning_rate": rate,
-        "adamw_rate": _round(ADAMW_OVER_MUON * rate / growth) if config.optimizer == "muon" else None,
+        "learning_rate": lr,
+        "adamw_learning_rate": _round(ADAMW_OVER_MUON * lr / growth) if config.optimizer == "muon" else None,
         "weight_decay": 0.1,
         "warmup_steps": min(100, steps // (50 if config.recipe == "fast" else 10)),
     }
     return replace(
         config, **{name: value for name, value in derived.items() if getattr(config, name) is None}
     )
+
+
+def with_gentle_lr(config: TrainConfig, stage: Stage) -> TrainConfig:
+    """Our defaults suit a small model that is still learning. They would undo a fully trained one."""
+    lr = stage.gentle_lr
+    adamw_lr = config.adamw_learning_rate or (lr if config.optimizer == "muon" else None)
+    return replace(config, learning_rate=lr, adamw_learning_rate=adamw_lr)
 
 
 def _round(value: float) -> float:

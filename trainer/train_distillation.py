@@ -3,27 +3,29 @@
 import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that it runs from any folder
 
+from dataset.encoding import CONVERSATIONS
 from trainer.cli.command import run_command
+from trainer.cli.flags import read_flags
 from trainer.config import TrainConfig
-from trainer.stage import Stage, run_stage
+from trainer.stage import Stage
 
 STAGE = Stage(
     name="distill",
     defaults=TrainConfig(
         save_weight="full_dist",
         from_weight="full_sft",
-        data_path=("dataset/sft_mini_512.jsonl",),
+        data_path=("sft_t2t_mini.jsonl",),
         overlong="truncate",
         batch_size=16,
         accumulation_steps=1,
         learning_rate=5e-4,
     ),
-    encode="CONVERSATIONS",
-    objective="Distillation",
-    fast_rate=0.3,
-    flag_group="Distillation",
+    encoder=CONVERSATIONS,
+    fast_lr_scale=0.3,
+    gentle_lr=5e-6,
+    flag_group="Distillation",  # the run loads --from_teacher_weight, and hands it to the objective
     aliases={
         "from_student_weight": "from_weight",
         "student_hidden_size": "d_model",
@@ -33,8 +35,13 @@ STAGE = Stage(
 )
 
 
-def main() -> int:
-    return run_stage(STAGE, __doc__)
+def main(argv: list[str] | None = None) -> int:
+    config = read_flags(STAGE, __doc__, argv)  # --help ends here, without waiting for torch
+
+    from trainer.loop import train
+    from trainer.objectives import distillation_loss
+
+    return train(STAGE, config, distillation_loss)
 
 
 if __name__ == "__main__":

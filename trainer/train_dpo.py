@@ -3,18 +3,20 @@
 import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that it runs from any folder
 
+from dataset.encoding import PAIRS
 from trainer.cli.command import run_command
+from trainer.cli.flags import read_flags
 from trainer.config import TrainConfig
-from trainer.stage import Stage, run_stage
+from trainer.stage import Stage
 
 STAGE = Stage(
     name="dpo",
     defaults=TrainConfig(
         save_weight="dpo",
         from_weight="full_sft",
-        data_path=("dataset/dpo.jsonl",),
+        data_path=("dpo.jsonl",),
         overlong="truncate",
         max_seq_len=1024,
         val_fraction=0.1,
@@ -22,15 +24,22 @@ STAGE = Stage(
         accumulation_steps=1,
         learning_rate=3e-5,
     ),
-    encode="PAIRS",
-    objective="Preference",
-    fast_rate=0.01,
+    encoder=PAIRS,  # two sequences to a sample: the chosen conversation, then the rejected one
+    per_token=False,
+    fast_lr_scale=0.01,
+    gentle_lr=5e-7,
     flag_group="DPO",
 )
 
 
-def main() -> int:
-    return run_stage(STAGE, __doc__)
+def main(argv: list[str] | None = None) -> int:
+    config = read_flags(STAGE, __doc__, argv)  # --help ends here, without waiting for torch
+
+    from trainer.loop import train
+    from trainer.objectives import dpo_loss
+    from trainer.reference import PairsWithReference
+
+    return train(STAGE, config, dpo_loss, source=PairsWithReference)
 
 
 if __name__ == "__main__":

@@ -3,36 +3,43 @@
 import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that it runs from any folder
 
+from dataset.encoding import CONVERSATIONS
 from trainer.cli.command import run_command
+from trainer.cli.flags import read_flags
 from trainer.config import TrainConfig
-from trainer.stage import Stage, run_stage
+from trainer.stage import Stage
 
 STAGE = Stage(
     name="lora",
     defaults=TrainConfig(
         save_weight="lora",
         from_weight="full_sft",
-        data_path=("dataset/lora_identity.jsonl",),
+        data_path=("lora_identity.jsonl",),
         overlong="truncate",
         epochs=10,
         batch_size=8,
         accumulation_steps=1,
         learning_rate=2e-3,
-        lora_rank=8,
+        lora_rank=8,  # with a rank, the run freezes the model and adds an adapter: model/lora.py
         lora_targets=("all",),
     ),
-    encode="CONVERSATIONS",
-    objective="NextToken",
-    fast_rate=0.5,
+    encoder=CONVERSATIONS,
+    fast_lr_scale=0.5,
+    gentle_lr=1e-4,
     flag_group="LoRA",
     aliases={"lora_name": "save_weight"},
 )
 
 
-def main() -> int:
-    return run_stage(STAGE, __doc__)
+def main(argv: list[str] | None = None) -> int:
+    config = read_flags(STAGE, __doc__, argv)  # --help ends here, without waiting for torch
+
+    from trainer.loop import train
+    from trainer.objectives import next_token_loss
+
+    return train(STAGE, config, next_token_loss)
 
 
 if __name__ == "__main__":

@@ -3,23 +3,30 @@
 import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that it runs from any folder
 
+from dataset.encoding import DOCUMENTS
 from trainer.cli.command import run_command
+from trainer.cli.flags import read_flags
 from trainer.config import TrainConfig
-from trainer.stage import Stage, run_stage
+from trainer.stage import Stage
 
 STAGE = Stage(
     name="pretrain",
-    defaults=TrainConfig(save_weight="pretrain", data_path=("dataset/pretrain_hq.jsonl",)),
-    encode="DOCUMENTS",
-    objective="NextToken",
+    defaults=TrainConfig(save_weight="pretrain", data_path=("pretrain_t2t_mini.jsonl",)),
+    encoder=DOCUMENTS,  # <|im_start|> text <|im_end|>, with loss on all but the first token
     makes_chat_model=False,
+    gentle_lr=5e-5,
 )
 
 
-def main() -> int:
-    return run_stage(STAGE, __doc__)
+def main(argv: list[str] | None = None) -> int:
+    config = read_flags(STAGE, __doc__, argv)  # --help ends here, without waiting for torch
+
+    from trainer.loop import train
+    from trainer.objectives import next_token_loss
+
+    return train(STAGE, config, next_token_loss)
 
 
 if __name__ == "__main__":

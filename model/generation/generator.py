@@ -106,7 +106,7 @@ class Generator:
 
     @torch.inference_mode()
     def _logits(self, tokens: Sequence[int], layout: Layout, rows: int) -> NDArray[np.float32]:
-        hidden, _ = self.model.model(torch.tensor(tokens, device=layout.positions.device), layout)
+        hidden = self.model.hidden_states(torch.tensor(tokens, device=layout.positions.device), layout)
         logits: NDArray[np.float32] = self.model.lm_head(hidden[-rows:]).float().cpu().numpy()
         if not np.isfinite(logits).all():
             raise RunError("The model's output is not finite. In float16, try --dtype float32.")

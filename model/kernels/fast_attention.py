@@ -1,20 +1,62 @@
-"""Causal attention three ways: torch's fused kernel, plain products, and FlashAttention on packed input."""
+"""Causal attention three ways: torch's fused kernel, plain matmuls, and FlashAttention on packed input."""
 
 import warnings
+from collections.abc import Sequence
 from functools import cache
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
+from torch.nn.attention import varlen
 
-from ..config import BLOCK, LONGEST_IN_BLOCKS
+BLOCK = 256  # queries that the plain matmuls take at a time
+LONGEST_IN_BLOCKS = 512  # blocks keep their probabilities for the backward pass; longer rows cannot afford it
+
+
+def attend_in_groups(
+    q: Tensor, k: Tensor, v: Tensor, groups: list[list[int]], positions: Tensor, dropout: float
+) -> Tensor:
+    """On [tokens, heads, head_dim], with one call for each group of `similar_lengths`."""
+    sizes = [sum(group) for group in groups]
+    parts = zip(groups, *(x.split(sizes) for x in (positions, q, k, v)), strict=True)
+    return torch.cat([_side_by_side(group, at, q, k, v, dropout) for group, at, q, k, v in parts])
+
+
+def similar_lengths(lengths: Sequence[int], device_type: str) -> list[list[int]]:
+    """Runs of sequences that one call can take together, with at most a quarter more for padding."""
+    groups: list[list[int]] = []
+    for length in lengths:
+        joined = [*groups[-1], length] if groups else [length]
+        alone = device_type == "cpu" and max(joined) >= 64  # there a call is cheap beside the work in it
+        if groups and not alone and len(joined) * max(joined) <= 1.25 * sum(joined):
+            groups[-1] = joined
+        else:
+            groups.append([length])
+    return groups
+
+
+def _side_by_side(
+    lengths: list[int], positions: Tensor, q: Tensor, k: Tensor, v: Tensor, dropout: float
+) -> Tensor:
+    """Attention on sequences padded to the longest. Causality hides the padding, so it needs no mask."""
+    rows, longest = len(lengths), max(lengths)
+    if min(lengths) == longest:
+        q, k, v = (x.unflatten(0, (rows, longest)) for x in (q, k, v))
+        return causal_attention(q, k, v, dropout).flatten(0, 1)
+    slots = (positions == 0).cumsum(0).sub(1) * longest + positions  # [tokens]
+
+    def spread(x: Tensor) -> Tensor:
+        padded = x.new_zeros(rows * longest, *x.shape[1:]).index_put_((slots,), x)
+        return padded.reshape(rows, longest, *x.shape[1:])
+
+    return causal_attention(spread(q), spread(k), spread(v), dropout).flatten(0, 1).index_select(0, slots)
 
 
 def causal_attention(q: Tensor, k: Tensor, v: Tensor, dropout: float = 0.0) -> Tensor:
     """softmax(q k^T / sqrt(head_dim)) v with no look ahead, on [rows, length, heads, head_dim]."""
     short = 1 < q.shape[1] <= LONGEST_IN_BLOCKS
-    if q.device.type == "cpu" and q.dtype == torch.bfloat16 and short and not dropout:
+    allowed = torch.backends.cuda.math_sdp_enabled()  # so that torch's sdpa_kernel() can rule it out
+    if q.device.type == "cpu" and q.dtype == torch.bfloat16 and short and not dropout and allowed:
         return _in_blocks(q, k, v)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     if q.device.type != "cpu":
@@ -31,7 +73,7 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, dropout: float = 0.0) -> T
 def _in_blocks(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """The formula as written, for a block of queries at a time, against the keys up to that block's end.
 
-    torch's fused CPU kernel gains nothing from bfloat16, while these products run twice as fast in it.
+    torch's fused CPU kernel gains nothing from bfloat16, while these matmuls run twice as fast in it.
     """
     rows, length, heads, head_dim = q.shape
     kv_heads, group = k.shape[2], heads // k.shape[2]
@@ -64,7 +106,7 @@ def varlen_attention(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, longest: i
     if torch.__version__ < "2.12":  # which does not promise to share K/V heads
         k, v, grouped = *(x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v)), {}
     bounds = (starts, starts, longest, longest)
-    output: Tensor = varlen_attn(q, k, v, *bounds, window_size=(-1, 0), **grouped)  # type: ignore
+    output: Tensor = varlen.varlen_attn(q, k, v, *bounds, window_size=(-1, 0), **grouped)  # type: ignore
     return output
 
 

@@ -8,17 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from dataset.collate import collate_fn
-from dataset.steps import Sample
-from model.config import LMConfig
+from dataset.batches import Sample, collate_fn
+from model.hardware import mixed_precision
 from scripts.benchmarks.contenders import Ours
 from scripts.benchmarks.harness import open_bench
 from scripts.benchmarks.turns import take_turns
 from trainer.cli.command import Parser
-from trainer.config import TrainConfig
-from trainer.speed.memory_estimate import MB
+from trainer.config import MB
+from trainer.objectives import next_token_loss
 from trainer.speed.memory_meter import MemoryMeter
-from trainer.speed.plan import fastest_plan
 
 GRAINS = ("off", "ffn", "block", "2")
 
@@ -33,32 +31,36 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
     rows = []
     with open_bench(args) as bench:
         device = bench.device
-        plan = fastest_plan(TrainConfig(use_compile=args.use_compile), device.type, 512, 0)
-        engine = Ours(bench, LMConfig(), plan).engine
+        run = Ours(bench, "--use_compile", args.use_compile).run
+        plan, vocab_size = run.plan, run.model.config.vocab_size
+        run.optimizer.zero_grad()
 
         def one_batch(grain: str, length: int) -> Callable[[int], float]:
-            sample = Sample(
-                0, [(np.random.default_rng(0).integers(6400, size=length + 1), np.ones(length + 1, bool))]
-            )
+            ids = np.random.default_rng(0).integers(vocab_size, size=length + 1)
+            sample = Sample(0, [(ids, np.ones(length + 1, bool))])
             batches = collate_fn([sample] * max(1, plan.token_budget // length), plan.token_budget)
             batches *= 10 if device.type == "cuda" else 1
 
-            def run(_: int) -> float:
-                engine.follow(replace(plan, checkpointing=grain))
-                engine.accumulate(batches, length, length)
+            def forward_and_backward(_: int) -> float:
+                run.follow(replace(plan, checkpointing=grain))
+                for batch in batches:
+                    with mixed_precision(device, bench.dtype):
+                        loss, _metrics = next_token_loss(run.model.train(), batch.to(device), run.config)
+                    loss.backward()
                 return 1
 
-            return run
+            return forward_and_backward
 
         for length in args.lengths:
             passes = {grain: one_batch(grain, length) for grain in GRAINS}
             speed = take_turns(passes, args.rounds, device)
             memory = {}  # all that a pass adds to the weights, gradients and optimizer state
-            for grain, run in passes.items():
+            for grain, one_pass in passes.items():
                 before = torch.cuda.memory_allocated() if device.type == "cuda" else 0
-                engine.meter = MemoryMeter(device, list)
-                run(0)
-                memory[grain] = engine.meter.peak_bytes() - before
+                meter = MemoryMeter(device, list)
+                with meter.watch("pass"):
+                    one_pass(0)
+                memory[grain] = meter.peak_bytes() - before
             rows += [
                 {
                     "length": length,

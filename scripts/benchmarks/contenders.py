@@ -1,6 +1,9 @@
 """The trainers that are compared. Each takes one optimizer step on a list of samples."""
 
+import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import redirect_stderr
+from io import StringIO
 from typing import Any
 
 import numpy as np
@@ -8,21 +11,19 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 
-from dataset.collate import collate_fn
+from dataset.batches import FileSource, Sample
 from dataset.fitting import FittedCorpus
-from dataset.steps import Sample, Steps, load_samples
 from model.config import LMConfig
 from model.errors import import_extra
-from model.hardware import send
-from model.transformer import Transformer
+from model.hardware import mixed_precision, send
 from scripts.benchmarks.harness import Bench
 from scripts.benchmarks.turns import Work
-from trainer.config import TrainConfig
-from trainer.engine import Engine, mixed_precision
-from trainer.objectives import NextToken
-from trainer.speed.compiling import keep_freed_memory
-from trainer.speed.plan import Plan
-from trainer.speed.processes import Processes
+from trainer.cli.flags import read_flags
+from trainer.loop import train_step
+from trainer.objectives import next_token_loss
+from trainer.run.start import open_run
+from trainer.speed.allocator import keep_freed_memory
+from trainer.train_pretrain import STAGE
 
 IGNORED = -100
 Rows = tuple[NDArray[np.int64], NDArray[np.int64]]  # inputs and targets, each [rows, length]
@@ -30,19 +31,21 @@ Trainer = Callable[[Sequence[Sample]], int]  # takes a step, and returns the rea
 
 
 class Ours:
-    def __init__(self, bench: Bench, shape: LMConfig, plan: Plan, optimizer: str = "adamw") -> None:
-        config = TrainConfig(optimizer=optimizer)
-        model = Transformer(shape).to(bench.device)
-        self.engine = Engine(model, NextToken(config), config, Processes(bench.device), bench.dtype, plan)
+    """A real pretraining run with these flags, whose steps are taken on the samples that it is handed."""
+
+    def __init__(self, bench: Bench, *flags: object) -> None:
+        name = f"ours{secrets.token_hex(4)}"
+        text = bench.folder / f"{name}.txt"  # a run must have data, though none of it is used
+        text.write_text("unused", encoding="utf-8")
+        config = read_flags(STAGE, None, bench.flags(name, "--data_path", text, "--val_fraction", 0, *flags))
+        with redirect_stderr(StringIO()), open_run(STAGE, config, next_token_loss) as run:
+            assert run is not None
+            self.run = run
 
     def __call__(self, samples: Sequence[Sample]) -> int:
-        engine, tokens = self.engine, sum(sample.length for sample in samples)
-        batches = collate_fn(samples, engine.plan.token_budget)
-        engine.accumulate(batches, engine.objective.count(samples), tokens)
-        engine.reduce()
-        for update in engine.optimizer.updates(1.0):
-            update()
-        return tokens
+        while train_step(self.run, list(samples)) is None:  # float16 is finding its loss scale
+            pass
+        return sum(sample.length for sample in samples)
 
 
 def llama(shape: LMConfig, device: torch.device) -> Any:
@@ -75,14 +78,14 @@ class Peer:
         layout: str,
         rows: int,
         compiled: bool = False,
-        rate: float = 5e-4,
+        lr: float = 5e-4,
     ) -> None:
         self.bench, self.layout, self.rows, self.length = bench, layout, rows, shape.max_seq_len
         if bench.device.type == "cpu":
             keep_freed_memory()  # ours has it, and it would take a peer's user one line
         self.model = llama(shape, bench.device)
         self.optimizer = torch.optim.AdamW(
-            self.model.parameters(), rate, fused=True if layout != "padded" else None
+            self.model.parameters(), lr, fused=True if layout != "padded" else None
         )
         self.scaler = torch.GradScaler(bench.device.type, enabled=bench.dtype == torch.float16)
         self.loss = torch.compile(self.summed_loss) if compiled else self.summed_loss
@@ -135,10 +138,10 @@ class Peer:
 def on_steps(trainer: Trainer, samples: FittedCorpus, device: torch.device) -> Work:
     """Round i gives every trainer the same samples: six steps of 256 on a GPU, one of 16 elsewhere."""
     size, count = (256, 6) if device.type == "cuda" else (16, 1)
-    steps = Steps(samples.lengths, size, seed=0, drop_last=len(samples) > size)
+    source = FileSource(samples, samples, size, seed=0, drop_last=len(samples) > size)
 
     def run(index: int) -> float:
         numbers = range(index * count + 1, (index + 1) * count + 1)
-        return sum(trainer(load_samples(samples, steps.indices(step))) for step in numbers)
+        return sum(trainer(source.samples(step)) for step in numbers)
 
     return run

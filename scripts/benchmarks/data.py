@@ -117,7 +117,7 @@ class _Library:
 
     def sample(self) -> None:
         texts: list[str] = []
-        until = self.file_bytes + _SAMPLE_BYTES
+        until = self.file_bytes + min(_SAMPLE_BYTES, sum(len(line) for line, _ in self.base))
         while self.file_bytes < until:
             line, text = next(self._records)
             texts.append(text)

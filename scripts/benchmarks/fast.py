@@ -1,31 +1,37 @@
 """What each part of the fast recipe contributes, and whether the settings that it derives are the best."""
 
 import argparse
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
 from model.console import say
-from scripts.benchmarks.harness import Bench, choose, open_bench, with_patches
+from scripts.benchmarks.harness import Bench, choose, open_bench
 from scripts.benchmarks.trials import Trial, add_trial_flags, common_flags, worker_pool
 from trainer.cli.command import Parser
-from trainer.recipes import ADAMW_OVER_MUON, MUON_RATE, STEP_SCALE
 
-# name -> (more flags, and what to patch)
-VARIANTS: dict[str, tuple[tuple[object, ...], dict[str, Any]]] = {
-    "as derived": ((), {}),
-    "another seed": (("--seed", 1000), {}),
-    "AdamW alone": (("--optimizer", "adamw"), {}),
-    "cosine schedule": (("--schedule", "cosine"), {}),
-    "normal initial weights": ((), {"trainer.run.inputs.start_as_identity": lambda model: None}),
-    "rates / 2": ((), {"trainer.recipes.MUON_RATE": MUON_RATE / 2}),
-    "rates x 2": ((), {"trainer.recipes.MUON_RATE": MUON_RATE * 2}),
-    "Muon's alone x 2": (
-        (),
-        {"trainer.recipes.MUON_RATE": MUON_RATE * 2, "trainer.recipes.ADAMW_OVER_MUON": ADAMW_OVER_MUON / 2},
-    ),
-    "batch / 2": ((), {"trainer.recipes.STEP_SCALE": STEP_SCALE / 2}),
-    "batch x 2": ((), {"trainer.recipes.STEP_SCALE": STEP_SCALE * 2}),
+
+@dataclass(frozen=True)
+class Variant:
+    """More flags, and multiples of what the recipe derives."""
+
+    flags: tuple[object, ...] = ()
+    lr: float = 1
+    adamw_lr: float = 1
+    batch: float = 1
+
+
+VARIANTS = {
+    "as derived": Variant(),
+    "another seed": Variant(("--seed", 1000)),
+    "AdamW alone": Variant(("--optimizer", "adamw")),
+    "cosine schedule": Variant(("--schedule", "cosine")),
+    "normal initial weights": Variant(("--zero_init", 0)),
+    "rates / 2": Variant(lr=0.5, adamw_lr=0.5),
+    "rates x 2": Variant(lr=2, adamw_lr=2),
+    "Muon's alone x 2": Variant(lr=2),
+    "batch / 2": Variant(batch=0.5),
+    "batch x 2": Variant(batch=2),
 }
 
 
@@ -56,5 +62,11 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _loss(name: str, trial: Trial, bench: Bench) -> float:
-    flags, patches = VARIANTS[name]
-    return with_patches(patches, replace(trial, flags=(*trial.flags, *flags)).run)(bench)[0]
+    variant = VARIANTS[name]
+    trial = replace(trial, flags=(*trial.flags, *variant.flags), batch_scale=variant.batch)
+    derived = trial.derived(bench)
+    assert derived.learning_rate is not None
+    rates: list[object] = ["--learning_rate", derived.learning_rate * variant.lr]
+    if derived.adamw_learning_rate:
+        rates += ["--adamw_learning_rate", derived.adamw_learning_rate * variant.adamw_lr]
+    return replace(trial, flags=(*trial.flags, *rates)).run(bench)[0]

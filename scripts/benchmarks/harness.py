@@ -4,13 +4,12 @@ import argparse
 import gc
 import json
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
 from io import StringIO
 from pathlib import Path
-from typing import Any, TypeVar
-from unittest.mock import patch
+from typing import Any
 
 import torch
 
@@ -22,10 +21,7 @@ from model.chat import MINIMIND2
 from model.errors import InputError
 from model.hardware import has_native_bfloat16, pick_device, training_dtype
 from model.tokenizer import Tokenizer
-from scripts.plan_memory import STAGES
-from trainer.stage import run_stage
-
-T = TypeVar("T")
+from scripts.stages import SCRIPTS
 
 
 @dataclass
@@ -43,12 +39,14 @@ class Bench:
         corpus = build_corpus(paths, encoder, self.tokenizer, MINIMIND2, self.folder / "cache")
         return fit_samples(corpus, length, "split" if encoder.can_split else "truncate")
 
+    def flags(self, name: str, *more: object) -> list[str]:
+        given = ["--out_dir", self.folder, "--save_weight", name, "--restart", "--save_interval", 10**9]
+        return [str(flag) for flag in (*given, "--device", self.device, "--dtype", self.dtype_name, *more)]
+
     def train(self, stage: str, name: str, *flags: object) -> list[dict[str, Any]]:
         """Run a training command in this process, quietly. Returns the lines of its metrics.jsonl."""
-        given = ["--out_dir", self.folder, "--save_weight", name, "--restart", "--save_interval", 10**9]
-        given += ["--device", self.device, "--dtype", self.dtype_name, *flags]
         with redirect_stderr(StringIO()):
-            run_stage(STAGES[stage], None, [str(flag) for flag in given])
+            SCRIPTS[stage].main(self.flags(name, *flags))
         gc.collect()
         newest = max(self.folder.glob(f"{name}_*/metrics.jsonl"), key=lambda path: path.stat().st_mtime)
         for checkpoint in newest.parent.glob("checkpoint_*.pt"):
@@ -76,15 +74,3 @@ def choose(names: Sequence[str], words: Sequence[str]) -> list[str]:
         if not any(word in name for name in names):
             raise InputError(f"--only {word!r} matches nothing. Use a word from one of: {'; '.join(names)}.")
     return [name for name in names if any(word in name for word in words)]
-
-
-def with_patches(patches: Mapping[str, Any], function: Callable[..., T]) -> Callable[..., T]:
-    """While `function` runs, each dotted name is replaced. So the trainer needs no switches for our sake."""
-
-    def call(*args: Any) -> T:
-        with ExitStack() as undo:
-            for target, stand_in in patches.items():
-                undo.enter_context(patch(target, stand_in))
-            return function(*args)
-
-    return call

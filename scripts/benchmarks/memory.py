@@ -22,7 +22,7 @@ from model.weights import Weights
 from scripts.benchmarks.harness import Bench, open_bench
 from scripts.plan_memory import plan_memory
 from trainer.cli.command import ROOT, Parser
-from trainer.speed.memory_estimate import MB
+from trainer.config import MB
 from trainer.speed.memory_meter import MemoryMeter
 
 # stage, preset, samples in a batch on a CPU (eight times as many on a GPU), length, other flags

@@ -1,52 +1,65 @@
 """What each speed-up contributes: our step against the same step with one thing changed."""
 
 import argparse
+import os
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from model.config import PRESETS, LMConfig
 from model.console import say
 from scripts.benchmarks.contenders import Ours, on_steps
-from scripts.benchmarks.harness import Bench, choose, open_bench, with_patches
+from scripts.benchmarks.harness import Bench, choose, open_bench
 from scripts.benchmarks.turns import Work, take_short_turns
 from trainer.cli.command import Parser
-from trainer.config import TrainConfig
-from trainer.speed.plan import fastest_plan
+from trainer.run.state import Run
 
 
 @dataclass
 class Variant:
-    patches: dict[str, Any] = field(default_factory=dict)  # a dotted name -> what stands in for it
-    compiled: bool = True
-    micro_batch: float = 1  # times the default
-    optimizer: str = "adamw"
-    shape: dict[str, Any] = field(default_factory=dict)  # changes to the preset
+    flags: tuple[object, ...] = ()
+    change: Callable[[Run], None] | None = None  # made to the run once it is ready
+    environment: dict[str, str] = field(default_factory=dict)
+    attention: SDPBackend | None = None
     cpu_only: bool = False
 
 
-def _one_by_one(x: Any, *layers: Any) -> list[Any]:
-    return [layer(x) for layer in layers]
+def _plain_linears(run: Run) -> None:
+    """Only our own Linear layers are joined into one matmul."""
+    for name, ours in run.model.hidden_linears().items():
+        plain = nn.Linear(ours.in_features, ours.out_features, bias=False)
+        plain.weight = ours.weight
+        run.model.set_submodule(name, plain)
+
+
+def _whole_logits(run: Run) -> None:
+    run.model.lm_head.chunk_rows = run.plan.token_budget
+
+
+def _scale_micro_batch(factor: float, run: Run) -> None:
+    run.follow(replace(run.plan, token_budget=int(run.plan.token_budget * factor)))
 
 
 _MOE = LMConfig(**PRESETS["moe"])
 _ACTIVE_FFN = _MOE.ffn_dim * (_MOE.active_experts + _MOE.shared_experts)
 VARIANTS = {
     "default": Variant(),
-    "not compiled": Variant(compiled=False),
-    "separate QKV and gate/up": Variant(
-        {"model.layers.apply_together": _one_by_one, "model.attention.apply_together": _one_by_one}
-    ),
-    "whole logits": Variant({"trainer.speed.plan.Plan.loss_rows": lambda plan, *_: plan.token_budget}),
-    "torch's fused attention": Variant({"model.kernels.fast_attention.LONGEST_IN_BLOCKS": 0}, cpu_only=True),
-    "default allocator": Variant({"trainer.speed.compiling.keep_freed_memory": lambda: None}, cpu_only=True),
-    "micro-batch / 2": Variant(micro_batch=0.5),
-    "micro-batch x 2": Variant(micro_batch=2),
-    "Muon": Variant(optimizer="muon"),
-    "MoE": Variant(shape=PRESETS["moe"]),
-    "dense twin": Variant(shape={**PRESETS["moe"], "use_moe": False, "ffn_dim": _ACTIVE_FFN}),
+    "not compiled": Variant(("--use_compile", 0)),
+    "separate QKV and gate/up": Variant(change=_plain_linears),
+    "whole logits": Variant(change=_whole_logits),
+    "torch's fused attention": Variant(attention=SDPBackend.FLASH_ATTENTION, cpu_only=True),
+    "default allocator": Variant(environment={"GLIBC_TUNABLES": ""}, cpu_only=True),
+    "micro-batch / 2": Variant(change=partial(_scale_micro_batch, 0.5)),
+    "micro-batch x 2": Variant(change=partial(_scale_micro_batch, 2)),
+    "Muon": Variant(("--optimizer", "muon")),
+    "MoE": Variant(("--preset", "moe")),
+    "dense twin": Variant(("--preset", "moe", "--use_moe", 0, "--ffn_dim", _ACTIVE_FFN)),
 }
 # Each variant, and what it is compared with.
 PAIRS = {name: "default" for name in VARIANTS if name not in ("default", "dense twin")}
@@ -89,9 +102,14 @@ def _compare(name: str, against: str, bench: Bench, args: argparse.Namespace) ->
 
 def _make(name: str, bench: Bench, args: argparse.Namespace) -> Work:
     variant = VARIANTS[name]
-    shape = LMConfig(bench.tokenizer.vocab_size, **(variant.shape or PRESETS[args.preset]))
-    config = TrainConfig(use_compile=args.use_compile and variant.compiled)
-    plan = fastest_plan(config, bench.device.type, 512, 0)
-    plan = replace(plan, token_budget=int(plan.token_budget * variant.micro_batch))
-    trainer = with_patches(variant.patches, Ours)(bench, shape, plan, variant.optimizer)
-    return with_patches(variant.patches, on_steps(trainer, bench.samples(args.data_path), bench.device))
+    os.environ.update(variant.environment)  # on a CPU, each variant has a process of its own
+    ours = Ours(bench, "--preset", args.preset, "--use_compile", args.use_compile, *variant.flags)
+    if variant.change:
+        variant.change(ours.run)
+    steps = on_steps(ours, bench.samples(args.data_path), bench.device)
+
+    def work(index: int) -> float:
+        with sdpa_kernel(variant.attention) if variant.attention else nullcontext():
+            return steps(index)
+
+    return work

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
+from dataset.batches import FileSource
 from dataset.fitting import FittedCorpus
-from dataset.steps import Steps, load_samples
 from model.config import LMConfig
 from model.console import say
 from model.errors import import_extra
@@ -22,8 +22,9 @@ from scripts.benchmarks.harness import Bench, open_bench
 from scripts.benchmarks.trials import Trial
 from scripts.benchmarks.turns import now
 from trainer.cli.command import Parser
-from trainer.schedule import rate_share
-from trainer.speed.compiling import tune_cpu_memory
+from trainer.config import TrainConfig
+from trainer.optimizers import lr_schedule
+from trainer.speed.allocator import tune_cpu_memory
 
 WIDTH = 128
 
@@ -73,19 +74,16 @@ def _baseline(
 ) -> tuple[list[tuple[float, float]], float]:
     torch.manual_seed(seed)
     peer = Peer(bench, LMConfig(bench.tokenizer.vocab_size, WIDTH, 4, 4), "padded", args.batch)
-    steps, total = (
-        Steps(text.lengths, args.batch, seed),
-        round(args.tokens / args.batch / text.lengths.mean()),
-    )
+    source = FileSource(text, held_out, args.batch, seed)
+    total = round(args.tokens / args.batch / text.lengths.mean())
+    classic = TrainConfig(warmup_steps=min(100, total // 10))
     start, curve = now(bench.device), []
     for step in range(1, total + 1):
-        peer.optimizer.param_groups[0]["lr"] = args.rate * rate_share(
-            "cosine", step, min(100, total // 10), total
-        )
-        peer(load_samples(text, steps.indices(step)))
+        peer.optimizer.param_groups[0]["lr"] = args.rate * lr_schedule(classic, step, total)
+        peer(source.samples(step))
         curve.append((now(bench.device) - start, float(peer.last_loss)))
 
-    samples, sizes = load_samples(held_out, range(len(held_out))), bench.tokenizer.token_bytes()
+    samples, sizes = source.held_out(), bench.tokenizer.token_bytes()
     peer.layout = "grouped"  # the same figure, sooner
     with torch.no_grad():
         batches = (

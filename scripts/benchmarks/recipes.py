@@ -12,15 +12,16 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from dataset.collate import collate_fn
-from dataset.steps import load_samples
+import torch
+
+from dataset.batches import Sample, collate_fn
 from model.console import say
+from model.hardware import mixed_precision
 from model.loading import load_model
 from scripts.benchmarks.harness import Bench, open_bench
 from scripts.benchmarks.trials import Trial, add_trial_flags, common_flags, worker_pool
 from trainer.cli.command import Parser
-from trainer.engine import mixed_precision
-from trainer.evaluation import sequence_log_probs
+from trainer.objectives import log_probs
 
 Setting = tuple[float, int]  # a rate and a batch size
 
@@ -106,11 +107,9 @@ def share_needed(loss_at: Callable[[float], float], target: float, share: float,
 
 
 def held_out_loss(bench: Bench, weights: Path, val_path: str) -> float:
-    model, text = (
-        load_model(weights, device=str(bench.device), dtype="float32").model,
-        bench.samples([val_path]),
-    )
-    batches = collate_fn(load_samples(text, range(len(text))), 4096)
-    with mixed_precision(bench.device, bench.dtype):
-        log_probs = sequence_log_probs(model, batches, bench.device)
-    return -sum(map(sum, log_probs.values())) / sum(len(batch.targets) for batch in batches)
+    model = load_model(weights, device=str(bench.device), dtype="float32").model
+    text = bench.samples([val_path])
+    batches = collate_fn([Sample(i, text[i]) for i in range(len(text))], 4096)
+    with torch.no_grad(), mixed_precision(bench.device, bench.dtype):
+        nats = -sum(float(log_probs(model, batch.to(bench.device)).sum()) for batch in batches)
+    return nats / sum(len(batch.targets) for batch in batches)

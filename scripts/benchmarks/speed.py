@@ -9,10 +9,9 @@ from typing import Any
 
 import torch
 
-from dataset.collate import MicroBatch, collate_fn
+from dataset.batches import Batch, Sample, collate_fn
 from dataset.encoding import CONVERSATIONS, DOCUMENTS, Encoder
 from dataset.fitting import FittedCorpus
-from dataset.steps import Sample
 from model.chat import MINIMIND2
 from model.config import PRESETS, LMConfig
 from model.generation.generator import Generator
@@ -25,7 +24,7 @@ from scripts.benchmarks.harness import Bench, open_bench
 from scripts.benchmarks.turns import Rounds, Work, take_short_turns, take_turns
 from trainer.cli.command import Parser
 from trainer.config import TrainConfig
-from trainer.speed.compiling import keep_freed_memory
+from trainer.speed.allocator import keep_freed_memory
 from trainer.speed.plan import Plan, fastest_plan, flops_per_token
 
 PROMPT = list(range(3, 35))
@@ -56,7 +55,7 @@ def _pretraining(bench: Bench, shape: LMConfig, args: argparse.Namespace) -> dic
     text, plan = bench.samples(args.data_path), _plan(bench, args)
     rows = _peer_rows(bench)
     trainers: dict[str, Callable[[], Trainer]] = {
-        "ours": partial(Ours, bench, shape, plan),
+        "ours": _ours(bench, args),
         "padded": partial(Peer, bench, shape, "padded", rows),
         "peer, grouped": partial(Peer, bench, shape, "grouped", rows if bench.device.type == "cuda" else 2),
         "peer, packed": partial(Peer, bench, shape, "packed", rows, compiled=args.use_compile),
@@ -64,7 +63,7 @@ def _pretraining(bench: Bench, shape: LMConfig, args: argparse.Namespace) -> dic
     makers = {
         name: partial(_on_file, make, bench, args.data_path, DOCUMENTS) for name, make in trainers.items()
     }
-    limits = {name: partial(_products, bench, name) for name in ("square", "wide")}
+    limits = {name: partial(_matmuls, bench, name) for name in ("square", "wide")}
     rates = take_short_turns(makers | limits, args.rounds, bench.device)
 
     def fastest(*names: str) -> Rounds:
@@ -84,7 +83,7 @@ def _pretraining(bench: Bench, shape: LMConfig, args: argparse.Namespace) -> dic
 
 def _sft(bench: Bench, shape: LMConfig, args: argparse.Namespace) -> dict[str, Any]:
     trainers: dict[str, Callable[[], Trainer]] = {
-        "SFT, ours": partial(Ours, bench, shape, _plan(bench, args)),
+        "SFT, ours": _ours(bench, args),
         "SFT, padded": partial(Peer, bench, shape, "padded", _peer_rows(bench)),
     }
     makers = {
@@ -92,6 +91,10 @@ def _sft(bench: Bench, shape: LMConfig, args: argparse.Namespace) -> dict[str, A
     }
     rates = take_short_turns(makers, args.rounds, bench.device)
     return {"rows": _rows(rates), "sft_over_padded": (rates["SFT, ours"] / rates["SFT, padded"]).median}
+
+
+def _ours(bench: Bench, args: argparse.Namespace) -> Callable[[], Trainer]:
+    return partial(Ours, bench, "--preset", args.preset, "--use_compile", args.use_compile)
 
 
 def _plan(bench: Bench, args: argparse.Namespace) -> Plan:
@@ -107,8 +110,8 @@ def _on_file(make: Callable[[], Trainer], bench: Bench, paths: list[str], encode
 
 
 def _padding(samples: FittedCorpus, plan: Plan, device: torch.device) -> float:
-    """The share of our positions that are filler, over the first round."""
-    batches: list[MicroBatch] = []
+    """The fraction of our positions that are filler, over the first round."""
+    batches: list[Batch] = []
 
     def collect(step: Sequence[Sample]) -> int:
         batches.extend(collate_fn(step, plan.token_budget))
@@ -126,8 +129,8 @@ def _useful_flops(shape: LMConfig, samples: FittedCorpus) -> float:
     )
 
 
-def _products(bench: Bench, kind: str) -> Work:
-    """The limit: large matrix products and nothing else. The faster of two shapes counts."""
+def _matmuls(bench: Bench, kind: str) -> Work:
+    """The limit: large matmuls and nothing else. The faster of two shapes counts."""
     on_gpu = bench.device.type == "cuda"
     rows = 8192 if on_gpu else 2048
     inner, columns = (rows, rows) if kind == "square" else (512, 2816)

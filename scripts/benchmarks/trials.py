@@ -11,10 +11,13 @@ from pathlib import Path
 
 import torch
 
-from dataset.encoding import CONVERSATIONS, DOCUMENTS
+from model.config import LMConfig
 from scripts.benchmarks.harness import Bench
+from scripts.stages import STAGES
 from trainer import recipes
 from trainer.cli.command import Parser
+from trainer.cli.flags import read_flags
+from trainer.config import TrainConfig
 
 TUNING_FRACTION = 0.006  # of the training file: what settings are chosen on, and never reported on
 
@@ -27,11 +30,14 @@ class Trial:
     flags: tuple[object, ...]
     batch: int | None = None  # None: the size that the fast recipe derives for these tokens
     stage: str = "pretrain"
+    batch_scale: float = 1  # times that size
 
     def command(self, bench: Bench) -> list[object]:
-        samples = bench.samples(self.paths, DOCUMENTS if self.stage == "pretrain" else CONVERSATIONS)
+        samples = bench.samples(self.paths, STAGES[self.stage].encoder)
         mean_length = float(samples.lengths.mean())
-        batch = self.batch or max(1, round(recipes.best_step_tokens(self.tokens) / mean_length))
+        batch = self.batch or max(
+            1, round(self.batch_scale * recipes.best_step_tokens(self.tokens) / mean_length)
+        )
         layers = 8 if self.width >= 512 else 4
         settings = {
             "--d_model": self.width,
@@ -45,6 +51,13 @@ class Trial:
         }
         return ["--data_path", *self.paths, *(x for pair in settings.items() for x in pair), *self.flags]
 
+    def derived(self, bench: Bench) -> TrainConfig:
+        """The settings that the run would take."""
+        stage = STAGES[self.stage]
+        config = read_flags(stage, None, bench.flags("trial", *self.command(bench)))
+        lengths = bench.samples(self.paths, stage.encoder).lengths
+        return recipes.derive_settings(config, stage, LMConfig(d_model=self.width, n_heads=2), lengths, 1)
+
     def run(self, bench: Bench) -> tuple[float, Path]:
         """The loss on the tuning split, and the weights."""
         name = f"trial{secrets.token_hex(4)}"
@@ -56,7 +69,7 @@ def add_trial_flags(parser: Parser) -> None:
     add = parser.add_argument
     add("--widths", type=int, nargs="+", default=[128], help="the depth is 4, or 8 from width 512")
     add("--seed", type=int, default=1, help="of every run")
-    add("--workers", type=int, default=1, help="runs at once, each on its share of the cores")
+    add("--workers", type=int, default=1, help="runs at once, each on its part of the cores")
     parser.add_switch("--use_compile", default=True, help="compile the runs")
 
 

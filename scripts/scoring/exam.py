@@ -9,14 +9,11 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from dataset.collate import collate_fn
-from dataset.steps import Sample
+from dataset.batches import Sample, collate_fn
 from model.console import say
 from model.errors import RunError
-from model.hardware import send
 from model.loading import LoadedModel
-from trainer.evaluation import scored_hidden
-from trainer.loss import target_log_probs
+from trainer.objectives import log_probs
 
 from .confidence import wilson_interval
 from .questions import Question
@@ -26,17 +23,17 @@ def score_exam(
     loaded: LoadedModel, exam: Mapping[str, Sequence[Question]], max_seq_len: int, token_budget: int
 ) -> dict[str, Any]:
     questions = [question for of_subject in exam.values() for question in of_subject]
-    log_probs = choice_log_probs(loaded, questions, max_seq_len, token_budget)
+    scores = choice_log_probs(loaded, questions, max_seq_len, token_budget)
     subjects, first = {}, 0
     for subject, of_subject in exam.items():
-        subjects[subject] = _mark(of_subject, log_probs[first : first + len(of_subject)])
+        subjects[subject] = _mark(of_subject, scores[first : first + len(of_subject)])
         first += len(of_subject)
-    return {**_mark(questions, log_probs), "subjects": subjects}
+    return {**_mark(questions, scores), "subjects": subjects}
 
 
-def _mark(questions: Sequence[Question], log_probs: Sequence[Sequence[float]]) -> dict[str, Any]:
+def _mark(questions: Sequence[Question], each: Sequence[Sequence[float]]) -> dict[str, Any]:
     right = right_per_character = 0
-    for question, scores in zip(questions, log_probs, strict=True):
+    for question, scores in zip(questions, each, strict=True):
         # A long choice is less likely just for being long, which the second count corrects.
         lengths = [max(1, len(choice)) for choice in question.choices]
         right += int(np.argmax(scores)) == question.answer
@@ -74,18 +71,14 @@ def choice_log_probs(
     samples = [
         Sample(i, [(np.array([*ids, 0]), np.zeros(len(ids) + 1, bool))]) for i, ids in enumerate(readers)
     ]
-    choices_of_sample, weight = list(readers.values()), loaded.model.lm_head.weight
+    choices_of_sample, device = list(readers.values()), loaded.model.lm_head.weight.device
     found = [[0.0] * len(question.choices) for question in questions]
     for batch in tqdm(collate_fn(samples, token_budget), "Exam", leave=False, disable=None):
         ends = zip(batch.sample_ids, np.cumsum(batch.lengths), strict=True)
         wanted = [(end, *choice) for sample_id, end in ends for choice in choices_of_sample[sample_id]]
-        batch = replace(
-            batch,
-            scored=np.concatenate([np.arange(end - len(targets), end) for end, _, _, targets in wanted]),
-            targets=np.concatenate([targets for *_, targets in wanted]).astype(np.int64),
-        )
-        hidden, _ = scored_hidden(loaded.model, batch, weight.device)
-        each = target_log_probs(hidden, weight, send(batch.targets, weight.device), chunk_rows=512).cpu()
+        scored = torch.cat([torch.arange(end - len(tokens), end) for end, _, _, tokens in wanted])
+        following = torch.tensor([token for *_, tokens in wanted for token in tokens])
+        each = log_probs(loaded.model, replace(batch, scored=scored, targets=following).to(device)).cpu()
         if not each.isfinite().all():
             raise RunError("The model's output is not finite. In float16, try --dtype float32.")
         parts = each.split([len(targets) for *_, targets in wanted])

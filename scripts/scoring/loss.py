@@ -4,20 +4,21 @@ import math
 from typing import Any
 
 import numpy as np
+import torch
 from tqdm import tqdm
 
-from dataset.collate import collate_fn
+from dataset.batches import Sample, collate_fn
 from dataset.corpus import Corpus
 from dataset.fitting import fit_samples
-from dataset.steps import Sample
 from model.console import say
 from model.errors import RunError
 from model.loading import LoadedModel
-from trainer.evaluation import sequence_log_probs
+from trainer.objectives import log_probs
 
 _SAMPLES_IN_MEMORY = 256
 
 
+@torch.no_grad()
 def score_loss(
     loaded: LoadedModel, corpus: Corpus, max_seq_len: int, token_budget: int, limit: int | None
 ) -> dict[str, Any]:
@@ -33,10 +34,9 @@ def score_loss(
             indices = range(first, min(first + _SAMPLES_IN_MEMORY, len(samples)))
             # Of a preference pair, the first sequence is the chosen one.
             for batch in collate_fn([Sample(i, samples[i][:1]) for i in indices], token_budget):
-                log_probs = sequence_log_probs(model, [batch], model.lm_head.weight.device)
-                nats -= sum(map(sum, log_probs.values()))
+                nats -= float(log_probs(model, batch.to(model.lm_head.weight.device)).sum())
                 tokens += len(batch.targets)
-                text_bytes += int(sizes[batch.targets].sum())
+                text_bytes += int(sizes[batch.targets.numpy()].sum())
                 bar.update(len(batch.sample_ids))
                 if not math.isfinite(nats):
                     raise RunError("The loss is not finite. In float16, try --dtype float32.")

@@ -19,7 +19,6 @@ from .engine import Engine, Job
 from .prompts import Prompts
 
 MAX_BODY_BYTES = 1 << 20
-BODY_SECONDS = 30
 
 _PAGE = {
     "/": ("chat.html", "text/html"),
@@ -30,7 +29,9 @@ _PAGE = {
 _PAGE_POLICY = "default-src 'self'; img-src data:; frame-ancestors 'none'"
 
 
-def create_app(engine: Engine, prompts: Prompts, name: str, api_key: str | None) -> FastAPI:
+def create_app(
+    engine: Engine, prompts: Prompts, name: str, api_key: str | None, body_seconds: float = 30
+) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         running = asyncio.create_task(engine.run())
@@ -44,7 +45,7 @@ def create_app(engine: Engine, prompts: Prompts, name: str, api_key: str | None)
             message = "The API key is missing or wrong. Send the header `Authorization: Bearer KEY`."
             raise ApiError(401, message, "invalid_api_key")
 
-    routes = _Routes(engine, prompts, name)
+    routes = _Routes(engine, prompts, name, body_seconds)
     api = APIRouter(prefix="/v1", dependencies=[Depends(check_key)])
     api.get("/models")(routes.models)
     api.get("/models/{name:path}")(routes.model)
@@ -61,8 +62,8 @@ def create_app(engine: Engine, prompts: Prompts, name: str, api_key: str | None)
 
 
 class _Routes:
-    def __init__(self, engine: Engine, prompts: Prompts, name: str) -> None:
-        self.engine, self.prompts, self.name = engine, prompts, name
+    def __init__(self, engine: Engine, prompts: Prompts, name: str, body_seconds: float) -> None:
+        self.engine, self.prompts, self.name, self.body_seconds = engine, prompts, name, body_seconds
         self._card = {
             "id": name,
             "object": "model",
@@ -97,9 +98,9 @@ class _Routes:
     async def _read(self, request: Request) -> bytes:
         self.engine.require_room(1)  # a busy server refuses before it does any work
         try:
-            return await asyncio.wait_for(_read_body(request), BODY_SECONDS)
+            return await asyncio.wait_for(_read_body(request), self.body_seconds)
         except asyncio.TimeoutError:
-            raise ApiError(408, f"The body did not arrive within {BODY_SECONDS} seconds.") from None
+            raise ApiError(408, f"The body did not arrive within {self.body_seconds} seconds.") from None
         except ClientDisconnect:
             raise _client_left() from None
 

@@ -1,14 +1,17 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 from model import InputError, LMConfig, Transformer
-from model.attention import Packed, similar_lengths
+from model.attention import Packed, plain_attention
 from model.config import PRESETS
 from model.hardware import fits_varlen, inference_dtype, pick_device, training_dtype
-from model.kernels.fast_attention import causal_attention, varlen_attention, varlen_works
-from model.layers import Linear
+from model.kernels.fast_attention import causal_attention, similar_lengths, varlen_attention, varlen_works
+from model.kernels.matmul import Linear
 from model.moe import MixtureOfExperts, balance_loss
+from model.transformer import FeedForward
 
 CPU = torch.device("cpu")
 
@@ -37,13 +40,31 @@ def test_an_impossible_shape_names_the_setting(shape):
         LMConfig(**shape)
 
 
+def test_replace_works_out_again_the_sizes_that_were_worked_out():
+    assert replace(LMConfig(), d_model=768) == LMConfig(d_model=768)
+    assert replace(replace(LMConfig(), n_heads=4), d_model=256) == LMConfig(d_model=256, n_heads=4)
+    chosen = replace(LMConfig(ffn_dim=1408, head_dim=32), d_model=768)
+    assert (chosen.ffn_dim, chosen.head_dim) == (1408, 32)
+    assert replace(LMConfig(), d_model=768, ffn_dim=1000).ffn_dim == 1000
+
+
+@pytest.mark.parametrize("lengths", [[9, 8, 7, 1], [90, 70, 130]], ids=["side by side", "one by one"])
+def test_the_kernels_give_plain_attention(lengths):
+    q, k, v = (torch.randn(sum(lengths), heads, 16) for heads in (6, 2, 2))
+    expected = [plain_attention(*one) for one in zip(*(x.split(lengths) for x in (q, k, v)), strict=True)]
+    torch.testing.assert_close(Packed(lengths, CPU).attend(q, k, v, 0.0), torch.cat(expected))
+
+
+def test_previous_never_reaches_into_another_sequence():
+    x = torch.arange(1.0, 7.0)[:, None]
+    assert Packed([3, 2], CPU, filler=1).previous(x).flatten().tolist() == [0, 1, 2, 0, 4, 0]
+
+
 @pytest.mark.parametrize("lengths", [[9, 8, 7, 1], [90, 70, 130]], ids=["side by side", "one by one"])
 def test_packed_sequences_do_not_see_each_other(lengths):
     model = Transformer(LMConfig(50, 32, 2, 4))
     sequences = [torch.randint(50, (n,)) for n in lengths]
-    hidden, _ = model.model(
-        torch.cat([*sequences, torch.zeros(3, dtype=torch.long)]), Packed(lengths, CPU, 3)
-    )
+    hidden = model.model(torch.cat([*sequences, torch.zeros(3, dtype=torch.long)]), Packed(lengths, CPU, 3))
     alone = torch.cat([model(sequence[None])[0] for sequence in sequences])
     torch.testing.assert_close(model.lm_head(hidden[:-3]), alone)
 
@@ -77,7 +98,9 @@ def test_a_linear_layer_gives_the_same_for_few_rows_at_inference(rows, width):
 
 def moe_layer(active):
     torch.manual_seed(0)
-    layer = MixtureOfExperts(LMConfig(d_model=16, n_heads=2, use_moe=True, active_experts=active))
+    layer = MixtureOfExperts(
+        LMConfig(d_model=16, n_heads=2, use_moe=True, active_experts=active), FeedForward
+    )
     for parameter in layer.parameters():
         parameter.data.normal_(0, 0.3)
     return layer
@@ -86,7 +109,7 @@ def moe_layer(active):
 @pytest.mark.parametrize("active", [1, 2])
 def test_moe_equals_a_loop_over_tokens_and_its_router_learns(active):
     layer, x = moe_layer(active), torch.randn(30, 16)
-    output, _ = layer(x, None)
+    output = layer(x, None)
     for token, found in zip(x, output, strict=True):
         weights, chosen = layer.gate(token).softmax(-1).topk(active)
         routed = sum(
@@ -99,11 +122,12 @@ def test_moe_equals_a_loop_over_tokens_and_its_router_learns(active):
 
 def test_filler_stays_out_of_the_balance_loss():
     layer, x = moe_layer(2), torch.randn(30, 16)
-    routing = layer(x, torch.arange(30) < 20)[1]
-    torch.testing.assert_close(routing, layer(x[:20], None)[1])
+    filled, bare = Packed([20], CPU, filler=10), Packed([20], CPU)
+    layer(x, filled), layer(x[:20], bare)
+    torch.testing.assert_close(filled.routing[layer], bare.routing[layer])
     probabilities = layer.gate(x[:20]).softmax(-1)
     share = np.bincount(probabilities.topk(2).indices.flatten(), minlength=4) / 40
-    assert balance_loss(routing[None]).item() == pytest.approx(
+    assert balance_loss(filled.routing)[0].item() == pytest.approx(
         4 * share @ probabilities.mean(0).detach().numpy()
     )
 
@@ -133,18 +157,17 @@ def test_inference_dtype():
     assert inference_dtype("bfloat16", "cpu", False) == torch.bfloat16
 
 
-def test_the_varlen_kernel_is_used_only_where_it_exists(monkeypatch):
-    cuda = torch.device("cuda")
-    monkeypatch.setattr("model.hardware.has_flash_attention", lambda device: True)
-    assert fits_varlen(cuda, torch.bfloat16, 64, 0.0)
-    for dtype, head_dim, dropout in [
-        (torch.float32, 64, 0),
-        (torch.bfloat16, 64, 0.1),
-        (torch.bfloat16, 12, 0),
-    ]:
-        assert not fits_varlen(cuda, dtype, head_dim, dropout)
-    monkeypatch.setattr("model.hardware.has_flash_attention", lambda device: False)
-    assert not fits_varlen(cuda, torch.float16, 64, 0.0)
+@pytest.mark.parametrize(
+    ("capability", "built_in", "usable"),
+    [((8, 6), True, True), ((7, 5), True, False), ((8, 6), False, False)],
+)
+def test_the_varlen_kernel_is_used_only_where_it_exists(monkeypatch, capability, built_in, usable):
+    cuda = torch.device("cuda", 90 + capability[0] + 2 * built_in)  # what is known of a device is cached
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: built_in)
+    assert fits_varlen(cuda, torch.bfloat16, 64, 0.0) == usable
+    for unfit in [(torch.float32, 64, 0), (torch.bfloat16, 64, 0.1), (torch.bfloat16, 12, 0)]:
+        assert not fits_varlen(cuda, *unfit)
 
 
 @pytest.mark.parametrize("name", ["gpu", "cuda:99", "cuda:x"])
@@ -186,13 +209,14 @@ def test_a_varlen_kernel_that_fails_its_self_test_is_not_used(monkeypatch, recwa
     q, k, v = (torch.randn(20, heads, 16) for heads in (4, 2, 2))
     layout, kernel = Packed([9, 5, 3], CPU, filler=3), stand_in_for_flash(fault)
     expected = layout.attend(q, k, v, 0.0)
-    monkeypatch.setattr("model.attention.fits_varlen", lambda *_: True)
-    monkeypatch.setattr("model.kernels.fast_attention.varlen_attn", kernel)
+    monkeypatch.setattr(torch.nn.attention.varlen, "varlen_attn", kernel)
     request.addfinalizer(varlen_works.cache_clear)
     random_state = torch.get_rng_state()
     for _ in range(2):
-        torch.testing.assert_close(layout.attend(q, k, v, 0.0), expected)
-    assert kernel.calls == (1 if fault else 3)
+        assert varlen_works(CPU) == (not fault)
+    assert kernel.calls == 1
+    if not fault:
+        torch.testing.assert_close(varlen_attention(q, k, v, layout.starts, 9), expected)
     assert sum("self-test" in str(warning.message) for warning in recwarn) == bool(fault)
     assert torch.equal(torch.get_rng_state(), random_state)
 

@@ -106,14 +106,6 @@ def test_parts_compares_a_variant_with_the_default(benchmark):
     assert "whole logits" in benchmark("parts", *flags, "logitz", expect=2)
 
 
-def test_every_patch_names_something_that_exists():
-    from scripts.benchmarks import fast, parts
-    from scripts.benchmarks.harness import with_patches
-
-    every = [variant.patches for variant in parts.VARIANTS.values()] + [p for _, p in fast.VARIANTS.values()]
-    assert all(with_patches(patches, lambda: True)() for patches in every)  # a missing name raises
-
-
 def test_each_variant_of_the_fast_recipe_changes_the_run(benchmark):
     rows = benchmark("fast", "--widths", 16, "--tokens", 2000, "--use_compile", 0)["rows"]
     assert len({row["loss"] for row in rows}) == len(rows) == 10

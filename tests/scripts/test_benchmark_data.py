@@ -8,8 +8,7 @@ from tests.helpers import write_jsonl
 
 
 @pytest.mark.parametrize("kind", ["text", "conversations"])
-def test_the_data_benchmark_prepares_a_grown_corpus_of_distinct_records(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(data, "_SAMPLE_BYTES", 10_000)
+def test_the_data_benchmark_prepares_a_grown_corpus_of_distinct_records(tmp_path, kind):
     (tmp_path / "tokenizer.json").write_text(small_tokenizer().json, encoding="utf-8")
     path = write_jsonl(
         tmp_path / "a.jsonl", [{kind: text if kind == "text" else chat(text, "a")} for text in TEXTS]

@@ -35,6 +35,15 @@ def test_imports_go_one_way(tmp_path, file, code, problem):
     assert list(wrong_imports(tmp_path)) == ([problem] if problem else [])
 
 
+def test_a_circle_is_named_even_if_it_hides_in_a_function(tmp_path):
+    write(tmp_path / "trainer/a.py", "from trainer.run import b")
+    write(tmp_path / "trainer/run/b.py", "from .c import d")
+    assert not list(wrong_imports(tmp_path))
+    write(tmp_path / "trainer/run/c.py", "def d():\n    import trainer.a")
+    (problem,) = wrong_imports(tmp_path)
+    assert "trainer.a -> trainer.run.b" in problem or "trainer.run.b -> trainer.run.c" in problem
+
+
 @pytest.fixture
 def project(tmp_path):
     """The check script and what it imports, with nothing else."""

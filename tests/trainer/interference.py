@@ -1,25 +1,59 @@
 """Ways to disturb a run, and to see that it came to no harm."""
 
+import signal
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import torch
 
-from trainer.step import Stepper
+from model.transformer import Decoder
+from scripts.stages import SCRIPTS
+from trainer.cli.flags import read_flags
+from trainer.loop import train
+from trainer.objectives import distillation_loss, dpo_loss, next_token_loss
+from trainer.reference import PairsWithReference
 
-STAGES = ["pretrain", "sft", "lora", "dpo", "distill"]
+STAGES = list(SCRIPTS)
+
+
+def run_stage(name, flags, before_step=None):
+    """Run a stage's script in this process. `before_step` maps a step's number to an `action(run)`."""
+    flags, stage = [str(flag) for flag in flags], SCRIPTS[name].STAGE
+    if not before_step:
+        return SCRIPTS[name].main(flags)
+
+    def source(run):
+        usual = PairsWithReference(run) if name == "dpo" else run.files
+
+        def samples(step):
+            if step in before_step:
+                before_step[step](run)
+            return usual.samples(step)
+
+        return SimpleNamespace(samples=samples, held_out=usual.held_out)
+
+    objective = {"dpo": dpo_loss, "distill": distillation_loss}.get(name, next_token_loss)
+    return train(stage, read_flags(stage, None, flags), objective, source)
+
+
+def stop_at(step, number=signal.SIGTERM):
+    return {step: lambda run: signal.raise_signal(number)}
+
+
+def out_of_memory(*_):
+    raise torch.OutOfMemoryError("injected")
 
 
 @contextmanager
-def before_step(monkeypatch, wanted, action):
-    take = Stepper.take
+def after_decoder(change, training=True):
+    """Pass the hidden states of every training pass, or else of every other one, through `change`."""
 
-    def disturbed(stepper, step, share):
-        if step == wanted:
-            action(stepper)
-        return take(stepper, step, share)
+    def hook(module, inputs, hidden):
+        if isinstance(module, Decoder) and hidden.requires_grad == training:
+            return change(hidden)
+        return None
 
-    with monkeypatch.context() as patch:
-        patch.setattr(Stepper, "take", disturbed)
+    with torch.nn.modules.module.register_module_forward_hook(hook):
         yield
 
 

@@ -2,25 +2,27 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
+from dataclasses import asdict
 
 import pytest
 
-from model import InputError
-from scripts.plan_memory import STAGES
-from tests.helpers import ROOT, command, read_jsonl, run, write_jsonl
-from trainer.cli.flags import read_config, training_parser
+from model import InputError, LMConfig, load_model
+from scripts.stages import STAGES
+from tests.helpers import ROOT, command, linux_only, read_jsonl, run, write_jsonl
+from tests.trainer.interference import run_stage
+from trainer.cli.flags import read_flags, setting_names
 from trainer.cli.weight_flags import find_weights
 from trainer.speed.execution import hardware_notes
 
 PRETRAIN = "trainer/train_pretrain.py"
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's resource limits and signals")
 
 
 def config_of(*flags, stage="pretrain"):
-    return read_config(STAGES[stage], training_parser(STAGES[stage], None).parse_args(list(map(str, flags))))
+    return read_flags(STAGES[stage], None, list(map(str, flags)))
 
 
 def test_defaults_then_recipe_then_yaml_then_flags(tmp_path):
@@ -29,14 +31,19 @@ def test_defaults_then_recipe_then_yaml_then_flags(tmp_path):
         "recipe: fast\r\nlearning_rate: 5e-3\r\nhidden_size: 64\r\nseed: 1\r\n", encoding="utf-8-sig"
     )
     config = config_of("--config", path, "--seed", 2)
-    assert (config.optimizer, config.learning_rate, config.d_model, config.seed) == ("muon", 0.005, 64, 2)
+    assert (config.optimizer, config.learning_rate, config.shape["d_model"], config.seed) == (
+        "muon",
+        0.005,
+        64,
+        2,
+    )
     assert (config_of().batch_size, config.batch_size) == (32, None)
 
 
 def test_miniminds_spellings():
     flags = "--save_dir x --num_hidden_layers 2 --use_moe False --warmup_iters 0 --use_wandb"
     config = config_of(*flags.split())
-    assert (config.out_dir, config.n_layers, config.use_moe, config.warmup_steps) == ("x", 2, False, 0)
+    assert (config.out_dir, config.shape, config.warmup_steps) == ("x", {"n_layers": 2, "use_moe": False}, 0)
     assert config.use_wandb and config_of("--ddp", "--from_resume", 1, "--local_rank", -1) == config_of()
     assert config_of("--lora_name", "me", stage="lora").save_weight == "me"
 
@@ -94,7 +101,7 @@ def test_bad_yaml(tmp_path, text, words):
 )
 def test_yaml_values_are_read_as_typed(tmp_path, key, text, value):
     (tmp_path / "c.yaml").write_text(f"{key}: {text}")
-    assert getattr(config_of("--config", tmp_path / "c.yaml"), key) == value
+    assert config_of("--config", tmp_path / "c.yaml").settings()[key] == value
 
 
 def test_names_are_looked_up_and_shape_flags_choose(tmp_path):
@@ -120,6 +127,38 @@ def test_an_unused_gpu_is_pointed_out():
 def test_help_needs_no_torch(script):
     done = run(script, "--help", env={"PYTHONPROFILEIMPORTTIME": "1", "PYTHONIOENCODING": "gbk"})
     assert "(default: " in done.stdout and " torch\n" not in done.stderr
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_help_is_short_and_help_all_is_whole(stage, capsys):
+    def flags_in(flag):
+        with pytest.raises(SystemExit, match="0"):
+            config_of(flag, stage=stage)
+        return set(re.findall(r"^  --(\w+)", capsys.readouterr().out, re.MULTILINE))
+
+    common, every = flags_in("--help"), flags_in("--help_all")
+    assert {"data_path", "recipe", "help_all"} < common < every and len(common) <= 20
+    assert every == {*setting_names(STAGES[stage]), "help_all", "config", "restart"}
+
+
+def test_every_field_of_the_models_config_is_a_flag(train):
+    shape = {"ffn_dim": 40, "head_dim": 6, "norm_eps": 1e-4, "qk_norm": True, "tie_embeddings": False}
+    shape |= {"use_moe": True, "n_experts": 3, "active_experts": 1, "shared_experts": 2}
+    run = train("pretrain", "a", *(word for name, value in shape.items() for word in (f"--{name}", value)))
+    assert asdict(load_model(run.path).model.config).items() >= shape.items()
+    assert run_stage("pretrain", ["--config", run.folder / "config.yaml"]) == 0
+    assert set(asdict(LMConfig())) <= set(setting_names(STAGES["pretrain"]))
+
+
+def test_either_generation_of_miniminds_files_is_found(tmp_path, monkeypatch):
+    monkeypatch.setenv("POCKETMIND_INSTALLED", "1")
+    monkeypatch.chdir(tmp_path)
+    current = config_of(stage="sft")
+    assert (current.data_path, current.max_seq_len) == ((str(tmp_path / "dataset/sft_t2t_mini.jsonl"),), 1536)
+    (tmp_path / "dataset").mkdir()
+    (tmp_path / "dataset/sft_mini_512.jsonl").touch()
+    older = config_of(stage="sft")
+    assert (older.data_path, older.max_seq_len) == ((str(tmp_path / "dataset/sft_mini_512.jsonl"),), 512)
 
 
 def test_missing_data_says_how_to_get_some_and_writes_nothing(tmp_path):
@@ -209,16 +248,13 @@ def test_a_report_that_cannot_be_written_does_not_end_the_run(train, tmp_path, c
 # Once the run is set up, leave it 120 MB more than it has: far less than a whole batch needs.
 LIMITED = """
 import resource, sys
-from trainer.run import start
-from trainer import train_pretrain
+from tests.trainer.interference import run_stage
 
-def limited(run, train=start.train):
+def limit(run):
     used = next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith("VmData"))
     resource.setrlimit(resource.RLIMIT_DATA, ((used + 120_000) * 1024,) * 2)
-    return train(run)
 
-start.train = limited
-sys.exit(train_pretrain.main())
+sys.exit(run_stage("pretrain", sys.argv[1:], before_step={1: limit}))
 """
 
 

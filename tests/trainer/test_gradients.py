@@ -1,24 +1,25 @@
 """However a step is executed, its gradient is that of the plain formula."""
 
-import copy
 import math
 import shutil
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
-from dataset.collate import collate_fn
-from dataset.steps import Sample
+from dataset.batches import Sample, collate_fn
 from model import LMConfig, Transformer
-from model.lora import TARGETS, add_lora
+from model.lora import add_lora, target_names
+from tests.trainer.one_step import bare_run, flat_gradient
+from trainer import train_dpo
 from trainer.config import TrainConfig
-from trainer.engine import Engine
-from trainer.objectives import Distillation, NextToken, Preference
+from trainer.loop import train_step
+from trainer.objectives import distillation_loss, dpo_loss, log_probs
 from trainer.optimizers import Optimizer, orthogonalize
 from trainer.speed.plan import Plan
-from trainer.speed.processes import Processes
 
 CONFIG = TrainConfig(grad_clip=0, balance_weight=0, alpha=0.3, temperature=2.0, beta=0.5)
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
@@ -28,7 +29,7 @@ def make_model(seed=0, lora=False, **shape):
     torch.manual_seed(seed)
     model = Transformer(LMConfig(50, 32, 3, 4, **shape))
     if lora:
-        add_lora(model, 2, 4, TARGETS)
+        add_lora(model, 2, 4, target_names(model))
     for parameter in model.parameters():
         parameter.data.add_(0.1 * torch.randn_like(parameter))
     return model
@@ -46,21 +47,9 @@ def make_samples(sequences=1):
     ]
 
 
-def flat_gradient(model):
-    return torch.cat(
-        [(p.grad if p.grad is not None else 0 * p).flatten() for p in model.parameters() if p.requires_grad]
-    )
-
-
-def ours(model, plan, samples=None, objective=None, dtype=torch.float32):
-    samples, objective = samples or make_samples(), objective or NextToken(CONFIG)
-    engine = Engine(copy.deepcopy(model), objective, CONFIG, Processes(torch.device("cpu")), dtype, plan)
-    assert engine.plan == plan
-    torch.manual_seed(1)
-    batches = collate_fn(samples, plan.token_budget)
-    figures = engine.accumulate(batches, objective.count(samples), sum(s.length for s in samples))
-    engine.reduce()
-    return figures, flat_gradient(engine.model)
+def ours(model, plan, samples=None, **options):
+    run = bare_run(model, CONFIG, plan, **options)
+    return train_step(run, samples or make_samples()), flat_gradient(run.model)
 
 
 def logits_and_targets(model, sequence):
@@ -81,10 +70,10 @@ def assert_same(found, expected, tolerance=1e-5):
 @pytest.mark.parametrize("plan", [Plan(1), Plan(150, "ffn"), Plan(200, "2"), Plan(4096, "block")], ids=str)
 def test_every_plan_gives_the_plain_gradient(kind, plan):
     model = make_model(**kind)
-    figures, gradient = ours(model, plan)
+    metrics, gradient = ours(model, plan)
     loss = F.cross_entropy(*all_logits(model))
     loss.backward()
-    assert figures["loss"].item() == pytest.approx(loss.item(), abs=1e-5)
+    assert metrics["loss"] == pytest.approx(loss.item(), abs=1e-5)
     assert_same(gradient, flat_gradient(model))
 
 
@@ -126,41 +115,60 @@ def test_mixed_precision_runs_in_the_format_that_it_names(dtype, tolerance):
 
 @pytest.mark.parametrize("budget", [1, 4096])
 def test_dpo_equals_the_papers_formula(budget):
-    reference, model, pairs, objective = make_model(0), make_model(0), make_samples(2), Preference(CONFIG)
-    objective.prepare(reference, collate_fn(pairs, 300), len(pairs))
-    assert ours(model, Plan(budget), pairs, objective)[0]["loss"].item() == pytest.approx(
-        math.log(2), abs=1e-4
-    )
+    reference, model, pairs = make_model(0), make_model(0), make_samples(2)
 
-    def log_probs(model):
+    def plain_log_probs(model):
         sums = [
             [-F.cross_entropy(*logits_and_targets(model, s), reduction="sum") for s in p.sequences]
             for p in pairs
         ]
         return torch.stack([torch.stack(pair) for pair in sums])
 
+    scores = plain_log_probs(reference).detach()
+    pairs = [replace(pair, extras={"reference": scores[pair.id].numpy()}) for pair in pairs]
+    dpo = {"objective": dpo_loss, "stage": train_dpo.STAGE}
+    assert ours(model, Plan(budget), pairs, **dpo)[0]["loss"] == pytest.approx(math.log(2), abs=1e-4)
+
     model.model.norm.weight.data.mul_(1.1)
-    figures, gradient = ours(model, Plan(budget), pairs, objective)
-    ratio = log_probs(model) - log_probs(reference).detach()
+    metrics, gradient = ours(model, Plan(budget), pairs, **dpo)
+    ratio = plain_log_probs(model) - scores
     margin = CONFIG.beta * (ratio[:, 0] - ratio[:, 1])
     loss = -F.logsigmoid(margin).mean()
     loss.backward()
-    expected = {
-        "loss": loss.item(),
-        "margin": margin.mean().item(),
-        "accuracy": (margin > 0).float().mean().item(),
-    }
-    assert {name: value.item() for name, value in figures.items()} == pytest.approx(expected, abs=1e-4)
+    expected = {"loss": loss, "margin": margin.mean(), "accuracy": (margin > 0).float().mean()}
+    for name, value in expected.items():
+        assert metrics[name] == pytest.approx(value.item(), abs=1e-4)
     assert_same(gradient, flat_gradient(model), 1e-4)
+    returned = sum(dpo_loss(model, batch, CONFIG)[0].item() for batch in collate_fn(pairs, budget))
+    assert returned == pytest.approx(len(pairs) * loss.item(), rel=1e-4)  # the real loss, not a stand-in
+
+
+@pytest.mark.parametrize("budget", [1, 150, 4096])
+def test_a_value_for_each_target_reaches_its_token_however_the_step_is_cut(budget):
+    def weighted(model, batch, config):
+        return -(log_probs(model, batch) * batch.extras["advantage"]).sum(), {}
+
+    model, draw = make_model(), np.random.default_rng(1)
+    samples = [
+        replace(s, extras={"advantage": draw.standard_normal(s.n_targets, "f")}) for s in make_samples()
+    ]
+    metrics, gradient = ours(model, Plan(budget), samples, objective=weighted)
+    advantages = torch.from_numpy(np.concatenate([sample.extras["advantage"] for sample in samples]))
+    loss = (F.cross_entropy(*all_logits(model), reduction="none") * advantages).mean()
+    loss.backward()
+    assert metrics["loss"] == pytest.approx(loss.item(), abs=1e-5)
+    assert_same(gradient, flat_gradient(model))
 
 
 def test_distillation_equals_torchs_kl():
     teacher, model = make_model(1), make_model(0)
-    figures, gradient = ours(model, Plan(150), objective=Distillation(CONFIG, teacher))
+    metrics, gradient = ours(
+        model, Plan(150), objective=partial(distillation_loss, teacher=teacher.requires_grad_(False))
+    )
     (logits, targets), taught = all_logits(model), all_logits(teacher)[0].detach()
     kl = F.kl_div((logits / 2).log_softmax(-1), (taught / 2).softmax(-1), reduction="batchmean")
     (0.3 * F.cross_entropy(logits, targets) + 0.7 * 4 * kl).backward()
-    assert figures["kl"].item() == pytest.approx(kl.item(), abs=1e-5)
+    assert metrics["kl"] == pytest.approx(kl.item(), abs=1e-5)
     assert_same(gradient, flat_gradient(model))
 
 
@@ -184,6 +192,6 @@ def test_muon_follows_torchs():
             parameter.grad = torch.randn_like(parameter)
         twin.grad = weight.grad.clone()
         theirs.step()
-        for update in optimizer.updates(1.0):
-            update()
+        optimizer.set_lr(1.0)
+        optimizer.step()
     assert_same(weight - start, twin - start, 3e-2)  # theirs is in bfloat16

@@ -20,24 +20,21 @@ HALF_BATCH = ["--batch_size", 4]
 # Runs several commands in one process, so that the test pays once for importing torch.
 WORKER = """
 import json, os, sys, torch
-from model.transformer import Decoder
-from scripts.plan_memory import STAGES
+from tests.trainer.interference import after_decoder, run_stage
 from trainer.cli.command import run_command
-from trainer.stage import run_stage
 
-def trouble(decoder, *args, forward=Decoder.forward, calls=[]):
+def trouble(hidden, calls=[]):
     calls.append(1)
     if os.environ["RANK"] == "1" and len(calls) == 2 and os.environ["TROUBLE"]:
         os._exit(9) if os.environ["TROUBLE"] == "death" else torch.empty(2**60, dtype=torch.uint8)
-    return forward(decoder, *args)
 
 def main():
     for stage, port, flags in json.loads(sys.argv[1]):
         os.environ["MASTER_PORT"] = str(port)
-        assert run_stage(STAGES[stage], None, flags) == 0
+        assert run_stage(stage, flags) == 0
 
-Decoder.forward = trouble
-run_command(main)
+with after_decoder(trouble):
+    run_command(main)
 """
 
 

@@ -31,7 +31,7 @@ def step_size(config):
 )
 def test_the_documented_rules(records, width, samples, muon, adamw, warmup):
     config = derived(records, width=width)
-    assert (step_size(config), config.learning_rate, config.adamw_rate) == (samples, muon, adamw)
+    assert (step_size(config), config.learning_rate, config.adamw_learning_rate) == (samples, muon, adamw)
     assert config.warmup_steps == warmup
 
 
@@ -46,4 +46,4 @@ def test_a_time_budget_is_treated_as_a_shorter_run():
 
 def test_given_values_stand():
     config = derived(1_000, batch_size=3, learning_rate=0.01)
-    assert (step_size(config), config.learning_rate, config.adamw_rate) == (3, 0.01, 0.06)
+    assert (step_size(config), config.learning_rate, config.adamw_learning_rate) == (3, 0.01, 0.06)

@@ -3,23 +3,24 @@
 import math
 import shutil
 import signal
+import time
 
 import pytest
 import torch
 
 from model import InputError, load_model
 from tests.helpers import read_jsonl, write_jsonl
-from tests.trainer.interference import STAGES, assert_identical, before_step, snapshot
-from trainer.schedule import rate_share
+from tests.trainer.interference import STAGES, assert_identical, run_stage, snapshot, stop_at
+from trainer.config import TrainConfig
+from trainer.optimizers import lr_schedule
 
 
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize("recipe", ["classic", "fast"])
-def test_a_stopped_run_resumes_bit_for_bit(train, monkeypatch, stage, recipe):
+def test_a_stopped_run_resumes_bit_for_bit(train, stage, recipe):
     flags = ["--recipe", recipe, "--dropout", 0.1, "--max_steps", 11, "--eval_interval", 2]  # past an epoch
     whole = train(stage, "whole", *flags)
-    with before_step(monkeypatch, 4, lambda _: signal.raise_signal(signal.SIGTERM)):
-        assert len(train(stage, "parts", *flags, expect=143).lines) == 4
+    assert len(train(stage, "parts", *flags, expect=143, before_step=stop_at(4)).lines) == 4
     parts = train(stage, "parts", *flags)
     assert_identical(parts.weights, whole.weights)
     assert (parts.losses, parts.validation) == (whole.losses, whole.validation)
@@ -62,15 +63,29 @@ def test_held_out_figures_are_those_of_the_saved_model(train, toy, tmp_path):
 
 
 def test_a_finished_run_is_untouched_and_its_config_names_it(train, tmp_path, capsys):
-    from trainer.stage import run_stage
-    from trainer.train_full_sft import STAGE
-
     run = train("sft", "a", "--recipe", "fast")
     before = snapshot(tmp_path / "a")
-    assert run_stage(STAGE, None, ["--config", str(run.folder / "config.yaml"), "--log_interval", "3"]) == 0
+    assert run_stage("sft", ["--config", str(run.folder / "config.yaml"), "--log_interval", "3"]) == 0
     assert "already finished" in capsys.readouterr().err and snapshot(tmp_path / "a") == before
     run.path.unlink()
     assert_identical(train("sft", "a", "--recipe", "fast").weights, run.weights)
+
+
+@pytest.mark.parametrize("stage", ["sft", "lora"])
+@pytest.mark.parametrize("harm", ["cut", "flip", "empty"])
+def test_a_finished_runs_damaged_weights_are_written_again(train, capsys, stage, harm):
+    run = train(stage, "a")
+    data = bytearray(run.path.read_bytes())
+    data[data.index(next(iter(run.weights.values())).numpy().tobytes())] ^= 1
+    run.path.write_bytes({"cut": data[:9000], "flip": data, "empty": b""}[harm])
+    assert_identical(train(stage, "a").weights, run.weights)
+    assert "written again" in capsys.readouterr().err
+
+
+def test_other_weights_put_in_a_finished_runs_place_are_kept(train, toy):
+    run = train("sft", "a")
+    shutil.copy(toy.base, run.path)
+    assert train("sft", "a").path.read_bytes() == toy.base.read_bytes()
 
 
 @pytest.mark.parametrize(
@@ -109,11 +124,10 @@ def test_weights_without_a_run_are_never_overwritten(train, toy, tmp_path):
 
 
 @pytest.mark.parametrize("stage", ["sft", "lora", "dpo"])
-def test_a_run_folder_alone_resumes_elsewhere(train, monkeypatch, toy, tmp_path, stage):
+def test_a_run_folder_alone_resumes_elsewhere(train, toy, tmp_path, stage):
     base = ["--from_weight", shutil.copy(toy.base, tmp_path / "base.pth")]
     whole = train(stage, "whole", *base)
-    with before_step(monkeypatch, 3, lambda _: signal.raise_signal(signal.SIGINT)):
-        stopped = train(stage, "here", *base, expect=130)
+    stopped = train(stage, "here", *base, expect=130, before_step=stop_at(3, signal.SIGINT))
     shutil.copytree(stopped.folder, tmp_path / "别处 there/run_32")
     (tmp_path / "base.pth").unlink()
     assert_identical(train(stage, "别处 there", *base).weights, whole.weights)
@@ -135,19 +149,22 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(train, capsys, harm):
 
 
 def test_max_minutes_ends_the_schedule_in_time(train, monkeypatch):
-    monkeypatch.setattr("trainer.run.clock.Clock.now", lambda clock: 3.0 * clock.run.progress.step)
-    run = train(
-        "pretrain", "a", "--recipe", "fast", "--max_steps", 10**6, "--max_minutes", 1, "--learning_rate", 0.01
-    )
+    clock = [0.0]
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[-1])
+    three_seconds_each = dict.fromkeys(range(99), lambda run: clock.append(3.0 * run.step))
+    flags = ["--recipe", "fast", "--max_steps", 10**6, "--max_minutes", 1, "--learning_rate", 0.01]
+    run = train("pretrain", "a", *flags, before_step=three_seconds_each)
     rates = [line["lr"] for line in run.lines]
     assert (len(rates), run.validation[-1]["step"]) == (19, 19)
     assert max(rates) == 0.01 and rates[-1] < 0.002
 
 
 def test_schedules():
-    cosine = [rate_share("cosine", step, 100, 1100) for step in (1, 100, 600, 1100)]
-    assert cosine == pytest.approx([0.01, 1, 0.55, 0.1])
-    assert [rate_share("hold_decay", step, 0, 1000) for step in (1, 401, 701)] == pytest.approx([1, 1, 0.5])
+    cosine, hold = TrainConfig(warmup_steps=100), TrainConfig(schedule="hold_decay", warmup_steps=0)
+    assert [lr_schedule(cosine, step, 1100) for step in (1, 100, 600, 1100)] == pytest.approx(
+        [0.01, 1, 0.55, 0.1]
+    )
+    assert [lr_schedule(hold, step, 1000) for step in (1, 401, 701)] == pytest.approx([1, 1, 0.5])
 
 
 def test_lora_starts_at_its_base_merges_exactly_and_knows_its_base(train, toy, tmp_path):
@@ -172,7 +189,7 @@ def test_lora_starts_at_its_base_merges_exactly_and_knows_its_base(train, toy, t
 
 def test_dpo_starts_at_ln_2_and_learns_the_preference_at_its_default_rate(train):
     run = train("dpo", "a", "--max_steps", 125, "--max_seq_len", 1024)  # as an epoch of 1,000 pairs
-    assert load_model(run.path).model.config.max_seq_len == 512  # no pair was longer than its base's length
+    assert load_model(run.path).model.config.max_seq_len < 200  # the longest text, and not the flag
     assert run.losses[0] == pytest.approx(math.log(2), abs=1e-5) and "perplexity" not in run.lines[0]
     assert run.validation[-1]["val_accuracy"] == 1 and run.validation[-1]["val_loss"] < 0.68
 
@@ -201,9 +218,10 @@ def test_a_mistyped_base_is_not_taken_for_one_that_has_moved(train):
 @pytest.mark.parametrize(
     ("flags", "trained", "factor"), [([], 2048, 1), (["--inference_rope_scaling"], 512, 4)]
 )
-def test_a_model_trains_on_at_four_times_its_length(train, toy, tmp_path, flags, trained, factor):
+def test_a_model_trains_on_at_four_times_its_length(train, tmp_path, flags, trained, factor):
     book = write_jsonl(tmp_path / "book.jsonl", [{"text": "the cat sees a bird . " * 2000}])
-    longer = ["--from_weight", toy.base, "--data_path", book, "--max_seq_len", 2048, "--batch_size", 1]
+    base = train("pretrain", "base", "--data_path", book, "--max_seq_len", 512, "--batch_size", 1).path
+    longer = ["--from_weight", base, "--data_path", book, "--max_seq_len", 2048, "--batch_size", 1]
     run = train("pretrain", "a", *longer, "--drop_last", *flags)
     config = load_model(run.path).model.config
     assert (config.max_seq_len, config.yarn_factor, config.context_len) == (trained, factor, 2048)

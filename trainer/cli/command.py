@@ -44,7 +44,8 @@ class _Help(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpF
 class Parser(argparse.ArgumentParser):
     """An argument parser that shows defaults, and answers a mistake with one line."""
 
-    def __init__(self, description: str | None = None, **options: Any) -> None:
+    def __init__(self, description: str | None = None, help_flag: str = "--help", **options: Any) -> None:
+        self.help_flag = help_flag
         super().__init__(
             description=description, **{"formatter_class": _Help, "allow_abbrev": False, **options}
         )
@@ -57,7 +58,7 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         if message.startswith("unrecognized arguments: "):
             message += "." + nearest(message.split()[2].split("=")[0], self._option_string_actions)
-        raise InputError(f"{message} (--help lists the flags)")
+        raise InputError(f"{message} ({self.help_flag} lists the flags)")
 
 
 def run_command(main: Callable[[], int | None]) -> NoReturn:

@@ -10,13 +10,26 @@ from typing import Any
 
 import yaml
 
+from dataset.standard_files import advised_length, default_file
 from model.errors import InputError
 from trainer.cli.command import Parser, home, nearest, switch
-from trainer.config import SETTINGS, STAGE_GROUPS, TrainConfig
+from trainer.config import SETTINGS, SHAPE, STAGE_GROUPS, TrainConfig
 from trainer.recipes import FAST
 from trainer.stage import Stage
 
 CONFIG_VERSION = 1
+# What --help shows. A stage's own group of flags comes on top, and takes the place of the model's shape.
+_COMMON = {
+    "data_path",
+    "out_dir",
+    "save_weight",
+    "from_weight",
+    "recipe",
+    "learning_rate",
+    "max_memory",
+    "device",
+}
+_COMMON |= {"epochs", "max_steps", "max_minutes", "batch_size", "max_seq_len"}
 _BOUNDS = {
     "least": (operator.ge, "at least"),
     "above": (operator.gt, "above"),
@@ -37,20 +50,30 @@ def _spellings(stage: Stage) -> dict[str, str]:
     return {**{name: name for name in names}, **aliases, **stage.aliases}
 
 
-def training_parser(stage: Stage, description: str | None) -> Parser:
-    parser = Parser(description)
+def read_flags(stage: Stage, description: str | None, argv: Sequence[str] | None = None) -> TrainConfig:
+    args = training_parser(stage, description).parse_args(argv)
+    if args.help_all:
+        training_parser(stage, description, show_all=True).parse_args(["--help"])
+    return read_config(stage, args)
+
+
+def _is_common(stage: Stage, name: str) -> bool:
+    own = SETTINGS[name]["group"] == stage.flag_group and not name.startswith("teacher_")
+    return own or name in _COMMON or (name == "preset" and stage.defaults.from_weight == "none")
+
+
+def training_parser(stage: Stage, description: str | None, show_all: bool = False) -> Parser:
+    more = None if show_all else "These are the flags that most runs need. --help_all lists every one."
+    parser = Parser(description, usage="%(prog)s [flags]", epilog=more, help_flag="--help_all")
+    parser.add_argument("--help_all", action="store_const", const=True, help="list every flag, and exit")
     parser.add_argument("--config", type=Path, help="a YAML file of settings; flags override it")
     parser.add_switch("--restart", help="discard the run of this name, and start over")
-    for accepted in (
-        "--from_resume",
-        "--ddp",
-        "--local_rank",
-        "--local-rank",
-    ):  # MiniMind's; all automatic here
+    for accepted in ("--from_resume", "--ddp", "--local_rank", "--local-rank"):  # all automatic here
         parser.add_argument(accepted, nargs="?", help=argparse.SUPPRESS)
     groups: dict[str, Any] = {}
+    defaults = {**stage.defaults.settings(), "data_path": [f"dataset/{n}" for n in stage.defaults.data_path]}
     for name in setting_names(stage):
-        about, default = SETTINGS[name], getattr(stage.defaults, name)
+        about, default = SETTINGS[name], defaults[name]
         if about["group"] not in groups:
             groups[about["group"]] = parser.add_argument_group(about["group"])
         options: dict[str, Any] = {"metavar": "|".join(about.get("choices", [])) or "VALUE"}
@@ -59,6 +82,7 @@ def training_parser(stage: Stage, description: str | None) -> Parser:
         elif about["kind"] is switch or "bare" in about:
             options.update(nargs="?", const=about.get("bare", True), metavar="0|1")
         shown = about["help"] + ("" if default is None else f" (default: {default})")
+        shown = shown if show_all or _is_common(stage, name) else argparse.SUPPRESS
         flags = [f"--{spelling}" for spelling, meant in _spellings(stage).items() if meant == name]
         groups[about["group"]].add_argument(*flags, dest=name, help=shown.replace("%", "%%"), **options)
     return parser
@@ -70,11 +94,20 @@ def read_config(stage: Stage, args: argparse.Namespace) -> TrainConfig:
         if getattr(args, name) is not None:
             chosen[name] = _convert(name, getattr(args, name), f"--{name}")
     recipe = FAST if chosen.get("recipe") == "fast" else {}
-    defaults = {
+    files = tuple(str(default_file(home() / "dataset", name)) for name in stage.defaults.data_path)
+    defaults: dict[str, Any] = {
         "out_dir": str(home() / "out"),
-        "data_path": tuple(str(home() / path) for path in stage.defaults.data_path),
+        "data_path": files,
+        "max_seq_len": advised_length(chosen.get("data_path", files)) or stage.defaults.max_seq_len,
     }
-    config = replace(stage.defaults, **{**defaults, **recipe, **chosen})
+    own = {name: value for name, value in chosen.items() if name not in SHAPE}
+    config = replace(
+        stage.defaults,
+        **{**defaults, **recipe, **own},
+        shape={**stage.defaults.shape, **{name: chosen[name] for name in SHAPE if name in chosen}},
+        given=frozenset(chosen),
+        restart=args.restart,
+    )
     if not config.save_weight or Path(config.save_weight).name != config.save_weight:
         raise InputError(
             f"{config.save_weight!r} cannot name a run. Give a plain name; --out_dir is the folder."
@@ -84,7 +117,7 @@ def read_config(stage: Stage, args: argparse.Namespace) -> TrainConfig:
 
 def config_yaml(stage: Stage, config: TrainConfig) -> str:
     """The text of a file that --config reads back to the same run."""
-    values = {name: getattr(config, name) for name in setting_names(stage)}
+    values = {name: config.settings()[name] for name in setting_names(stage)}
     kept = {name: list(v) if isinstance(v, tuple) else v for name, v in values.items() if v not in (None, ())}
     return yaml.safe_dump({"format_version": CONFIG_VERSION, **kept}, sort_keys=False, allow_unicode=True)
 

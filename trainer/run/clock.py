@@ -3,54 +3,49 @@
 import math
 import time
 
-from trainer.run.state import Run
+from trainer.run.progress import Progress
 
 
 class Clock:
     """The run's training time, over all its sittings."""
 
-    def __init__(self, run: Run) -> None:
-        self.run = run
-        self.budget = 60 * (run.config.max_minutes or math.inf)
-        self.zero = time.perf_counter() - run.progress.elapsed
-        self.step_seconds = 0.0  # a running mean
-        self.first_step = run.progress.step
-        self.line = (run.progress.tokens, run.progress.elapsed)  # at the last training line
-        self.sampled_at = -math.inf
+    def __init__(self) -> None:
+        self.start(Progress(), None)
+
+    def start(self, progress: Progress, max_minutes: float | None) -> None:
+        self.budget = 60 * (max_minutes or math.inf)
+        self._zero = time.perf_counter() - progress.elapsed
+        self._step_seconds = 0.0  # a running mean
+        self._first_step = progress.step
+        self._last_line = (progress.tokens, progress.elapsed)
+        self._sampled_at = -math.inf
 
     def now(self) -> float:
-        return time.perf_counter() - self.zero
+        return time.perf_counter() - self._zero
 
-    def tick(self, now: float) -> None:
+    def tick(self, progress: Progress, now: float) -> None:
         """Call after each step."""
-        progress = self.run.progress
         # The first step is slow, so the mean starts afresh at the second.
-        weight = 1 / min(100, max(1, progress.step - self.first_step - 1))
-        self.step_seconds += weight * (now - progress.elapsed - self.step_seconds)
+        weight = 1 / min(100, max(1, progress.step - self._first_step - 1))
+        self._step_seconds += weight * (now - progress.elapsed - self._step_seconds)
         progress.elapsed = now
 
-    def time_used(self) -> float:
-        return self.run.progress.elapsed / self.budget
-
-    def out_of_time(self) -> bool:
+    def out_of_time(self, progress: Progress) -> bool:
         """Whether one more step would pass the budget."""
-        progress = self.run.progress
-        return progress.elapsed + self.step_seconds * (progress.step > self.first_step + 1) >= self.budget
+        return progress.elapsed + self._step_seconds * (progress.step > self._first_step + 1) >= self.budget
 
-    def seconds_left(self) -> float:
-        progress = self.run.progress
-        by_steps = (self.run.total_steps - progress.step) * self.step_seconds
+    def seconds_left(self, progress: Progress, total_steps: int) -> float:
+        by_steps = (total_steps - progress.step) * self._step_seconds
         return max(0.0, min(by_steps, self.budget - progress.elapsed))
 
-    def tokens_per_second(self) -> float:
+    def tokens_per_second(self, progress: Progress) -> float:
         """Since the last call."""
-        (tokens, elapsed), progress = self.line, self.run.progress
-        self.line = (progress.tokens, progress.elapsed)
+        (tokens, elapsed), self._last_line = self._last_line, (progress.tokens, progress.elapsed)
         return max(0, progress.tokens - tokens) / max(progress.elapsed - elapsed, 1e-9)
 
-    def may_spend_on_samples(self) -> bool:
-        """At most once in each tenth of the run."""
-        done = max(self.run.progress.step / self.run.total_steps, self.time_used())
-        if due := done >= self.sampled_at + 0.1:
-            self.sampled_at = done
+    def may_generate(self, progress: Progress, total_steps: int) -> bool:
+        """Texts for the report cost time: at most once in each tenth of the run."""
+        done = max(progress.step / total_steps, progress.elapsed / self.budget)
+        if due := done >= self._sampled_at + 0.1:
+            self._sampled_at = done
         return due

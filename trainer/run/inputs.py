@@ -1,44 +1,45 @@
-"""What a run is made from: starting weights, a tokenizer, data, and perhaps a teacher."""
+"""What a run is made from: a new model or starting weights, a tokenizer, data, and perhaps a teacher."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 
-from dataset import encoding
 from dataset.bpe import train_tokenizer
 from dataset.cache import build_corpus
 from dataset.fitting import FittedCorpus, fit_samples, hold_out
 from dataset.read.reader import ReadOptions, find_files
-from dataset.steps import Sample, load_samples
+from model.building import build_model, skeleton
 from model.chat import MINIMIND2, MINIMIND3
 from model.config import PRESETS, LMConfig
 from model.console import say
 from model.errors import InputError
-from model.loading import YARN_FACTOR, build_model, read_weights
-from model.lora import TARGETS, add_lora
+from model.loading import YARN_FACTOR, read_weights
+from model.lora import Adapter, add_lora, target_names
 from model.tokenizer import Tokenizer
 from model.transformer import Transformer
 from model.weights import Weights
 from trainer.cli.command import nearest
 from trainer.cli.weight_flags import check_shape, find_weights, shape_of
 from trainer.config import TrainConfig
-from trainer.recipes import start_as_identity
+from trainer.run.model_check import check_model
 from trainer.stage import Stage
+
+_MAY_CHANGE = ("rope_theta", "yarn_factor")  # of a trained model's shape
 
 
 @dataclass
-class Data:
-    train: FittedCorpus
-    validation: FittedCorpus
+class Start:
+    """The model as it is before step 1."""
 
-    def fingerprint(self) -> list[str]:
-        return [self.train.corpus.fingerprint, self.validation.corpus.fingerprint]
-
-    def held_out(self, indices: Sequence[int]) -> list[Sample]:
-        """Their ids follow the training samples', so that an id names one sample in the whole run."""
-        return load_samples(self.validation, indices, first_id=len(self.train))
+    weights: Weights  # with no tensors if it is new, or if the run's checkpoint has them
+    base_hash: str | None = None
+    base_path: Path | None = None
+    adapter: Adapter | None = None  # one that is to be trained further
+    adapter_hash: str | None = None
 
 
 def out_dir(config: TrainConfig) -> Path:
@@ -58,104 +59,132 @@ def has_base(config: TrainConfig) -> bool:
     return config.from_weight.lower() != "none"
 
 
+def check_flags(stage: Stage, config: TrainConfig) -> None:
+    """Refuse what can be refused before any file is made."""
+    if stage.defaults.lora_rank and not has_base(config):
+        raise InputError("A LoRA adapter needs weights to adapt. Give --from_weight.")
+    if config.overlong == "split" and not stage.encoder.can_split:
+        raise InputError("--overlong split would part answers from their questions. Use truncate or drop.")
+    if stage.flag_group == "Distillation" and not (config.from_teacher_weight or _teacher_shape(config)):
+        raise InputError("Distillation needs a teacher. Give --from_teacher_weight a name or a path.")
+    find_files([*config.data_path, *config.val_path])
+
+
 def new_shape(config: TrainConfig, vocab_size: int = 6400) -> LMConfig:
     """The model that the flags describe."""
-    names = ("d_model", "n_layers", "n_heads", "kv_heads", "use_moe", "rope_theta")
-    given = {name: getattr(config, name) for name in names if getattr(config, name) is not None}
-    preset = PRESETS[config.preset or "small"]
-    return LMConfig(vocab_size, dropout=config.dropout, max_seq_len=config.max_seq_len, **{**preset, **given})
-
-
-def read_base(config: TrainConfig, path: Path) -> Weights:
-    """The starting weights, with the few settings that a later stage may change."""
-    base = read_weights(path, tokenizer_path(config))
-    check_shape(path, base.config, shape_of(config))
-    shape = replace(
-        base.config, dropout=config.dropout, rope_theta=config.rope_theta or base.config.rope_theta
-    )
-    if config.inference_rope_scaling and shape.yarn_factor == 1:
-        shape = replace(shape, yarn_factor=YARN_FACTOR)
-    base.config = shape
-    return base
-
-
-def with_trained_length(shape: LMConfig, train: FittedCorpus) -> LMConfig:
-    """A model may claim a longer context only if its data really was that long."""
-    if shape.yarn_factor > 1:  # max_seq_len is then the length that is being stretched
-        return shape
-    longest = min(train.max_seq_len, int(train.corpus.lengths.max()) - 1)
-    return replace(shape, max_seq_len=max(shape.max_seq_len, longest))
+    shape = {**PRESETS[config.preset or "small"], **config.shape, "vocab_size": vocab_size}
+    return LMConfig(dropout=config.dropout, max_seq_len=config.max_seq_len, **shape)
 
 
 def blank_weights(config: TrainConfig, known: Tokenizer | None) -> Weights:
     """A model still to be initialised. `known` is the tokenizer of the run being resumed."""
-    path = tokenizer_path(config) or out_dir(config) / "tokenizer.json"
+    path, size = tokenizer_path(config) or out_dir(config) / "tokenizer.json", config.shape.get("vocab_size")
     if config.tokenizer_path or (path.exists() and not known):
         tokenizer = Tokenizer.load(path)
+        if size not in (None, tokenizer.vocab_size):
+            raise InputError(
+                f"--vocab_size is {size}, but {path} has {tokenizer.vocab_size} entries. Leave the flag out, "
+                "or train another tokenizer with trainer/train_tokenizer.py."
+            )
     elif known:
         tokenizer = known
     else:
         say(f"There is no tokenizer at {path} yet, so one is trained first, on the same data.")
-        tokenizer = train_tokenizer(config.data_path, out_dir(config), options=read_options(config))
+        tokenizer = train_tokenizer(
+            config.data_path, out_dir(config), size or 6400, options=read_options(config)
+        )
     chat_format = MINIMIND3 if (config.preset or "").startswith("minimind3") else MINIMIND2
     return Weights({}, new_shape(config, tokenizer.vocab_size), tokenizer, chat_format, is_chat=False)
 
 
-def make_model(start: Weights, config: TrainConfig, device: torch.device) -> Transformer:
+def expected_shape(config: TrainConfig) -> dict[str, Any]:
+    """What the flags say of the starting weights. It chooses among files, and is checked against the one."""
+    asked = {**shape_of(SimpleNamespace(preset=config.preset)), **config.shape}
+    return {name: value for name, value in asked.items() if name not in _MAY_CHANGE}
+
+
+def read_base(config: TrainConfig, path: Path) -> Weights:
+    base = read_weights(path, tokenizer_path(config), config.shape.get("n_heads"))
+    check_shape(path, base.config, expected_shape(config))
+    return base
+
+
+def with_changed_settings(shape: LMConfig, config: TrainConfig) -> LMConfig:
+    """The few settings that a later stage may change in a trained model."""
+    changes = {name: config.shape[name] for name in _MAY_CHANGE if name in config.shape}
+    shape = replace(shape, dropout=config.dropout, **changes)
+    stretch = config.inference_rope_scaling and shape.yarn_factor == 1
+    return replace(shape, yarn_factor=YARN_FACTOR) if stretch else shape
+
+
+def with_trained_length(shape: LMConfig, train: FittedCorpus, is_new: bool) -> LMConfig:
+    """A model may claim a context only if its data really was that long."""
+    if shape.yarn_factor > 1:  # max_seq_len is then the length that is being stretched
+        return shape
+    longest = min(train.max_seq_len, int(train.corpus.lengths[train.records].max()) - 1)
+    return replace(shape, max_seq_len=longest if is_new else max(shape.max_seq_len, longest))
+
+
+def came_from_elsewhere(origin: dict[str, Any]) -> bool:
+    """Whether these weights, or any that they were tuned from, were trained outside PocketMind."""
+    return bool(origin) and ("imported_from" in origin or came_from_elsewhere(origin.get("parent", {})))
+
+
+def with_lora_targets(config: TrainConfig, shape: LMConfig) -> TrainConfig:
+    """Spell the targets one way, whether they came with commas, in another order, or as `all`."""
+    named = {name.strip() for item in config.lora_targets for name in item.split(",")}
+    known = target_names(skeleton(shape)) if named else []
+    for name in named - {*known, "all"}:
+        raise InputError(
+            f"--lora_targets takes all, or some of {', '.join(known)}; not {name!r}.{nearest(name, known)}"
+        )
+    return replace(config, lora_targets=tuple(name for name in known if name in named or "all" in named))
+
+
+def make_model(start: Start, config: TrainConfig, device: torch.device, warn: bool) -> Transformer:
     torch.manual_seed(config.seed)
-    if start.tensors:
-        model = build_model(start.config, start.tensors, device)
+    if start.weights.tensors:
+        model = build_model(start.weights.config, start.weights.tensors, device)
     else:
-        model = Transformer(start.config).to(device)  # made on the CPU, so every device starts alike
-        if config.recipe == "fast":
-            start_as_identity(model)
+        model = Transformer(start.weights.config).to(device)  # made on the CPU, so every device starts alike
+        if config.zero_init:
+            model.zero_output_projections()
+    check_model(model, warn)
     if config.lora_rank:
         add_lora(model, config.lora_rank, config.lora_alpha or config.lora_rank, config.lora_targets)
+        if start.adapter:
+            model.load_state_dict(start.adapter.tensors, strict=False)
     return model
 
 
-def check_flags(stage: Stage, config: TrainConfig) -> TrainConfig:
-    """Refuse what can be refused before any file is made."""
-    if stage.defaults.lora_rank and not has_base(config):
-        raise InputError("A LoRA adapter needs weights to adapt. Give --from_weight.")
-    if config.overlong == "split" and not getattr(encoding, stage.encode).can_split:
-        raise InputError("--overlong split would part answers from their questions. Use truncate or drop.")
-    if stage.flag_group == "Distillation" and not config.from_teacher_weight:
-        raise InputError("Distillation needs a teacher. Give --from_teacher_weight a name or a path.")
-    find_files([*config.data_path, *config.val_path])
-    return with_lora_targets(config)
+def read_data(stage: Stage, config: TrainConfig, start: Weights) -> tuple[FittedCorpus, FittedCorpus]:
+    """The samples to train on, and those held out."""
 
-
-def with_lora_targets(config: TrainConfig) -> TrainConfig:
-    """Spell the targets one way, whether they came with commas, in another order, or as `all`."""
-    named = {name.strip() for item in config.lora_targets for name in item.split(",")}
-    for name in named - {*TARGETS, "all"}:
-        raise InputError(
-            f"--lora_targets takes all, or some of {', '.join(TARGETS)}; "
-            f"not {name!r}.{nearest(name, TARGETS)}"
-        )
-    return replace(config, lora_targets=tuple(name for name in TARGETS if name in named or "all" in named))
-
-
-def read_data(stage: Stage, config: TrainConfig, start: Weights) -> Data:
     def read(paths: Sequence[str]) -> FittedCorpus:
-        encoder, cache = getattr(encoding, stage.encode), out_dir(config) / "cache"
-        options = read_options(config)
+        cache, options = out_dir(config) / "cache", read_options(config)
         corpus = build_corpus(
-            paths, encoder, start.tokenizer, start.chat_format, cache, options, config.num_workers
+            paths, stage.encoder, start.tokenizer, start.chat_format, cache, options, config.num_workers
         )
         return fit_samples(corpus, config.max_seq_len, config.overlong)
 
     if config.val_path:
-        return Data(read(config.data_path), read(config.val_path))
-    return Data(*hold_out(read(config.data_path), config.val_fraction))
+        return read(config.data_path), read(config.val_path)
+    return hold_out(read(config.data_path), config.val_fraction)
+
+
+def find_teacher(config: TrainConfig) -> Path | None:
+    """With only its shape flags, the teacher is `full_sft`, as in MiniMind."""
+    if not config.from_teacher_weight and not _teacher_shape(config):
+        return None
+    name, flags = config.from_teacher_weight or "full_sft", "--teacher_hidden_size and --teacher_use_moe"
+    return find_weights(name, out_dir(config), _teacher_shape(config), flags)
 
 
 def read_teacher(config: TrainConfig, student: Weights) -> Weights | None:
-    if not config.from_teacher_weight:
+    if (path := find_teacher(config)) is None:
         return None
-    path = find_weights(config.from_teacher_weight, out_dir(config), shape={})
     teacher = read_weights(path, tokenizer_path(config))
+    check_shape(path, teacher.config, _teacher_shape(config))
     same_ids = teacher.tokenizer.fingerprint == student.tokenizer.fingerprint
     if not same_ids or teacher.config.vocab_size != student.config.vocab_size:
         raise InputError(
@@ -163,3 +192,12 @@ def read_teacher(config: TrainConfig, student: Weights) -> Weights | None:
             "things. Pretrain the student with the teacher's tokenizer (--tokenizer_path)."
         )
     return teacher
+
+
+def _teacher_shape(config: TrainConfig) -> dict[str, Any]:
+    shape = {
+        "d_model": config.teacher_d_model,
+        "n_layers": config.teacher_n_layers,
+        "use_moe": config.teacher_use_moe,
+    }
+    return {name: value for name, value in shape.items() if value is not None}

@@ -1,4 +1,4 @@
-"""Where a run's figures go: the terminal, metrics.jsonl, events.jsonl, and wandb if asked for."""
+"""Where a run's metrics go: the terminal, metrics.jsonl, events.jsonl, and wandb if asked for."""
 
 import json
 import sys
@@ -14,20 +14,23 @@ from trainer.config import TrainConfig
 
 
 class Reporter:
-    """On every process but the first, `folder` is None and it does nothing."""
+    """On every process but the main one, `folder` is None and it does nothing."""
 
-    def __init__(
-        self, folder: Path | None, config: TrainConfig, run_id: str, step: int, total_steps: int
-    ) -> None:
-        self.folder, self.total_steps = folder, total_steps
-        silent = folder is None or not sys.stderr.isatty()
+    def __init__(self, folder: Path | None) -> None:
+        self.folder, self.begun = folder, False
+        self.bar = tqdm(disable=True)
+        self.wandb: Any = None
+
+    def begin(self, config: TrainConfig, run_id: str, step: int, total_steps: int) -> None:
+        """Call once the run is sure to go ahead. Until then nothing is written."""
+        self.total_steps, self.begun = total_steps, True
+        silent = self.folder is None or not sys.stderr.isatty()
         layout = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}{postfix}"
         self.bar = tqdm(
             total=total_steps, initial=step, disable=silent, dynamic_ncols=True, bar_format=layout
         )
-        self.wandb: Any = None
         self.forget_after(step)
-        if folder and config.use_wandb:
+        if (folder := self.folder) and config.use_wandb:
             self._try_wandb(lambda: self._start_wandb(folder, config, run_id))
 
     def forget_after(self, step: int) -> None:
@@ -54,8 +57,8 @@ class Reporter:
 
     def validation(self, line: dict[str, Any]) -> None:
         self._record(line)
-        figures = "  ".join(f"{name} {value:.4f}" for name, value in line.items() if name != "step")
-        self.say(f"step {line['step']}  {figures}")
+        metrics = "  ".join(f"{name} {value:.4f}" for name, value in line.items() if name != "step")
+        self.say(f"step {line['step']}  {metrics}")
 
     def event(self, step: int, kind: str, message: str) -> None:
         self.say(message)
@@ -79,11 +82,11 @@ class Reporter:
     def _record(self, line: dict[str, Any]) -> None:
         self._append("metrics.jsonl", line)
         if self.wandb:
-            figures = {name: value for name, value in line.items() if name != "step"}
-            self._try_wandb(lambda: self.wandb.log({"train_step": line["step"], **figures}))
+            metrics = {name: value for name, value in line.items() if name != "step"}
+            self._try_wandb(lambda: self.wandb.log({"train_step": line["step"], **metrics}))
 
     def _append(self, name: str, line: dict[str, Any]) -> None:
-        if self.folder:
+        if self.folder and self.begun:
             try:
                 with (self.folder / name).open("a", encoding="utf-8") as file:
                     file.write(json.dumps(line) + "\n")
@@ -103,7 +106,7 @@ class Reporter:
             id=run_id,
             resume="allow",
             dir=folder,
-            config=vars(config),
+            config=config.settings(),
             settings=patience,
         )
         # wandb drops a step lower than one it has seen, as after a resume. An axis of our own does not.
@@ -114,7 +117,7 @@ class Reporter:
             call()
         except Exception as error:  # whatever is wrong there, the run matters more
             self.wandb = None
-            self.say(f"Warning: wandb failed ({error}). Training goes on; metrics.jsonl has every figure.")
+            self.say(f"Warning: wandb failed ({error}). Training goes on; metrics.jsonl has it all.")
 
 
 def _still_stands(line: bytes, step: int) -> bool:

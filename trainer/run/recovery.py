@@ -1,16 +1,18 @@
-"""What the loop does between steps to keep a run alive: signals, memory checks and rollbacks."""
+"""What keeps a run alive when memory runs out, or the numbers stop being finite."""
 
-import signal
-import threading
+import math
+import time
+from collections.abc import Sequence
 from dataclasses import replace
-from types import FrameType
-from typing import Any
 
+from dataset.batches import Batch
 from model.errors import RunError
 from trainer.config import parse_memory
-from trainer.run.state import Progress, Run
-from trainer.speed.memory_meter import release_memory
-from trainer.step import Stepper
+from trainer.run.checkpoints import restore_tensors, wait_for_writer
+from trainer.run.state import Diverged, Run
+from trainer.run.stored import read_progress
+from trainer.speed.allocator import is_out_of_memory, release_memory
+from trainer.speed.processes import Metrics
 
 MEMORY_CHECK_INTERVAL = 100
 SKIPS_THAT_MEAN_DIVERGENCE = 3  # within SKIP_WINDOW steps
@@ -18,88 +20,153 @@ SKIP_WINDOW = 20
 MOST_ROLLBACKS = 3
 
 
-class StopRequest:
-    """Inside `with`, SIGTERM, SIGHUP and Ctrl-C only take note, so that the step can finish and be saved."""
+class OutOfMemoryGuard:
+    """Ends a `with` block quietly if memory runs out in it. An exception would hold on to its tensors."""
 
-    def __init__(self) -> None:
-        self.signal = 0
-        self._previous: dict[int, Any] = {}
+    ran_out = False
 
-    def __enter__(self) -> "StopRequest":
-        for name in (
-            ("SIGINT", "SIGTERM", "SIGHUP") if threading.current_thread() is threading.main_thread() else ()
-        ):
-            number = getattr(signal, name, None)
-            if number and not (name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN):  # nohup
-                self._previous[number] = signal.signal(number, self._note)
+    def __enter__(self) -> "OutOfMemoryGuard":
         return self
 
-    def __exit__(self, *error: object) -> None:
-        for number, handler in self._previous.items():
-            signal.signal(number, handler)
-
-    def _note(self, number: int, frame: FrameType | None) -> None:
-        if number == self.signal == signal.SIGINT:
-            raise KeyboardInterrupt  # a second Ctrl-C will not wait; the last checkpoint stands
-        self.signal = number
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        self.ran_out = is_out_of_memory(error)
+        return self.ran_out
 
 
-def check_memory(run: Run, stepper: Stepper) -> None:
-    """Shrink the micro-batch if memory is tight, or let it grow back to where it started."""
-    config, plan, step = run.config, run.engine.plan, run.progress.step
-    used = run.engine.meter.used_share()
-    if config.max_memory and run.engine.meter.recent_peak > parse_memory(config.max_memory):
+def largest_failure(run: Run, guard: OutOfMemoryGuard, batches: Sequence[Batch]) -> int | None:
+    """Compare notes. None if memory held on every process.
+
+    Otherwise the size of the largest micro-batch that could still be divided, or 0 if each is one sample.
+    """
+    _stop_if_sharded(run, guard)
+    divisible = max((len(batch.tokens) for batch in batches if len(batch.sample_ids) > 1), default=0)
+    sizes = run.processes.gather(divisible if guard.ran_out else None)
+    return max((size for size in sizes if size is not None), default=None)
+
+
+def shrink_if_out_of_memory(run: Run, guard: OutOfMemoryGuard, batches: Sequence[Batch]) -> bool:
+    """If any process ran out of memory, all of them move to a smaller plan, and must redo the step."""
+    largest = largest_failure(run, guard, batches)
+    if largest is None:
+        return False
+    # Extras, such as DPO's reference, describe whole sequences.
+    may_shorten = run.stage.per_token and not any(run.processes.gather(any(b.extras for b in batches)))
+    smaller = run.plan.after_out_of_memory(largest, may_shorten)
+    if smaller is None:
+        raise RunError(
+            f"Out of memory at step {run.step}, even with one sample at a time and activation checkpointing. "
+            "The last checkpoint is intact. Free some memory and run the same command again."
+        )
+    plan, story = smaller
+    kind = "shortened" if plan.shortened > run.plan.shortened else "out_of_memory"
+    run.reporter.event(run.step, kind, f"Out of memory at step {run.step}: {story}. Redoing the step.")
+    run.follow(plan)
+    return True
+
+
+def finish_update(run: Run, guard: OutOfMemoryGuard) -> None:
+    """If the optimizer ran out of memory. Smaller micro-batches would not help; a pause may."""
+    for pause in range(3):
+        if not guard.ran_out:
+            return
+        _stop_if_sharded(run, guard)
+        message = f"Out of memory in step {run.step}'s update. Trying again."
+        run.reporter.event(run.step, "out_of_memory", message)
+        release_memory(run.device)
+        time.sleep(pause)
+        with guard:
+            run.optimizer.step()
+    if guard.ran_out:
+        raise RunError(
+            f"Out of memory in the optimizer at step {run.step}. The last checkpoint is intact. Free some "
+            "memory and run the same command again."
+        )
+
+
+def _stop_if_sharded(run: Run, guard: OutOfMemoryGuard) -> None:
+    if guard.ran_out and run.parallel.sharded:  # the others are inside a collective; our exit releases them
+        raise RunError(
+            "Out of memory under FSDP. The last checkpoint is intact: run the same command again with "
+            "a lower --max_memory, or with --use_checkpoint."
+        )
+
+
+def check_memory(run: Run) -> None:
+    """Now and then: shrink the micro-batch if memory is tight, or go back towards the first plan."""
+    config, plan, step = run.config, run.plan, run.progress.step
+    if step % MEMORY_CHECK_INTERVAL:
+        return
+    used = run.meter.used_fraction()
+    if config.max_memory and run.meter.recent_peak > parse_memory(config.max_memory):
         used = 2.0  # the estimate was wrong; the measurement decides
-    run.engine.meter.recent_peak = 0
+    run.meter.recent_peak = 0
     used = max(run.processes.gather(used))
-    if used > 1:
-        run.record["first_budget"] = plan.token_budget * 4 // 5  # and it must not grow back
-    adjusted = plan.after_memory_check(
-        used, config.memory_threshold, config.max_seq_len, run.record["first_budget"]
-    )
+    if used > 1:  # and it must not grow back
+        run.first_plan = replace(plan, token_budget=plan.token_budget * 4 // 5, shortened=0)
+    adjusted = plan.after_memory_check(used, config.memory_threshold, config.max_seq_len, run.first_plan)
     if adjusted != plan:
+        change = f"micro-batches now hold up to {adjusted.token_budget} tokens"
+        if adjusted.shortened != plan.shortened:
+            change = "sequences are whole again"
+        elif adjusted.checkpointing != plan.checkpointing:
+            change = f"activation checkpointing is {adjusted.checkpointing} again"
         why = "over --max_memory" if used > 1 else f"at {used:.0%}"
-        message = f"Memory is {why}: micro-batches now hold up to {adjusted.token_budget} tokens."
-        if adjusted.shortened < plan.shortened:
-            message = f"Memory is {why}: sequences are whole again."
-        stepper.reporter.event(step, "memory", message)
-        run.engine.follow(adjusted)
-        run.engine.meter.forget_sizes()
-        release_memory(run.engine.device)
+        run.reporter.event(step, "memory", f"Memory is {why}: {change}.")
+        run.follow(adjusted)
+        release_memory(run.device)
 
 
-def note_skipped_step(run: Run, stepper: Stepper) -> bool:
-    """Count a step that was not finite, and say whether there have been too many."""
+def is_finite(metrics: Metrics) -> bool:
+    return math.isfinite(metrics["loss"]) and math.isfinite(metrics["grad_norm"])
+
+
+def adjust_loss_scale(run: Run, metrics: Metrics) -> bool:
+    """In float16, say whether only the loss scale was too high. It is then halved, for another attempt."""
+    scaler = run.scaler
+    if not scaler.is_enabled():
+        return False
+    scale = scaler.get_scale()
+    first_scale, run.scale_before_retry = run.scale_before_retry or scale, None
+    scaler.update()
+    if is_finite(metrics):
+        return False
+    if math.isfinite(metrics["loss"]) and scale > 1:
+        run.scale_before_retry = first_scale
+        return True
+    scaler.load_state_dict({**scaler.state_dict(), "scale": first_scale})  # the scale was not to blame
+    return False
+
+
+def check_finite(run: Run, metrics: Metrics) -> None:
+    """Count a step that was not finite, and so was skipped. Too many of them raise Diverged."""
+    if is_finite(metrics):
+        return
     progress, step = run.progress, run.progress.step
     progress.skipped += 1
-    progress.recent_skips = [
-        *(earlier for earlier in progress.recent_skips if step - earlier < SKIP_WINDOW),
-        step,
-    ]
-    message = (
-        f"Step {step} was not finite, and was skipped ({progress.skipped} so far). The weights are untouched."
-    )
-    stepper.reporter.event(step, "skipped", message)
-    return len(progress.recent_skips) >= min(SKIPS_THAT_MEAN_DIVERGENCE, run.total_steps)
+    progress.recent_skips = [earlier for earlier in progress.recent_skips if step - earlier < SKIP_WINDOW]
+    progress.recent_skips.append(step)
+    message = f"Step {step} was not finite, and was skipped ({progress.skipped} so far)."
+    run.reporter.event(step, "skipped", f"{message} The weights are untouched.")
+    if len(progress.recent_skips) >= min(SKIPS_THAT_MEAN_DIVERGENCE, run.total_steps):
+        raise Diverged
 
 
-def roll_back(run: Run, stepper: Stepper) -> None:
+def roll_back(run: Run) -> None:
     """Return to the last checkpoint, and go on at half the learning rate."""
     now = run.progress
-    run.wait_for_writer()
+    wait_for_writer(run)
     # Weights can be finite and still overflow every pass. If the newest did not help, try the one before.
-    stored = run.processes.from_first(lambda: run.folder.load(older=now.rollbacks_unsaved > 0))
+    stored = run.processes.from_main(lambda: run.folder.load(older=now.rollbacks_unsaved > 0))
     assert stored is not None  # every run saves at step 0
-    then = Progress(**stored["progress"])
     if now.rollbacks_unsaved >= MOST_ROLLBACKS:
         raise RunError(
-            f"Training diverged at step {now.step}, again after {MOST_ROLLBACKS} rollbacks to lower rates. "
-            f"The checkpoint of step {now.furthest_saved} is intact. Try a lower --learning_rate or "
+            f"Training diverged at step {now.step}, again after {MOST_ROLLBACKS} rollbacks to lower learning "
+            f"rates. The checkpoint of step {now.furthest_saved} is intact. Try a lower --learning_rate or "
             "--dtype float32, with a new --save_weight or with --restart."
         )
-    run.engine.load(stored)
+    restore_tensors(run, stored)
     run.progress = replace(
-        then,
+        read_progress(stored["progress"]),
         elapsed=now.elapsed,
         skipped=now.skipped,
         recent_skips=[],
@@ -107,9 +174,9 @@ def roll_back(run: Run, stepper: Stepper) -> None:
         rollbacks=now.rollbacks + 1,
         rollbacks_unsaved=now.rollbacks_unsaved + 1,
     )
-    stepper.reporter.forget_after(then.step)
+    run.reporter.forget_after(run.progress.step)
     message = (
-        f"Training diverged at step {now.step}. Rolled back to step {then.step}, with the learning rate "
-        f"at {0.5**run.progress.rollbacks:g} of its setting."
+        f"Training diverged at step {now.step}. Rolled back to step {run.progress.step}, with the learning "
+        f"rate at {run.lr_backoff:g} of its setting."
     )
-    stepper.reporter.event(now.step, "rollback", message)
+    run.reporter.event(now.step, "rollback", message)

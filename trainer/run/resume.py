@@ -6,49 +6,84 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from dataset.fitting import FittedCorpus
+from model.config import LMConfig
 from model.console import say
 from model.errors import InputError
+from model.lora import is_adapter
 from model.weights import Weights
-from trainer.cli.weight_flags import check_shape, find_weights, shape_of, weight_name
-from trainer.config import TrainConfig, result_settings
+from trainer.cli.weight_flags import check_shape, find_weights, weight_name
+from trainer.config import RESULT_SETTINGS, SHAPE, TrainConfig, result_settings
 from trainer.recipes import DERIVED
 from trainer.run import inputs
-from trainer.run.checkpoints import RunFolder
+from trainer.run.folder import RunFolder
+from trainer.run.from_adapter import find_base, start_from_adapter
 
 _CONTENTS = {
     "tokenizer": "the tokenizer",
     "data": "the training data (--data_path)",
     "validation": "the held-out data (--val_path)",
     "base": "the starting weights (--from_weight)",
+    "adapter": "the starting adapter (--from_weight)",
     "teacher": "the teacher (--from_teacher_weight)",
 }
 
 
 def run_identity(
     config: TrainConfig,
-    start: Weights,
-    data: inputs.Data,
-    base: str | None,
+    start: inputs.Start,
+    data: tuple[FittedCorpus, FittedCorpus],
     teacher: Weights | None,
     processes: int,
 ) -> dict[str, Any]:
     """Everything that decides the result. Files count by their content, wherever they are."""
     assert config.batch_size and config.accumulation_steps
     return {
-        **asdict(start.config),
+        **asdict(start.weights.config),
         **result_settings(config),
         "step_size": config.batch_size * config.accumulation_steps * processes,
-        "tokenizer": start.tokenizer.fingerprint,
-        "data": data.train.corpus.fingerprint,
-        "validation": data.validation.corpus.fingerprint if config.val_path else None,
-        "base": base,
+        "tokenizer": start.weights.tokenizer.fingerprint,
+        "data": data[0].corpus.fingerprint,
+        "validation": data[1].corpus.fingerprint if config.val_path else None,
+        "base": start.base_hash,
+        "adapter": start.adapter_hash,
         "teacher": teacher.identity if teacher else None,
     }
 
 
-def with_stored_choices(config: TrainConfig, stored: dict[str, Any]) -> TrainConfig:
-    """What the recipe derived at the start stays as it was, whatever it would derive today."""
-    return replace(config, **{name: stored[name] for name in DERIVED if getattr(config, name) is None})
+def chosen_settings(config: TrainConfig) -> list[str]:
+    """The keys of the identity that the user chose."""
+    return sorted(
+        RESULT_SETTINGS.get(name, name) for name in config.given if name in {*RESULT_SETTINGS, *SHAPE}
+    )
+
+
+def with_stored_settings(config: TrainConfig, stored: dict[str, Any]) -> TrainConfig:
+    """What was left to a default or a recipe stays as it was, whatever they would give today.
+
+    A flag that the run began with and this command lacks is a change, and is refused like any other.
+    """
+    kept = {}
+    for name, key in RESULT_SETTINGS.items():
+        to_derive = name in DERIVED and getattr(config, name) is None
+        if (
+            key in stored["identity"]
+            and name not in config.given
+            and (to_derive or key not in stored["given"])
+        ):
+            kept[name] = stored["identity"][key]
+    return replace(config, **kept)
+
+
+def with_stored_shape(shape: LMConfig, config: TrainConfig, stored: dict[str, Any]) -> LMConfig:
+    """The same for a new model's shape, whatever its preset means today."""
+    if inputs.has_base(config) or config.preset != stored["preset"]:
+        return shape
+    chosen = {*config.shape, *stored["given"], "vocab_size"}
+    identity = stored["identity"]
+    return replace(
+        shape, **{name: identity[name] for name in SHAPE if name in identity and name not in chosen}
+    )
 
 
 def differences(stored: dict[str, Any], now: dict[str, Any]) -> list[str]:
@@ -58,15 +93,15 @@ def differences(stored: dict[str, Any], now: dict[str, Any]) -> list[str]:
     free = {"step_size", *(("batch_size", "accumulation_steps") if same_step else ())}
     if stored["max_steps"] and now["max_steps"]:
         free.add("epochs")
-    changed = [name for name in stored if name not in free and stored[name] != now[name]]
+    changed = [name for name in stored if name not in free and stored[name] != now.get(name)]
     if "tokenizer" in changed:  # which changes every token, though the files may be the same
         changed = [name for name in changed if name not in ("data", "validation")]
-    return [_CONTENTS.get(name) or f"{name} (was {stored[name]}, now {now[name]})" for name in changed]
+    return [_CONTENTS.get(name) or f"{name} (was {stored[name]}, now {now.get(name)})" for name in changed]
 
 
 def refuse_changed_run(folder: RunFolder, changes: list[str]) -> InputError:
     way_back = f"use the data and settings that it had (--config {folder.path / 'config.yaml'})"
-    if changes == [_CONTENTS["base"]]:
+    if changes in ([_CONTENTS["base"]], [_CONTENTS["adapter"]]):
         way_back = "restore the file that it started from, or move the new one away"
     return InputError(
         f"{folder.path} holds a run that differs from this command in {', '.join(changes)}. Nothing was "
@@ -75,50 +110,60 @@ def refuse_changed_run(folder: RunFolder, changes: list[str]) -> InputError:
     )
 
 
-def find_start(
-    config: TrainConfig, restart: bool, held: ExitStack
-) -> tuple[RunFolder, Weights, str | None, dict[str, Any] | None]:
-    """The run's folder, the model to start from and its hash, and the checkpoint to resume, if any."""
+def find_start(config: TrainConfig, held: ExitStack) -> tuple[RunFolder, inputs.Start, dict[str, Any] | None]:
+    """The run's folder, locked for as long as `held`; the model to start from; and any checkpoint."""
     assert config.save_weight is not None
-    out_dir, base, path, missing = inputs.out_dir(config), None, None, None
+    out_dir, start, paths, missing = inputs.out_dir(config), None, [], None
     if inputs.has_base(config):
         try:
-            path = find_weights(config.from_weight, out_dir, shape_of(config))
+            paths = [find_weights(config.from_weight, out_dir, inputs.expected_shape(config))]
+            paths += [find_base(config, paths[0])] if is_adapter(paths[0]) else []
         except InputError as error:
             # A checkpoint holds the whole model, so a run copied elsewhere resumes without its base.
             pattern = re.escape(config.save_weight) + r"_\d+(_moe)?"
-            runs = {
-                p.parent.name
-                for p in out_dir.glob("*/checkpoint_*.pt")
-                if re.fullmatch(pattern, p.parent.name)
-            }
-            if restart or len(runs) != 1:
+            names = {path.parent.name for path in out_dir.glob("*/checkpoint_*.pt")}
+            runs = [name for name in names if re.fullmatch(pattern, name)]
+            if config.restart or len(runs) != 1:
                 raise
-            name, missing = runs.pop(), error
+            name, missing = runs[0], error
         else:
-            base = inputs.read_base(config, path)
-            name = weight_name(config.save_weight, base.config)
+            start = _read_start(config, *paths)
+            name = weight_name(config.save_weight, start.weights.config)
     else:
         name = weight_name(config.save_weight, inputs.new_shape(config))
 
     folder = RunFolder(out_dir, name)
-    if path and path.resolve() == folder.weights_path.resolve():
-        raise InputError(f"This run would overwrite {path}, which it starts from. Give a new --save_weight.")
+    for path in paths:
+        if path.resolve() == folder.weights_path.resolve():
+            raise InputError(
+                f"This run would overwrite {path}, which it starts from. Give a new --save_weight."
+            )
     held.enter_context(folder.locked())
-    stored = None if restart else folder.load()
-    if not stored and not restart and folder.weights_path.exists():
+    stored = None if config.restart else folder.load()
+    if not stored and not config.restart and folder.weights_path.exists():
         raise InputError(
             f"{folder.weights_path} exists, and there is no checkpoint of its run to resume. To keep it, "
             "give a new --save_weight or --out_dir. To replace it, add --restart."
         )
-    if base:
-        return folder, base, base.identity, stored
+    if start:
+        return folder, start, stored
     resumed = Weights.from_description({}, stored["model"]) if stored else None
     if stored and resumed and missing:
         if resumed.origin["from_weight"] != Path(config.from_weight).name:
             raise missing
-        say(f"{config.from_weight} is not here, and is not needed: the run's checkpoint holds the model.")
-        check_shape(folder.path, resumed.config, shape_of(config))
-        return folder, resumed, stored["identity"]["base"], stored
+        say(f"{config.from_weight} or its base is not here, and is not needed: the checkpoint has it all.")
+        check_shape(folder.path, resumed.config, inputs.expected_shape(config))
+        identity = stored["identity"]
+        return folder, inputs.Start(resumed, identity["base"], adapter_hash=identity["adapter"]), stored
     known = resumed.tokenizer if stored and resumed and stored["progress"]["step"] else None
-    return folder, inputs.blank_weights(config, known), None, stored
+    return folder, inputs.Start(inputs.blank_weights(config, known)), stored
+
+
+def _read_start(config: TrainConfig, path: Path, base_of_adapter: Path | None = None) -> inputs.Start:
+    if base_of_adapter:
+        start = start_from_adapter(config, path, base_of_adapter)
+    else:
+        base = inputs.read_base(config, path)
+        start = inputs.Start(base, base.identity)
+    start.weights.config = inputs.with_changed_settings(start.weights.config, config)
+    return start

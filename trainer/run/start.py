@@ -1,46 +1,59 @@
 """From a command's settings to a Run: a new one, a resumed one, or the news that it has finished."""
 
 import secrets
-from contextlib import ExitStack
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from dataset.collate import collate_fn
-from dataset.steps import Steps, load_samples
-from model.errors import InputError, RunError
+from dataset.batches import FileSource, Source
+from model.building import build_model
+from model.errors import DamagedFile, InputError, RunError
 from model.files import atomic_write
 from model.hardware import has_flash_attention
 from model.kernels.fast_attention import varlen_works
-from model.loading import build_model
+from model.storage import load_tensors
 from model.transformer import Transformer
-from model.weights import Weights
-from trainer import objectives
+from model.weights import Weights, read_description
 from trainer.cli.flags import config_yaml
-from trainer.config import TrainConfig, result_settings
-from trainer.engine import Engine, mixed_precision
-from trainer.loop import train
-from trainer.recipes import derive_settings
-from trainer.run import inputs
-from trainer.run.checkpoints import RunFolder
-from trainer.run.resume import differences, find_start, refuse_changed_run, run_identity, with_stored_choices
-from trainer.run.state import Progress, Run, write_weights
+from trainer.config import RESULT_SETTINGS, TrainConfig, result_settings
+from trainer.objectives import Objective
+from trainer.optimizers import Optimizer
+from trainer.recipes import derive_settings, with_gentle_lr
+from trainer.run import inputs, resume
+from trainer.run.checkpoints import restore_tensors, save_checkpoint, write_weights
+from trainer.run.folder import RunFolder
+from trainer.run.from_adapter import with_adapters_settings
+from trainer.run.metrics import Reporter
+from trainer.run.progress import Progress
+from trainer.run.state import Diverged, Run
+from trainer.run.stored import read_plan, read_progress
+from trainer.run.summary import log_start
+from trainer.run.validation import affordable_interval
+from trainer.speed.allocator import is_out_of_memory, release_memory, tune_cpu_memory
+from trainer.speed.compiling import compile_model
 from trainer.speed.execution import choose_dtype, choose_plan, execution_flags, token_limit
 from trainer.speed.memory_estimate import Workload
-from trainer.speed.memory_meter import is_out_of_memory
+from trainer.speed.memory_meter import MemoryMeter
+from trainer.speed.parallel import Parallel
 from trainer.speed.plan import Plan
 from trainer.speed.processes import Processes, join_processes
 from trainer.stage import Stage
 
 
-def start_run(stage: Stage, config: TrainConfig, restart: bool) -> int:
-    config = inputs.check_flags(stage, config)
+@contextmanager
+def open_run(
+    stage: Stage, config: TrainConfig, objective: Objective, source: Callable[[Run], Source] | None = None
+) -> Iterator[Run | None]:
+    """A run that is ready for its next step, or None if it has finished. Its folder is locked meanwhile."""
+    inputs.check_flags(stage, config)
     with join_processes(config.device) as processes, ExitStack() as held:
         try:
-            run = open_run(stage, config, restart, processes, held)
-            return train(run) if run else 0
+            yield _start(stage, config, objective, source, processes, held)
         except (RuntimeError, MemoryError) as error:
             if isinstance(error, RunError) or not is_out_of_memory(error):
                 raise
@@ -50,143 +63,237 @@ def start_run(stage: Stage, config: TrainConfig, restart: bool) -> int:
             ) from error
 
 
-def open_run(
-    stage: Stage, config: TrainConfig, restart: bool, processes: Processes, held: ExitStack
+@dataclass
+class _Setup:
+    """All that decides a run's result, with nothing left to derive."""
+
+    config: TrainConfig
+    start: inputs.Start
+    teacher: Weights | None
+    files: FileSource
+    identity: dict[str, Any]
+
+    @property
+    def total_steps(self) -> int:
+        return self.config.max_steps or self.config.epochs * self.files.steps_per_epoch
+
+
+def _start(
+    stage: Stage,
+    config: TrainConfig,
+    objective: Objective,
+    source: Callable[[Run], Source] | None,
+    processes: Processes,
+    held: ExitStack,
 ) -> Run | None:
-    """Nothing that was there is touched until every check has passed. `held` keeps the folder's lock."""
+    """Nothing that was there is touched until every check has passed."""
     dtype = choose_dtype(config, processes)
-    folder, start, base, stored = processes.from_first(lambda: find_start(config, restart, held))
-    data = inputs.read_data(stage, config, start)
-    start.config = inputs.with_trained_length(start.config, data.train)
-    teacher = inputs.read_teacher(config, start)
-    if any(other != data.fingerprint() for other in processes.gather(data.fingerprint())):
-        raise InputError("The machines of this run hold different data. Copy the same files to each.")
+    folder, start, stored = processes.from_main(lambda: resume.find_start(config, held))
+    asked = with_adapters_settings(config, start)
+    gentle = "learning_rate" not in config.given and inputs.came_from_elsewhere(start.weights.origin)
+    asked = with_gentle_lr(asked, stage) if gentle else asked
 
-    def settle(config: TrainConfig) -> tuple[TrainConfig, dict[str, Any]]:
-        limit = token_limit(config, start.config, processes)
-        config = derive_settings(config, stage, start.config, data.train.lengths, processes.count, limit)
-        return config, run_identity(config, start, data, base, teacher, processes.count)
-
+    setup = _settle(stage, asked, start, stored, processes)
+    if stored and (changes := resume.differences(stored["identity"], setup.identity)):
+        base_is_gone = inputs.has_base(config) and not start.weights.tensors
+        if stored["progress"]["step"] or base_is_gone:
+            raise resume.refuse_changed_run(folder, changes)
+        setup, stored = (
+            _settle(stage, asked, start, None, processes),
+            None,
+        )  # no step was made, so none is lost
     if stored:
-        resumed, identity = settle(with_stored_choices(config, stored["identity"]))
-        changes = differences(stored["identity"], identity)
-        base_is_gone = inputs.has_base(config) and not start.tensors
-        if changes and (stored["progress"]["step"] or base_is_gone):
-            raise refuse_changed_run(folder, changes)
-        stored = None if changes else stored  # a run that never made a step has nothing to lose
-    config, identity = (resumed, stored["identity"]) if stored else settle(config)
+        _say_what_is_kept(asked, setup.config, processes)
     if stored and stored["progress"]["finished"]:
-        if processes.is_first and not folder.weights_path.exists():
-            write_weights(stored, folder)
+        processes.from_main(partial(_mend_weights, stored, folder, processes))
         processes.say(
             f"This run has already finished: {folder.weights_path}. Add --restart to train it again."
         )
         return None
+    if gentle and setup.config.learning_rate == stage.gentle_lr:
+        processes.say(
+            "These weights were first trained elsewhere, so the learning rate is a gentle "
+            f"{stage.gentle_lr:g}. --learning_rate overrides it."
+        )
 
-    steps = Steps(data.train.lengths, identity["step_size"], config.seed, config.drop_last, config.curriculum)
-    work = Workload(
-        start.config,
-        config,
-        processes.device.type,
-        dtype.itemsize,
-        processes.count,
-        teacher.config if teacher else None,
-        has_flash_attention(processes.device) and varlen_works(processes.device),
-    )
-    flags = execution_flags(config, processes)
-    # A plan that cut sequences was a last resort. The memory may well be there now.
-    if stored and stored["execution"] == flags and not stored["plan"]["shortened"]:
-        plan, first_budget = Plan(**stored["plan"]), stored["first_budget"]
-    else:
-        plan = choose_plan(work, steps, processes)
-        first_budget = plan.token_budget
-
-    model = inputs.make_model(start, config, processes.device)
-    objective = getattr(objectives, stage.objective)(config, _place(teacher, processes, dtype))
+    run = _build(stage, setup, objective, folder, stored, processes, dtype)
+    held.enter_context(closing(run.reporter))
     if stored:
-        objective.saved = stored["objective"]
-    else:
-        _prepare(objective, model, data, plan, processes, dtype)
-    engine = Engine(model, objective, config, processes, dtype, plan)
-    if any(processes.gather(engine.plan != plan)):  # it could not be compiled, and so needs more memory
-        engine.follow(choose_plan(replace(work, config=replace(config, use_compile=False)), steps, processes))
-        first_budget = engine.plan.token_budget
-    record = {
-        "identity": identity,
-        "execution": flags,
-        "first_budget": first_budget,
-        "id": stored["id"] if stored else secrets.token_hex(8),
-    }
-    origin = stored["model"]["origin"] if stored else _origin(stage, config, folder, start, data)
-    product = replace(start, tensors={}, is_chat=stage.makes_chat_model, origin=origin)
-    progress = Progress(**stored["progress"]) if stored else Progress()
-    run = Run(config, processes, folder, engine, data, steps, product, record, progress)
-    if stored:
-        engine.load(stored)
-    elif not run.save():  # step 0: something to roll back to, and a record of what was asked
-        raise InputError(f"The weights in {config.from_weight} are not finite. Start from an earlier file.")
-    processes.from_first(lambda: _write_config(stage, config, folder, is_new=not stored))
+        restore_tensors(run, stored)
+    if source:
+        run.source = source(run)
+    if not stored:
+        try:
+            save_checkpoint(run)  # step 0: something to roll back to, and a record of what was asked
+        except Diverged:
+            raise InputError(
+                f"The weights in {config.from_weight} are not finite. Start from an earlier file."
+            ) from None
+    processes.from_main(partial(_write_config, run, setup.start, is_new=not stored))
+    del stored, setup, start  # the run has its own copies
+    release_memory(run.device)
+    run.reporter.begin(run.config, run.record["id"], run.progress.step, run.total_steps)
+    log_start(run)
+    held.enter_context(run.signals)
+    run.clock.start(run.progress, run.config.max_minutes)
     return run
 
 
-def _place(teacher: Weights | None, processes: Processes, dtype: torch.dtype) -> Transformer | None:
-    if teacher is None:
-        return None
-    return build_model(teacher.config, teacher.tensors, processes.device, dtype).eval().requires_grad_(False)
+def _settle(
+    stage: Stage,
+    config: TrainConfig,
+    start: inputs.Start,
+    stored: dict[str, Any] | None,
+    processes: Processes,
+) -> _Setup:
+    shape = start.weights.config
+    if stored:
+        config, shape = (
+            resume.with_stored_settings(config, stored),
+            resume.with_stored_shape(shape, config, stored),
+        )
+    data = inputs.read_data(stage, config, start.weights)
+    shape = replace(shape, dropout=config.dropout)
+    shape = inputs.with_trained_length(shape, data[0], is_new=not inputs.has_base(config))
+    start = replace(start, weights=replace(start.weights, config=shape))
+    teacher = inputs.read_teacher(config, start.weights)
+    fingerprints = [part.corpus.fingerprint for part in data]
+    if any(other != fingerprints for other in processes.gather(fingerprints)):
+        raise InputError("The machines of this run hold different data. Copy the same files to each.")
+    limit = token_limit(config, shape, processes)
+    config = derive_settings(config, stage, shape, data[0].lengths, processes.count, limit)
+    identity = resume.run_identity(config, start, data, teacher, processes.count)
+    step_size = (stored["identity"] if stored else identity)["step_size"]
+    files = FileSource(*data, step_size, config.seed, config.drop_last, config.curriculum)
+    return _Setup(config, start, teacher, files, identity)
 
 
-def _prepare(
-    objective: objectives.NextToken,
-    model: Transformer,
-    data: inputs.Data,
-    plan: Plan,
+def _build(
+    stage: Stage,
+    setup: _Setup,
+    objective: Objective,
+    folder: RunFolder,
+    stored: dict[str, Any] | None,
     processes: Processes,
     dtype: torch.dtype,
-) -> None:
-    """Show the objective every sample, each process taking its share."""
-    train, held_out = (
-        range(processes.rank, len(part), processes.count) for part in (data.train, data.validation)
+) -> Run:
+    config, files, device = setup.config, setup.files, processes.device
+    execution = execution_flags(config, processes)
+    # While the flags are the same so is the plan, and with it the rounding. But one that cut sequences
+    # was a last resort, and the memory may well be there now.
+    same = stored and stored["execution"] == execution and not stored["plan"]["shortened"]
+    plan = read_plan(stored["plan"]) if stored and same else _choose_plan(setup, config, processes, dtype)
+    first_plan = read_plan(stored["first_plan"]) if stored and same else plan
+
+    if device.type == "cpu":
+        tune_cpu_memory()
+    model = inputs.make_model(setup.start, config, device, warn=processes.is_main)
+    frozen: list[torch.Tensor] = []
+    if setup.teacher:
+        teacher = build_model(setup.teacher.config, setup.teacher.tensors, device, dtype)
+        objective = partial(objective, teacher=teacher.eval().requires_grad_(False))
+        frozen = list(teacher.parameters())
+    if plan.compiled and not _compile(model, plan, processes, dtype):  # then it needs more memory
+        plan = first_plan = _choose_plan(setup, replace(config, use_compile=False), processes, dtype)
+    plan.apply(model)
+    parallel = Parallel(model, processes, config.use_fsdp)
+    optimizer = Optimizer(model, config, dtype)
+
+    def lasting_tensors() -> list[torch.Tensor | None]:
+        weights = [*model.parameters(), *frozen]
+        return [*weights, *(weight.grad for weight in weights), *optimizer.tensors.values()]
+
+    began = {"identity": setup.identity, "given": resume.chosen_settings(config), "preset": config.preset}
+    began["id"] = secrets.token_hex(8)
+    origin = stored["model"]["origin"] if stored else _origin(stage, setup, folder)
+    return Run(
+        stage=stage,
+        config=config,
+        objective=objective,
+        model=model,
+        optimizer=optimizer,
+        files=files,
+        source=files,
+        total_steps=setup.total_steps,
+        progress=read_progress(stored["progress"]) if stored else Progress(),
+        kept=stored["kept"] if stored else {},
+        processes=processes,
+        parallel=parallel,
+        dtype=dtype,
+        scaler=torch.GradScaler(device.type, enabled=dtype == torch.float16),
+        plan=plan,
+        first_plan=first_plan,
+        meter=MemoryMeter(device, lasting_tensors),
+        folder=folder,
+        reporter=Reporter(folder.path if processes.is_main else None),
+        eval_interval=config.eval_interval or affordable_interval(files),
+        description=replace(setup.start.weights, tensors={}, is_chat=stage.makes_chat_model, origin=origin),
+        record={**{key: (stored or began)[key] for key in began}, "execution": execution},
     )
 
-    def batches() -> Any:
-        for first in range(0, len(train), 1024):
-            yield from collate_fn(load_samples(data.train, train[first : first + 1024]), plan.token_budget)
-        yield from collate_fn(data.held_out(held_out), plan.token_budget)
 
-    with mixed_precision(processes.device, dtype):
-        objective.prepare(model.eval(), batches(), len(data.train) + len(data.validation))
-    if objective.saved is not None:
-        objective.saved = torch.stack(processes.gather(objective.saved)).sum(0)
+def _choose_plan(setup: _Setup, config: TrainConfig, processes: Processes, dtype: torch.dtype) -> Plan:
+    device, teacher = processes.device, setup.teacher.config if setup.teacher else None
+    flash = has_flash_attention(device) and varlen_works(device)
+    shape = setup.start.weights.config
+    work = Workload(shape, config, device.type, dtype.itemsize, processes.count, teacher, flash)
+    return choose_plan(work, setup.files, setup.total_steps, processes)
 
 
-def _origin(
-    stage: Stage, config: TrainConfig, folder: RunFolder, start: Weights, data: inputs.Data
-) -> dict[str, Any]:
+def _compile(model: Transformer, plan: Plan, processes: Processes, dtype: torch.dtype) -> bool:
+    processes.say("Compiling, which takes up to a minute the first time (--use_compile 0 skips it).")
+    plan.apply(model)
+    failures = [why for why in processes.gather(compile_model(model, dtype, plan.token_budget)) if why]
+    if failures:
+        processes.say(failures[0])
+    return not failures
+
+
+def _say_what_is_kept(asked: TrainConfig, settled: TrainConfig, processes: Processes) -> None:
+    kept = [name for name in RESULT_SETTINGS if getattr(asked, name) not in (None, getattr(settled, name))]
+    if kept:
+        values = ", ".join(f"{name} {getattr(settled, name)}" for name in kept)
+        processes.say(f"This run keeps the settings that it began with: {values}.")
+
+
+def _mend_weights(stored: dict[str, Any], folder: RunFolder, processes: Processes) -> None:
+    """A finished run's checkpoint still holds its weights. Any other whole file there is the user's."""
+    path = folder.weights_path
+    try:
+        if path.exists():
+            read_description(load_tensors(path), path)
+            return
+    except DamagedFile:
+        processes.say(f"{path} was damaged, and is written again from the run's checkpoint.")
+    except InputError:
+        return
+    write_weights(stored, folder)
+
+
+def _origin(stage: Stage, setup: _Setup, folder: RunFolder) -> dict[str, Any]:
     """Where the weights came from. Names only: a shared file should not reveal anyone's folders."""
+    base = {"base_weight": setup.start.base_path.name} if setup.start.base_path else {}
     return {
         "run": folder.name,
         "stage": stage.name,
-        "data": [path.name for path in data.train.corpus.files[:20]],
-        "settings": result_settings(config),
-        "from_weight": Path(config.from_weight).name,
-        "parent": start.origin,
+        "data": [path.name for path in setup.files.train.corpus.files[:20]],
+        "settings": result_settings(setup.config),
+        "from_weight": Path(setup.config.from_weight).name,
+        **base,
+        "parent": setup.start.weights.origin,
     }
 
 
-def _write_config(stage: Stage, config: TrainConfig, folder: RunFolder, is_new: bool) -> None:
+def _write_config(run: Run, start: inputs.Start, is_new: bool) -> None:
     def anywhere(path: Any) -> Any:  # so that --config works from any folder
         return str(Path(path).absolute()) if path and Path(path).exists() else path
 
-    paths = {
-        name: anywhere(getattr(config, name)) for name in ("out_dir", "tokenizer_path", "from_teacher_weight")
-    }
+    config = replace(run.config, base_weight=str(start.base_path)) if start.base_path else run.config
+    names = ["out_dir", "tokenizer_path", "from_teacher_weight", "base_weight"]
+    names += ["from_weight"] if Path(config.from_weight).name != config.from_weight else []
+    paths = {name: anywhere(getattr(config, name)) for name in names}
     paths |= {name: tuple(map(anywhere, getattr(config, name))) for name in ("data_path", "val_path")}
-    base = (
-        anywhere(config.from_weight)
-        if Path(config.from_weight).name != config.from_weight
-        else config.from_weight
-    )
-    with atomic_write(folder.path / "config.yaml") as file:
-        file.write(config_yaml(stage, replace(config, from_weight=base, **paths)).encode())
+    with atomic_write(run.folder.path / "config.yaml") as file:
+        file.write(config_yaml(run.stage, replace(config, **paths)).encode())
     if is_new:
-        (folder.path / "events.jsonl").unlink(missing_ok=True)
+        (run.folder.path / "events.jsonl").unlink(missing_ok=True)

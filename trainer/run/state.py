@@ -1,112 +1,106 @@
-"""A run's state, and saving it: the weight file, the checkpoint and the report."""
+"""The one object that holds a run's state."""
 
-import math
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field, replace
+from concurrent.futures import Future
+from dataclasses import dataclass, field
 from typing import Any
 
-from dataset.steps import Steps
-from model.lora import Adapter
+import torch
+from torch import Tensor
+
+from dataset.batches import FileSource, Sample, Source
+from model.transformer import Transformer
 from model.weights import Weights
 from trainer.config import TrainConfig
-from trainer.engine import Engine
-from trainer.run.checkpoints import RunFolder
-from trainer.run.html_report import write_report
-from trainer.run.inputs import Data
+from trainer.objectives import Objective
+from trainer.optimizers import Optimizer
+from trainer.run.clock import Clock
+from trainer.run.folder import RunFolder
+from trainer.run.metrics import Reporter
+from trainer.run.progress import Progress
+from trainer.run.signals import StopRequest
+from trainer.speed.memory_meter import MemoryMeter
+from trainer.speed.parallel import Parallel
+from trainer.speed.plan import Plan
 from trainer.speed.processes import Processes
+from trainer.stage import Stage
 
 
-@dataclass
-class Progress:
-    """All that the loop remembers. Data order and dropout follow from the seed and the step."""
-
-    step: int = 0
-    tokens: int = 0
-    elapsed: float = 0.0
-    finished: bool = False
-    val_loss: float | None = None
-    skipped: int = 0  # non-finite steps, in all
-    recent_skips: list[int] = field(default_factory=list)
-    rollbacks: int = 0  # each halves the learning rate
-    rollbacks_unsaved: int = 0  # those since the run last saved a step further than ever
-    furthest_saved: int = 0
+class Diverged(Exception):
+    """The numbers have stopped being finite, and skipping a step will not mend it."""
 
 
 @dataclass
 class Run:
+    # What is learned, and from what.
+    stage: Stage
     config: TrainConfig
-    processes: Processes
-    folder: RunFolder
-    engine: Engine
-    data: Data
-    steps: Steps
-    product: Weights  # the file to write, all but its tensors
-    record: dict[str, Any]  # what every checkpoint repeats: the run's identity, id and execution flags
+    objective: Objective
+    model: Transformer
+    optimizer: Optimizer
+    files: FileSource
+    source: Source  # the files, unless the stage has its own
+    total_steps: int
     progress: Progress
-    _writer: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(max_workers=1))
-    _writing: Future[None] | None = None
+    kept: dict[str, Tensor]  # whatever the source wants kept in checkpoints
+
+    # How a step is executed.
+    processes: Processes
+    parallel: Parallel
+    dtype: torch.dtype  # of the matmuls; the weights stay in float32
+    scaler: torch.GradScaler  # does nothing unless that is float16
+    plan: Plan
+    first_plan: Plan  # what the plan returns to, when there is room again
+    meter: MemoryMeter
+
+    # Where it is written.
+    folder: RunFolder
+    reporter: Reporter
+    eval_interval: int
+    description: Weights  # the file to write, all but its tensors
+    record: dict[str, Any]  # what every checkpoint repeats: see stored.py
+    clock: Clock = field(default_factory=Clock)
+    signals: StopRequest = field(default_factory=StopRequest)
+    stop_signal: int = 0  # the one that all the processes have agreed to stop for
+    writing: Future[None] | None = None  # a checkpoint on its way to the disk
+    scale_before_retry: float | None = None  # float16's loss scale, while lower ones are being tried
 
     @property
-    def total_steps(self) -> int:
-        return self.config.max_steps or self.config.epochs * self.steps.per_epoch
+    def device(self) -> torch.device:
+        return self.processes.device
 
-    def save(self) -> bool:
-        """Write a checkpoint. Returns False, and writes nothing, if the weights are not finite."""
-        state = self.engine.state()
-        if not all(math.isfinite(tensor.sum()) for tensor in state["weights"].values()):
-            return False
+    @property
+    def step(self) -> int:
+        """The number of the step to be taken now, from 1."""
+        return self.progress.step + 1
+
+    @property
+    def step_seed(self) -> int:
+        return hash((self.config.seed, self.step, self.processes.rank)) % 2**63
+
+    @property
+    def lr_backoff(self) -> float:
+        """1, halved by each rollback."""
+        return 0.5**self.progress.rollbacks
+
+    @property
+    def time_used(self) -> float:
+        """The fraction of --max_minutes that has gone."""
+        return self.progress.elapsed / self.clock.budget
+
+    def is_due(self, interval: int) -> bool:
+        return self.progress.step % interval == 0 or self.progress.finished
+
+    def advance(self, samples: list[Sample]) -> None:
+        """Count a step as taken, and decide whether to go on. All must decide alike, so one clock counts."""
         progress = self.progress
-        if progress.step > progress.furthest_saved:
-            progress.furthest_saved, progress.rollbacks_unsaved = progress.step, 0
-        origin = {
-            **self.product.origin,
-            "step": progress.step,
-            "tokens": progress.tokens,
-            "val_loss": progress.val_loss,
-        }
-        state.update(
-            self.record,
-            model=replace(self.product, origin=origin).describe(),
-            progress=asdict(progress),
-            plan=asdict(self.engine.plan),
-            objective=self.engine.objective.saved,
-            optimizer=state["optimizer"] if progress.step else {},
-        )
-        self.wait_for_writer()
-        if self.processes.is_first:
-            self._writing = self._writer.submit(self._write, state)
-        # A GPU's tensors were copied, so it trains on meanwhile. A CPU's were not, to spare its memory.
-        if self.engine.device.type == "cpu":
-            self.wait_for_writer()
-        return True
+        progress.step += 1
+        progress.tokens += sum(sample.length for sample in self.plan.fit(samples, self.config.max_seq_len))
+        signals, times = zip(*self.processes.gather((self.signals.received, self.clock.now())), strict=True)
+        self.stop_signal = max(signals)
+        self.clock.tick(progress, times[0])
+        progress.finished = progress.step == self.total_steps or self.clock.out_of_time(progress)
 
-    def wait_for_writer(self) -> None:
-        """A failed write is raised here, on every process."""
-        writing, self._writing = self._writing, None
-        self.processes.from_first(lambda: writing.result() if writing else None)
-
-    def _write(self, state: dict[str, Any]) -> None:
-        step = state["progress"]["step"]
-        if step:  # the weights go first, so that a finished checkpoint means finished weights
-            write_weights(state, self.folder)
-        self.folder.save(state, step)
-        if step:
-            try:
-                write_report([self.folder.path], self.folder.path / "report.html")
-            except Exception as error:  # whatever is wrong there, the run matters more
-                reason = error.__cause__ or error
-                self.processes.say(f"Warning: report.html was not updated ({reason}). Training goes on.")
-
-
-def write_weights(state: dict[str, Any], folder: RunFolder) -> None:
-    """The file that users take away, from a checkpoint's state: the adapter if there is one, else all."""
-    identity, origin = state["identity"], state["model"]["origin"]
-    if identity["lora_rank"]:
-        tensors = {name: tensor for name, tensor in state["weights"].items() if ".lora." in name}
-        rank = identity["lora_rank"]
-        adapter = Adapter(
-            tensors, rank, identity["lora_alpha"] or rank, identity["base"], origin["from_weight"], origin
-        )
-        adapter.save(folder.weights_path)
-    else:
-        Weights.from_description(state["weights"], state["model"]).save(folder.weights_path)
+    def follow(self, plan: Plan) -> None:
+        self.plan = plan
+        plan.apply(self.model)
+        self.meter.forget_sizes()

@@ -1,68 +1,112 @@
-"""Looking at the model during a run: the held-out figures, and a few generated samples."""
+"""Looking at the model without training it: the held-out metrics, and a few generated texts."""
 
 import math
-from typing import Any
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 
-from dataset.collate import collate_fn
-from dataset.steps import share_out
+from dataset.batches import Batch, FileSource, Sample, collate_fn
 from model.errors import RunError
 from model.generation.generator import generate_replies
 from model.generation.sampling import Sampling
+from model.hardware import mixed_precision
 from model.loading import LoadedModel
-from trainer.run.state import Run
-from trainer.step import Stepper
+from trainer.run.recovery import OutOfMemoryGuard, largest_failure
+from trainer.run.state import Diverged, Run
+from trainer.speed.allocator import release_memory
+from trainer.speed.compiling import uncompiled
+
+T = TypeVar("T")
 
 
-def affordable_interval(run: Run) -> int:
+class NoRoomToEvaluate(RunError):
+    pass
+
+
+def affordable_interval(files: FileSource) -> int:
     """A held-out sample costs a third of a training one. Hundreds of steps that keep them under 5%."""
-    steps = len(run.data.validation) / 3 / 0.05 / run.steps.size
+    steps = len(files.validation) / 3 / 0.05 / files.step_size
     return 100 * max(1, math.ceil(steps / 100))
 
 
-def validate(run: Run, stepper: Stepper) -> dict[str, Any]:
-    """One line of metrics.jsonl: the objective's figures as means over the held-out samples."""
-    engine, processes, step = run.engine, run.processes, run.progress.step
-    samples = run.data.held_out(range(len(run.data.validation)))
-    mine = share_out(samples, processes.count)[processes.rank]
+@torch.no_grad()
+def evaluate(run: Run, samples: Sequence[Sample], score: Callable[[Batch], T], bar: Any = None) -> list[T]:
+    """`score` of each micro-batch of this process's part. Running out of memory leaves the plan alone."""
+    run.model.eval()
+    mine, budget, pauses = run.processes.my_part(samples), run.plan.token_budget, [0, 1]
     while True:
-        batches = collate_fn(mine, engine.plan.token_budget, run.config.max_batch_size)
-        sums = stepper.unless_out_of_memory(lambda: engine.measure(batches))  # noqa: B023 - called at once
-        if stepper.all_fitted(sums is not None, batches, step):
-            break
-    totals = processes.add_up(sums or {})
-    count = engine.objective.count(samples)
-    line = {"step": step, **{f"val_{name}": float(total) / count for name, total in totals.items()}}
-    if engine.objective.per_token:
-        # Bits per byte of text, unlike loss per token, can be compared across tokenizers.
-        sizes = torch.from_numpy(run.product.tokenizer.token_bytes())
-        text_bytes = sum(
-            int(sizes[ids[flags]].sum()) for sample in samples for ids, flags in sample.sequences
-        )
-        line["val_bpb"] = float(totals["loss"]) / math.log(2) / max(1, text_bytes)
-    return line
-
-
-def write_samples(run: Run, stepper: Stepper) -> None:
-    """Continue two held-out prompts for the report. Sharded weights cannot generate on one process."""
-    if run.engine.sharded or not run.processes.is_first:
-        return
-    prompts = []
-    for sample in run.data.held_out(range(min(2, len(run.data.validation)))):
-        ids, supervised = sample.sequences[0]
-        given = int(supervised.argmax()) if run.product.is_chat else min(12, len(ids) - 1)
-        prompts.append(ids[:given].tolist())
-    tokenizer = run.product.tokenizer
-    loaded = LoadedModel(run.engine.model.eval(), tokenizer, run.product.chat_format)
-    try:
-        with run.engine.eager():
-            replies = stepper.unless_out_of_memory(
-                lambda: generate_replies(loaded, prompts, Sampling(48, seed=0))
+        batches, results = collate_fn(mine, budget, run.config.max_batch_size), []
+        with (
+            OutOfMemoryGuard() as guard,
+            mixed_precision(run.device, run.dtype),
+            uncompiled(run.plan.compiled),
+        ):
+            run.parallel.keep_in_step(len(batches))
+            for batch in batches:
+                results.append(score(batch.to(run.device)))
+                if bar is not None:
+                    bar.update(len(batch.sample_ids) * run.processes.count)
+        largest = largest_failure(run, guard, batches)
+        run.parallel.reshard()
+        if largest is None:
+            return results
+        if not largest and not pauses:
+            raise NoRoomToEvaluate(
+                "Out of memory while scoring, even one sample at a time. Any checkpoint is intact. Free some "
+                "memory, or lower --max_seq_len."
             )
+        release_memory(run.device)
+        time.sleep(0 if largest else pauses.pop(0))
+        budget = max(1, min(budget, largest) // 2)
+        message = f"Out of memory while scoring: trying again with micro-batches of {budget} tokens."
+        run.reporter.event(run.progress.step, "out_of_memory", message)
+
+
+def validate(run: Run) -> None:
+    """Log the objective's means over the held-out samples. Raises Diverged if its loss is not finite."""
+    samples, progress = run.source.held_out(), run.progress
+    if not samples:
+        return
+
+    def score(batch: Batch) -> dict[str, torch.Tensor]:
+        loss, metrics = run.objective(run.model, batch, run.config)
+        return {"loss": loss, **metrics}
+
+    try:
+        totals = run.processes.add_up(evaluate(run, samples, score))
+    except NoRoomToEvaluate:  # training may still fit, and matters more
+        message = f"Out of memory: step {progress.step} has no validation. Training is not affected."
+        run.reporter.event(progress.step, "out_of_memory", message)
+        return
+    count = sum(sample.n_targets for sample in samples) if run.stage.per_token else len(samples)
+    line = {"step": progress.step, **{f"val_{name}": float(total) / count for name, total in totals.items()}}
+    if not math.isfinite(line["val_loss"]):
+        raise Diverged
+    if run.stage.per_token:  # bits per byte of text, unlike loss per token, compare across tokenizers
+        sizes = run.description.tokenizer.token_bytes()
+        text_bytes = sum(int(sizes[ids[mask]].sum()) for sample in samples for ids, mask in sample.sequences)
+        line["val_bpb"] = float(totals["loss"]) / math.log(2) / max(1, text_bytes)
+    progress.val_loss = line["val_loss"]
+    run.reporter.validation(line)
+    if progress.finished or run.clock.may_generate(progress, run.total_steps):
+        _generate_for_report(run, samples[:2])
+
+
+def _generate_for_report(run: Run, samples: Sequence[Sample]) -> None:
+    """Continue the samples' prompts. Sharded weights cannot generate on one process."""
+    if run.parallel.sharded or not run.processes.is_main:
+        return
+    about, prompts = run.description, []
+    for sample in samples:
+        ids, mask = sample.sequences[0]
+        prompts.append(ids[: int(mask.argmax()) if about.is_chat else min(12, len(ids) - 1)].tolist())
+    loaded = LoadedModel(run.model.eval(), about.tokenizer, about.chat_format)
+    try:
+        with OutOfMemoryGuard(), uncompiled(run.plan.compiled):
+            for reply in generate_replies(loaded, prompts, Sampling(48, seed=0)):
+                prompt = about.tokenizer.decode(reply.prompt, skip_markers=True)
+                run.reporter.sample(run.progress.step, prompt, reply.text)
     except RunError:  # not finite: the loop's own checks deal with that
         return
-    for reply in replies or ():
-        stepper.reporter.sample(
-            run.progress.step, tokenizer.decode(reply.prompt, skip_markers=True), reply.text
-        )

@@ -1,60 +1,87 @@
-"""Two ways to run the same arithmetic faster: compiling it, and keeping freed memory at hand."""
+"""torch.compile, which fuses the many small operations between the matmuls. No weight's name changes."""
 
-import ctypes
-import os
-import platform
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from model.layers import FeedForward
-from model.transformer import Transformer
+from model.attention import Packed
+from model.hardware import mixed_precision
+from model.moe import MixtureOfExperts
+from model.transformer import Block, Transformer
+from trainer.speed.allocator import is_out_of_memory, release_memory
 
 
-def tune_cpu_memory() -> None:
-    # oneDNN keeps a kernel for each size of product that it has met: gigabytes, unless it is limited.
-    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(cache, "256")
-    keep_freed_memory()
+def compile_model(model: Transformer, dtype: torch.dtype, token_budget: int) -> str | None:
+    """Compile now, since a missing compiler shows only once something runs. If it cannot be, say why."""
+    try:
+        _set_compiled(model, True)
+        _trial_pass(model, dtype, token_budget)
+        return None
+    except Exception as error:  # the ways to lack a compiler are many, and differ by platform
+        if is_out_of_memory(error):  # which the first step will recover from
+            return None
+        reason = str(error).strip().partition("\n")[0][:160]
+    finally:
+        model.zero_grad()
+    _set_compiled(model, False)
+    release_memory(model.lm_head.weight.device)
+    _trial_pass(model, dtype, 16)  # a bug in the model fails here too, with its own traceback
+    model.zero_grad()
+    fault = "failed on this model" if _compiler_works(model.lm_head.weight.device) else "cannot run here"
+    return f"torch.compile {fault}, so training goes on without it ({reason})."
 
 
-def keep_freed_memory() -> None:
-    # glibc returns each large freed tensor to the system, and pays a page fault per 4 kB to get it back.
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        trim_threshold, mmap_max = -1, -4  # mallopt's names for them
-        libc.mallopt(mmap_max, 0)
-        libc.mallopt(trim_threshold, 2**31 - 1)
+def uncompiled(is_compiled: bool) -> AbstractContextManager[Any]:
+    """For work too rare to be worth compiling a second version for."""
+    return torch.compiler.set_stance("force_eager") if is_compiled else nullcontext()
 
 
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile for any number of tokens, which is every argument's first dimension. The rest is fixed."""
-    fast = torch.compile(function)
-
-    def call(*args: Any) -> Any:
-        for arg in args:
-            for tensor in arg if isinstance(arg, tuple) else (arg,):
-                if isinstance(tensor, Tensor):
-                    torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        return fast(*args)
-
-    return call
+def _trial_pass(model: Transformer, dtype: torch.dtype, token_budget: int) -> None:
+    """Always the same batch, because the compiler tunes its kernels, and so their rounding, to it."""
+    device, length = model.lm_head.weight.device, max(8, min(token_budget, 512) // 2)
+    rows = 2 * max(1, token_budget // (2 * length))
+    tokens = torch.arange(length, device=device).repeat(rows) % model.config.vocab_size
+    with mixed_precision(device, dtype):
+        hidden = model.train().hidden_states(tokens, Packed([length] * rows, device))
+        loss = model.lm_head.cross_entropy(hidden, tokens.roll(-1))
+    loss.backward()
 
 
-def set_compiled(model: Transformer, on: bool) -> None:
-    """Fuse the many small operations between the matrix products. The weights' names do not change."""
-    methods: list[tuple[nn.Module, str]] = []
-    for block in model.model.blocks:
+def _compiler_works(device: torch.device) -> bool:
+    try:
+        torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
+    except Exception:
+        return False
+    return True
+
+
+def _set_compiled(model: Transformer, on: bool) -> None:
+    methods: list[tuple[nn.Module, str]] = [(model.lm_head, "losses_and_gradient")]
+    for block in (module for module in model.modules() if isinstance(module, Block)):
         methods.append((block, "before_attention"))
-        if isinstance(block.mlp, FeedForward):
+        if isinstance(block.mlp, MixtureOfExperts):  # routing decides the experts' sizes, so it stays outside
+            methods += [(expert, "forward") for expert in (*block.mlp.experts, *block.mlp.shared_experts)]
+        else:
             methods.append((block, "after_attention"))
-        else:  # routing decides the experts' sizes, so it stays outside
-            methods += [
-                (expert, "forward") for expert in block.mlp.modules() if isinstance(expert, FeedForward)
-            ]
     for module, name in methods:
         vars(module).pop(name, None)
         if on:
-            setattr(module, name, compiled(getattr(module, name)))
+            setattr(module, name, _for_any_length(getattr(module, name)))
+
+
+def _for_any_length(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile for any number of tokens, which is every tensor's first dimension. The rest is fixed."""
+    compiled = torch.compile(function)
+
+    def call(*args: Any) -> Any:
+        for arg in args:
+            parts = (arg.positions,) if isinstance(arg, Packed) else arg if isinstance(arg, tuple) else (arg,)
+            for tensor in parts:
+                if isinstance(tensor, Tensor):
+                    torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        return compiled(*args)
+
+    return call

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from dataset.steps import Steps
+from dataset.batches import FileSource
 from model.config import LMConfig
 from model.errors import InputError
 from model.hardware import has_native_bfloat16, training_dtype
@@ -60,18 +60,16 @@ def token_limit(config: TrainConfig, model: LMConfig, processes: Processes) -> f
     return 60 * config.max_minutes * rate if config.max_minutes else math.inf
 
 
-def choose_plan(work: Workload, steps: Steps, processes: Processes) -> Plan:
+def choose_plan(work: Workload, files: FileSource, total_steps: int, processes: Processes) -> Plan:
     """The fastest plan that fits every process."""
-    return min(processes.gather(_plan_for(work, steps, processes.device)), key=lambda plan: plan.token_budget)
+    lengths = files.train.lengths
+    tokens = total_steps * min(files.step_size, len(lengths)) * float(lengths.mean())
+    mine = _plan_for(work, int(lengths.max()), tokens * flops_per_token(work.model), processes.device)
+    return min(processes.gather(mine), key=lambda plan: plan.token_budget)
 
 
-def _plan_for(work: Workload, steps: Steps, device: torch.device) -> Plan:
+def _plan_for(work: Workload, longest: int, flops: float, device: torch.device) -> Plan:
     config = work.config
-    longest = int(steps.lengths.max())
-    total_steps = config.max_steps or config.epochs * steps.per_epoch
-    flops = (
-        total_steps * min(steps.size, len(steps.lengths)) * steps.lengths.mean() * flops_per_token(work.model)
-    )
     fastest = fastest_plan(config, device.type, longest, flops)
     if config.max_memory:
         return fit_plan(work, fastest, longest, parse_memory(config.max_memory))

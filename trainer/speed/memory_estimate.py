@@ -1,17 +1,21 @@
 """Peak tensor memory, worked out by counting tensors; and the fastest plan that fits a budget.
 
-Throughout, `p` is the bytes of a number in a matrix product, and a bare 4 is a float32.
+Throughout, `p` is the bytes of a number in a matmul, and a bare 4 is a float32.
 """
 
 import math
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
-from model.config import BLOCK, LONGEST_IN_BLOCKS, LMConfig
+import torch
+
+from model.building import skeleton
+from model.config import LMConfig
 from model.errors import InputError
-from trainer.config import TrainConfig
+from model.kernels.fast_attention import BLOCK, LONGEST_IN_BLOCKS
+from trainer.config import MB, TrainConfig
 from trainer.speed.plan import MUON_GROUP_ELEMENTS, Plan
 
-MB = 2**20
 CUDA_WORKSPACES = 66 * MB  # cuBLAS keeps one for the forward thread and one for the backward
 MARGIN = 1.04  # a plan is chosen with this much to spare, since a budget is a promise
 
@@ -23,7 +27,7 @@ class Workload:
     model: LMConfig
     config: TrainConfig
     device_type: str
-    product_bytes: int  # 2 under mixed precision, else 4
+    matmul_bytes: int  # 2 under mixed precision, else 4
     processes: int = 1
     teacher: LMConfig | None = None
     has_flash: bool = True
@@ -31,21 +35,18 @@ class Workload:
 
 def estimate_training(work: Workload, plan: Plan) -> dict[str, float]:
     """Bytes on one process, by part, at the fullest moment of a step whose micro-batch is full."""
-    model, config, p = work.model, work.config, work.product_bytes
+    model, config, p = work.model, work.config, work.matmul_bytes
     tokens, width, embedding = plan.token_budget, model.d_model, model.vocab_size * model.d_model
-    matrices = _block_matrices(model)
-    total = trained = model.count_parameters()
-    hidden_matrices = model.n_layers * sum(count * a * b for count, a, b in matrices.values())
+    total = trained = _count_parameters(model)
+    hidden_matrices = sum(a * b for _, (a, b) in _hidden_matrices(model))
     if config.lora_rank:
-        sides = sum(
-            count * (a + b) for name, (count, a, b) in matrices.items() if name in config.lora_targets
-        )
-        trained = hidden_matrices = model.n_layers * config.lora_rank * sides
+        sides = sum(a + b for name, (a, b) in _hidden_matrices(model) if name in config.lora_targets)
+        trained = hidden_matrices = config.lora_rank * sides
         total += trained
     muon = hidden_matrices if config.optimizer == "muon" else 0  # one running average, where AdamW has two
     shards = work.processes if config.use_fsdp else 1
     lasting = {
-        "weights": 4 * total / shards + (p * work.teacher.count_parameters() if work.teacher else 0),
+        "weights": 4 * total / shards + (p * _count_parameters(work.teacher) if work.teacher else 0),
         "gradients": 4 * trained / shards,
         "optimizer": (8 * trained - 4 * muon) / shards,
     }
@@ -70,8 +71,19 @@ def estimate_training(work: Workload, plan: Plan) -> dict[str, float]:
     return {**lasting, "activations": activations + workspaces, "loss": loss_at_peak}
 
 
+@lru_cache(maxsize=4)
+def _count_parameters(model: LMConfig) -> int:
+    return skeleton(model).count_parameters()
+
+
+@lru_cache(maxsize=4)
+def _hidden_matrices(model: LMConfig) -> list[tuple[str, torch.Size]]:
+    """The real model's, each with the last part of its name."""
+    return [(name.rpartition(".")[2], m.weight.shape) for name, m in skeleton(model).hidden_linears().items()]
+
+
 def _block_matrices(model: LMConfig) -> dict[str, tuple[int, int, int]]:
-    """name -> (how many a block has, rows, columns)"""
+    """The stock model's, whose activations are counted one by one: name -> (how many, rows, columns)"""
     queries, keys, width = model.n_heads * model.head_dim, model.kv_heads * model.head_dim, model.d_model
     experts = model.n_experts + model.shared_experts if model.use_moe else 1
     return {
@@ -83,7 +95,7 @@ def _block_matrices(model: LMConfig) -> dict[str, tuple[int, int, int]]:
 
 def _activations(work: Workload, plan: Plan) -> tuple[float, float]:
     """What the forward pass keeps for the backward, and what checkpointing rebuilds at one time."""
-    model, config, p, tokens = work.model, work.config, work.product_bytes, plan.token_budget
+    model, config, p, tokens = work.model, work.config, work.matmul_bytes, plan.token_budget
     width, queries, keys = model.d_model, model.n_heads * model.head_dim, model.kv_heads * model.head_dim
     on_cpu, frozen = work.device_type == "cpu", bool(config.lora_rank)
     fused_ffn_norm = plan.compiled and not model.use_moe
@@ -120,8 +132,12 @@ def _activations(work: Workload, plan: Plan) -> tuple[float, float]:
     else:
         ffn += one_ffn
 
+    # A layer that the stock model lacks is taken to keep its input and its output, and a copy of its weight.
+    added = [sides for name, sides in _hidden_matrices(model) if name not in _block_matrices(model)]
+    of_added = sum(tokens * p * (a + b) + 2 * a * b * (p == 2) for a, b in added) / model.n_layers
+
     first_half = tokens * attention + weight_copies("q_proj", "k_proj", "v_proj")
-    second_half = tokens * ffn + weight_copies("gate_proj", "up_proj")
+    second_half = tokens * ffn + weight_copies("gate_proj", "up_proj") + of_added
     second_half += weight_copies("o_proj", "down_proj", joined=False)
     if plan.checkpointing == "off":
         return model.n_layers * (first_half + second_half), 0
@@ -133,22 +149,22 @@ def _activations(work: Workload, plan: Plan) -> tuple[float, float]:
 
 
 def _loss_scratch(work: Workload, plan: Plan) -> float:
-    """The hidden states and their gradient, and one chunk: first its softmax, then its products."""
-    model, p, half = work.model, work.product_bytes, work.product_bytes == 2
+    """The hidden states and their gradient, and one chunk: first its softmax, then its matmuls."""
+    model, p, half = work.model, work.matmul_bytes, work.matmul_bytes == 2
     embedding = model.vocab_size * model.d_model
     logits = model.vocab_size * min(plan.loss_rows(work.device_type, model.vocab_size), plan.token_budget)
     bytes_per_logit = 2 * p if plan.compiled else 10 if half else 8  # unfused, it has float32 copies
     softmax = logits * (bytes_per_logit + (8 if work.teacher else 0))
-    products = logits * 2 * p
-    if not work.config.lora_rank:  # the chunk's share of the weight's gradient; a CPU widens it to add it
-        products += embedding * (6 if half and work.device_type == "cpu" else p)
+    matmuls = logits * 2 * p
+    if not work.config.lora_rank:  # the chunk's part of the weight's gradient; a CPU widens it to add it
+        matmuls += embedding * (6 if half and work.device_type == "cpu" else p)
     hidden = plan.token_budget * model.d_model * (14 if half else 12)
-    return hidden + (2 * embedding if half else 0) + max(softmax, products)
+    return hidden + (2 * embedding if half else 0) + max(softmax, matmuls)
 
 
 def _backward_scratch(work: Workload, plan: Plan) -> float:
     """Gradients on their way through the last feed-forward, before its activations are freed."""
-    model, p = work.model, work.product_bytes
+    model, p = work.model, work.matmul_bytes
     weight_gradient = 0 if work.config.lora_rank else 2 * model.ffn_dim * model.d_model * p
     return plan.token_budget * (2 * model.ffn_dim * p + 4 * model.d_model) + weight_gradient
 
@@ -156,7 +172,7 @@ def _backward_scratch(work: Workload, plan: Plan) -> float:
 def _muon_scratch(work: Workload, elements: int) -> float:
     gates_and_ups = 2 * work.model.n_layers * work.model.ffn_dim * work.model.d_model
     largest_group = min(MUON_GROUP_ELEMENTS, gates_and_ups, elements)
-    return largest_group * (9 if work.product_bytes == 2 else 17)
+    return largest_group * (9 if work.matmul_bytes == 2 else 17)
 
 
 def estimate_inference(model: LMConfig, weight_bytes: int, streams: int, length: int) -> dict[str, float]:
@@ -164,7 +180,7 @@ def estimate_inference(model: LMConfig, weight_bytes: int, streams: int, length:
     cache = 2 * model.n_layers * streams * model.kv_heads * model.head_dim * length * weight_bytes
     per_token = 4 * model.ffn_dim + (7 + 4 * model.use_moe) * model.d_model
     return {
-        "weights": model.count_parameters() * weight_bytes,
+        "weights": _count_parameters(model) * weight_bytes,
         "gradients": 0,
         "optimizer": 0,
         "activations": cache + length * per_token * weight_bytes,
@@ -179,7 +195,7 @@ def fit_plan(work: Workload, fastest: Plan, smallest_budget: int, limit: int) ->
         return MARGIN * sum(estimate_training(work, plan).values())
 
     def slowness(plan: Plan) -> float:
-        # Each micro-batch has a fixed cost, worth about this many tokens; recomputing has a share.
+        # Each micro-batch has a fixed cost, worth about this many tokens; recomputing adds a fraction.
         overhead = 100 if work.device_type == "cpu" else 1500
         return (1 + overhead / plan.token_budget) * {"off": 1, "ffn": 1.17}.get(plan.checkpointing, 1.25)
 

@@ -1,37 +1,17 @@
 """Measuring memory. Nothing here is an estimate."""
 
-import gc
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import accumulate
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-
-def is_out_of_memory(error: BaseException) -> bool:
-    # Only CUDA's allocator has an exception of its own; the others must be known by their words.
-    words = (
-        "DefaultCPUAllocator",
-        "out of memory",
-        "bad_alloc",
-        "ALLOC_FAILED",
-        "could not create a primitive",
-    )
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
-        word in str(error) for word in words
-    )
-
-
-def release_memory(device: torch.device) -> None:
-    gc.collect()
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-    elif device.type == "mps":
-        torch.mps.empty_cache()
+from dataset.batches import Batch
+from trainer.speed.allocator import return_freed_memory
 
 
 def tensor_bytes(tensors: Iterable[Tensor | None]) -> int:
@@ -55,6 +35,9 @@ class MemoryMeter:
         """Call when the plan has changed, and work of a known size may need other memory."""
         self._largest_watched.clear()
 
+    def watch_batch(self, batch: Batch) -> AbstractContextManager[None]:
+        return self.watch("micro-batch", len(batch.tokens) + len(batch.targets) // 8)
+
     @contextmanager
     def watch(self, kind: str, size: int = 1) -> Iterator[None]:
         """Watching a CPU slows it, so only the largest work of each `kind` so far is watched."""
@@ -67,9 +50,8 @@ class MemoryMeter:
         self._largest_watched[kind] = size
         before = tensor_bytes(self.resident())
         with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profiler:
-            torch._C._autograd._enable_record_function(
-                False
-            )  # allocations only; a record of every call is large
+            # Allocations only: a record of every call is large.
+            torch._C._autograd._enable_record_function(False)
             try:
                 yield
             finally:
@@ -85,10 +67,12 @@ class MemoryMeter:
             self.peak = max(self.peak, torch.cuda.max_memory_allocated(self.device))
         return self.peak
 
-    def used_share(self) -> float:
+    def used_fraction(self) -> float:
         """How full the device has been since the last call, other programs included."""
         if self.device.type != "cuda":
-            return _host_share() if self.device.type == "cpu" else 0.0
+            used = _host_fraction() if self.device.type == "cpu" else 0.0
+            return_freed_memory()  # so that the next call sees the most in use since this one
+            return used
         self.peak_bytes()
         ours = self.recent_peak = torch.cuda.max_memory_allocated(self.device)
         torch.cuda.reset_peak_memory_stats(self.device)
@@ -102,8 +86,8 @@ def gpu_room(device: torch.device, threshold: float) -> int:
     return int(threshold * total - others)
 
 
-def _host_share() -> float:
-    """This process's private memory as a share of what it could have. Known on Linux only."""
+def _host_fraction() -> float:
+    """This process's private memory as a fraction of what it could have. Known on Linux only."""
     if sys.platform != "linux":
         return 0.0
     import resource

@@ -1,30 +1,81 @@
-"""FSDP2: each process keeps a slice of every weight, gradient and optimizer state."""
+"""Making several processes' gradients one. With a single process, every call here does nothing.
+
+By default each process holds the whole model, and the gradients are summed once a step.
+With FSDP2 each keeps only a slice (a shard) of every weight, gradient and optimizer state.
+"""
 
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+import torch.distributed as dist
+from torch import Tensor
 
+from model.attention import Packed
 from model.transformer import Transformer
+from trainer.speed.processes import Processes
 
 
-def shard(root: nn.Module, model: Transformer, device_type: str, processes: int) -> None:
-    """A block's weights are gathered only while it runs. The tied embedding stays with the root."""
+class Parallel:
+    def __init__(self, model: Transformer, processes: Processes, use_fsdp: bool) -> None:
+        self.model, self.processes = model, processes
+        self.sharded = use_fsdp and processes.count > 1
+        self._gradients: Tensor | None = None
+        if self.sharded:
+            _shard(model, processes)
+        elif processes.count > 1:
+            for tensor in model.state_dict().values():  # one seed may round differently on two machines
+                dist.broadcast(tensor, src=0)
+            # Every .grad is a view of one tensor, so that a single all-reduce sums them all.
+            trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+            sizes = [parameter.numel() for parameter in trained]
+            self._gradients = torch.zeros(sum(sizes), device=processes.device)
+            for parameter, part in zip(trained, self._gradients.split(sizes), strict=True):
+                parameter.grad = part.view_as(parameter)
+
+    def keep_in_step(self, passes: int) -> None:
+        """All the processes gather sharded weights together, so one with fewer passes makes empty ones."""
+        for _ in range(max(self.processes.gather(passes)) - passes if self.sharded else 0):
+            tokens = torch.zeros(8, dtype=torch.int64, device=self.processes.device)
+            logits = self.model.lm_head(self.model.hidden_states(tokens, Packed([8], tokens.device)))
+            if torch.is_grad_enabled():
+                (logits.sum() * 0).backward()
+
+    def sum_gradients(self) -> None:
+        if self._gradients is not None:
+            dist.all_reduce(self._gradients)
+        elif self.sharded:  # which has taken their mean, during backward()
+            gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
+            torch._foreach_mul_(gradients, self.processes.count)
+
+    def reshard(self) -> None:
+        """After passes with no backward(), which is what otherwise frees the gathered embedding."""
+        if self.sharded:
+            self.model.reshard()  # type: ignore[operator]
+
+    def item(self, number: Tensor) -> float:
+        return float(gathered(number))
+
+
+def _shard(model: Transformer, processes: Processes) -> None:
+    """A block's weights are gathered only while it runs. The rest stay from forward to backward,
+    because the objective reads the output layer's in between."""
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 
-    mesh = init_device_mesh(device_type, (processes,))
-    for block in model.model.blocks:
-        fully_shard(block, mesh=mesh)
-    fully_shard(root, mesh=mesh, reshard_after_forward=True)
-
-
-def whole(tensor: Any) -> Tensor:
-    """Gather a tensor if it is sharded; every process must then call this together."""
-    gathered: Tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-    return gathered
+    mesh = init_device_mesh(processes.device.type, (processes.count,))
+    for layer in model.model.layers:
+        fully_shard(layer, mesh=mesh)
+    fully_shard(model, mesh=mesh, reshard_after_forward=False)
+    register_fsdp_forward_method(model, "hidden_states")
 
 
-def like(tensor: Tensor, other: Any) -> Tensor:
+def gathered(tensor: Any) -> Tensor:
+    """The whole of a tensor that may be sharded. If it is, every process must call this together."""
+    whole: Tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    return whole
+
+
+def sharded_like(tensor: Tensor, other: Any) -> Tensor:
     """This process's slice of a whole tensor, if `other` is sharded."""
     if not hasattr(other, "full_tensor"):
         return tensor

@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass, replace
 
+from dataset.batches import Sample
+from model.building import skeleton
 from model.config import LMConfig
+from model.transformer import Transformer
 from trainer.config import TrainConfig
 
 CPU_TOKEN_BUDGET = 2048  # a compiled step gains 5% from twice that; an eager one, too little for the memory
@@ -16,8 +19,20 @@ class Plan:
     compiled: bool = False
     shortened: int = 0  # the one exception: times that sequences were cut by a fifth, as a last resort
 
-    def length_limit(self, max_seq_len: int) -> int:
-        return max(1, int(max_seq_len * 0.8**self.shortened))
+    def apply(self, model: Transformer) -> None:
+        model.lm_head.chunk_rows = self.loss_rows(model.lm_head.weight.device.type, model.config.vocab_size)
+        grain = self.checkpointing
+        if grain == "off":
+            model.gradient_checkpointing_disable()
+        else:
+            model.gradient_checkpointing_enable(int(grain) if grain.isdigit() else grain)
+
+    def fit(self, samples: list[Sample], max_seq_len: int) -> list[Sample]:
+        """The samples as they are, unless they have had to be shortened."""
+        if not self.shortened:
+            return samples
+        end = max(1, int(max_seq_len * 0.8**self.shortened)) + 1
+        return [replace(s, sequences=[(ids[:end], mask[:end]) for ids, mask in s.sequences]) for s in samples]
 
     def loss_rows(self, device_type: str, vocab_size: int) -> int:
         """Rows of logits held at once: few enough for a CPU's cache, many enough to keep a GPU busy."""
@@ -36,15 +51,18 @@ class Plan:
             return replace(self, shortened=self.shortened + 1), story
         return None
 
-    def after_memory_check(self, used_share: float, threshold: float, floor: int, ceiling: int) -> "Plan":
-        """Shrink the micro-batch by a fifth when memory is tight, and grow it back when there is room."""
-        if used_share > threshold:
+    def after_memory_check(self, used: float, threshold: float, floor: int, first: "Plan") -> "Plan":
+        """Shrink the micro-batch by a fifth when memory is tight. With room, step back towards `first`."""
+        if used > threshold:
             return replace(self, token_budget=min(self.token_budget, max(floor, self.token_budget * 4 // 5)))
-        if used_share * 1.25 < threshold and self.shortened:
-            return replace(self, shortened=0)  # whole sequences matter more than speed
-        if used_share * 1.25 < threshold and self.token_budget < ceiling:
-            return replace(self, token_budget=min(ceiling, -(-self.token_budget * 5 // 4)))
-        return self
+        if used * 1.25 >= threshold:
+            return self
+        if self.shortened:  # the last resort is the first to be undone
+            return replace(self, shortened=0)
+        if self.checkpointing != first.checkpointing:
+            return replace(self, checkpointing=first.checkpointing)
+        grown = min(first.token_budget, -(-self.token_budget * 5 // 4))
+        return replace(self, token_budget=max(self.token_budget, grown))
 
 
 def fastest_plan(config: TrainConfig, device_type: str, longest_sample: int, run_flops: float) -> Plan:
@@ -69,9 +87,9 @@ def compile_pays(device_type: str, run_flops: float, max_minutes: float | None) 
 
 def flops_per_token(model: LMConfig) -> int:
     """Two for each weight in the forward pass, and four in the backward."""
-    return 6 * model.count_parameters(active_only=True)
+    return 6 * skeleton(model).count_parameters(active_only=True)
 
 
 def typical_flops(device_type: str) -> float:
-    """A round figure for a laptop CPU, an Apple GPU or an RTX 3090. Only rough sizing rests on it."""
+    """A round number for a laptop CPU, an Apple GPU or an RTX 3090. Only rough sizing rests on it."""
     return {"cpu": 1.5e11, "mps": 2e12}.get(device_type, 3e13)

@@ -1,7 +1,7 @@
 """The processes that torchrun started, or the only one: the same calls work for both."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -9,12 +9,15 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
+from dataset.batches import Sample
 from model.console import say
 from model.errors import InputError, RunError
 from model.hardware import pick_device
 
 T = TypeVar("T")
+Metrics = dict[str, Any]  # by name: numbers, or lists of them
 
 
 @dataclass(frozen=True)
@@ -22,29 +25,29 @@ class Processes:
     device: torch.device
     rank: int = 0
     count: int = 1
-    talk: Any = None  # a gloo group for small messages, which then never wait for a GPU
+    cpu_group: Any = None  # a gloo group for small messages, which then never wait for a GPU
 
     @property
-    def is_first(self) -> bool:
-        """The first process alone reads and writes the run's files, so machines need share no disk."""
+    def is_main(self) -> bool:
+        """The main process alone reads and writes the run's files, so machines need share no disk."""
         return self.rank == 0
 
     def say(self, message: str) -> None:
-        if self.is_first:
+        if self.is_main:
             say(message)
 
-    def from_first(self, work: Callable[[], T]) -> T:
-        """Do `work` on the first process, and give every process its result or its error."""
+    def from_main(self, work: Callable[[], T]) -> T:
+        """Do `work` on the main process, and give every process its result or its error."""
         if self.count == 1:
             return work()
         outcome: list[Any] = [None]
-        if self.is_first:
+        if self.is_main:
             try:
                 outcome[0] = work()
             except (InputError, RunError) as error:
                 outcome[0] = error
         with lost_peer_explained():
-            dist.broadcast_object_list(outcome, src=0, group=self.talk)
+            dist.broadcast_object_list(outcome, src=0, group=self.cpu_group)
         if isinstance(outcome[0], Exception):
             raise outcome[0]
         result: T = outcome[0]
@@ -56,14 +59,30 @@ class Processes:
             return [value]
         values: list[Any] = [None] * self.count
         with lost_peer_explained():
-            dist.all_gather_object(values, value, group=self.talk)
+            dist.all_gather_object(values, value, group=self.cpu_group)
         return values
 
-    def add_up(self, figures: dict[str, Any]) -> dict[str, Any]:
-        """Sums over the processes, of tensors that a process with no samples may lack."""
-        parts: Sequence[dict[str, Any]] = self.gather({k: v.cpu().double() for k, v in figures.items()})
-        names = dict.fromkeys(name for part in parts for name in part)
-        return {name: sum(part[name] for part in parts if name in part) for name in names}
+    def my_part(self, samples: Sequence[Sample]) -> list[Sample]:
+        """Each process gets about as many tokens: longest sample first, to whoever has fewest."""
+        mine, loads = [], [0] * self.count
+        for sample in sorted(samples, key=lambda sample: -sample.length):
+            lightest = loads.index(min(loads))
+            loads[lightest] += sample.length
+            if lightest == self.rank:
+                mine.append(sample)
+        return mine
+
+    def add_up(self, parts: Iterable[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+        """Sums by name, over the parts of every process. One with no samples has no parts."""
+        mine = {name: total.cpu().double() for name, total in _sum_by_name(parts).items()}
+        return _sum_by_name(self.gather(mine))
+
+
+def _sum_by_name(parts: Iterable[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    totals: dict[str, Tensor] = {}
+    for part in parts:
+        totals |= {name: totals.get(name, 0) + value.detach() for name, value in part.items()}
+    return totals
 
 
 @contextmanager
@@ -91,8 +110,8 @@ def join_processes(device_name: str) -> Iterator[Processes]:
         yield Processes(device)
         return
     dist.init_process_group("nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo")
-    # The others wait on this while the first trains a tokenizer. A process that dies is noticed at once.
-    talk = dist.new_group(backend="gloo", timeout=timedelta(hours=6))
+    # The others wait on this while the main one trains a tokenizer. A process that dies is noticed at once.
+    cpu_group = dist.new_group(backend="gloo", timeout=timedelta(hours=6))
     with lost_peer_explained():
-        yield Processes(device, dist.get_rank(), count, talk)
+        yield Processes(device, dist.get_rank(), count, cpu_group)
     dist.destroy_process_group()  # not after a failure: NCCL would wait for peers that wait for us

@@ -98,7 +98,6 @@ def test_the_same_likelihoods_picks_and_accuracy(models, task_file, tmp_path, mo
     gap = max(
         np.abs(np.subtract(found[i], expected[i])).max() for i in range(count) if "\r" not in prompts[i]
     )
-    monkeypatch.setattr("scripts.scoring.exam.choice_log_probs", lambda *_: found)  # no second pass
     scores, harness = score_exam(ours, exam, 2048, 2048), result["results"]["local"]
     print(f"{name}: {scores['accuracy']}, {scores['accuracy_norm']}; {harness}; largest gap {gap:.1e}")
     assert gap < 2e-3

@@ -9,7 +9,6 @@ import openai
 import pytest
 
 from model.errors import RunError
-from scripts.server import app
 from tests.dataset.corpora import chat
 from tests.scripts.parrot import GREETING, MARKUP
 from tests.scripts.server.local_server import eventually, local_server
@@ -71,9 +70,8 @@ def test_a_full_queue_refuses_and_leaving_frees_places(stream):
             reply_to(server, "你好", n=3)
 
 
-def test_a_stalled_or_oversized_upload_is_refused_unread(monkeypatch):
-    monkeypatch.setattr(app, "BODY_SECONDS", 0.1)
-    with local_server() as server:
+def test_a_stalled_or_oversized_upload_is_refused_unread():
+    with local_server(body_seconds=0.1) as server:
         for declared, status in ((100, b" 408 "), (10**9, b" 413 ")):
             with open_request(server, b"{", declared) as connection:
                 assert status in connection.recv(100)

@@ -1,12 +1,10 @@
-"""The small parts of a block: linear layers, RMSNorm and the SwiGLU feed-forward."""
+"""The linear layer, and two faster ways to do its matmul."""
 
 import math
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-
-from .config import LMConfig
 
 
 class Linear(nn.Linear):
@@ -34,37 +32,10 @@ def _few_rows(x: Tensor, weight: Tensor) -> Tensor:
     return torch.bmm(x.expand(len(slices), -1, -1), slices.mT).transpose(0, 1).contiguous().flatten(1)
 
 
-def apply_together(x: Tensor, *layers: nn.Module) -> list[Tensor]:
-    """Apply several layers to one input. Uncompiled, one wide product trains faster than several."""
+def matmul_together(x: Tensor, *layers: nn.Module) -> list[Tensor]:
+    """[layer(x) for layer in layers]. Uncompiled, one wide matmul trains faster than several."""
     plain = [layer for layer in layers if type(layer) is Linear]
     if torch.is_grad_enabled() and len(plain) == len(layers):
         wide = F.linear(x, torch.cat([layer.weight for layer in plain]))
         return list(wide.split([layer.out_features for layer in plain], dim=-1))
     return [layer(x) for layer in layers]
-
-
-class RMSNorm(nn.Module):
-    """x / sqrt(mean(x^2) + eps) * weight, over the last dimension."""
-
-    def __init__(self, width: int, eps: float) -> None:
-        super().__init__()
-        self.eps = eps
-        self.weight = nn.Parameter(torch.ones(width))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x, self.weight.shape, self.weight.to(x.dtype), self.eps)
-
-
-class FeedForward(nn.Module):
-    """SwiGLU: one projection decides how much of the other gets through."""
-
-    def __init__(self, config: LMConfig) -> None:
-        super().__init__()
-        self.gate_proj = Linear(config.d_model, config.ffn_dim)
-        self.up_proj = Linear(config.d_model, config.ffn_dim)
-        self.down_proj = Linear(config.ffn_dim, config.d_model)
-
-    def forward(self, x: Tensor) -> Tensor:  # [tokens, d_model] in and out
-        gate, up = apply_together(x, self.gate_proj, self.up_proj)
-        output: Tensor = self.down_proj(F.silu(gate) * up)
-        return output

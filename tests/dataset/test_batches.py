@@ -3,9 +3,23 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dataset.collate import collate_fn
-from dataset.steps import Sample, Steps, share_out
+from dataset.batches import FileSource, Sample, collate_fn
 from model import InputError
+from trainer.speed.processes import Processes
+
+
+class Lengths:
+    """All that choosing a step's samples needs of a corpus."""
+
+    def __init__(self, lengths):
+        self.lengths = lengths
+
+    def __len__(self):
+        return len(self.lengths)
+
+
+def source_of(lengths, *args, **options):
+    return FileSource(Lengths(lengths), Lengths([]), *args, **options)
 
 
 def make_samples(lengths):
@@ -25,7 +39,8 @@ def test_collation_keeps_every_target_and_every_limit(lengths, budget, most):
     for batch in batches:
         assert len(batch.tokens) <= budget or len(batch.lengths) == 1
         assert len(batch.lengths) <= (most or 40) and batch.filler <= 0.032 * len(batch.tokens)
-        found = list(zip(batch.sequence_of_target, batch.tokens[batch.scored], batch.targets, strict=True))
+        owners = np.repeat(range(len(batch.lengths)), batch.n_targets)
+        found = list(zip(owners, batch.tokens[batch.scored], batch.targets, strict=True))
         sequences = [samples[i].sequences[0] for i in batch.sample_ids]
         assert found == [
             (n, ids[t - 1], ids[t])
@@ -36,28 +51,29 @@ def test_collation_keeps_every_target_and_every_limit(lengths, budget, most):
 
 
 def test_each_epoch_is_its_own_shuffle_of_everything_in_any_order_of_asking():
-    steps = Steps(np.ones(100), 16, seed=1)
+    steps = source_of(np.ones(100), 16, seed=1)
     epochs = [[i for step in range(first, first + 7) for i in steps.indices(step)] for first in (1, 8)]
     assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(100)) and epochs[0] != epochs[1]
-    assert Steps(np.ones(100), 16, seed=1).indices(9) == epochs[1][16:32]
-    assert Steps(np.ones(100), 16, seed=2).indices(1) != epochs[0][:16]
+    assert source_of(np.ones(100), 16, seed=1).indices(9) == epochs[1][16:32]
+    assert source_of(np.ones(100), 16, seed=2).indices(1) != epochs[0][:16]
     assert min(epochs[0][:16]) < 50 <= max(epochs[0][:16])  # both halves of a concatenated file
 
 
 def test_drop_last():
-    steps = Steps(np.ones(100), 16, seed=1, drop_last=True)
-    assert (steps.per_epoch, steps.left_out, len(steps.indices(6))) == (6, 4, 16)
+    steps = source_of(np.ones(100), 16, seed=1, drop_last=True)
+    assert (steps.steps_per_epoch, len(steps.indices(6))) == (6, 16)
     with pytest.raises(InputError, match="drop all 10"):
-        Steps(np.ones(10), 16, seed=1, drop_last=True)
+        source_of(np.ones(10), 16, seed=1, drop_last=True)
 
 
 def test_the_curriculum_orders_the_first_epoch_only():
     lengths = np.random.default_rng(0).permutation(64)
-    steps = Steps(lengths, 32, seed=1, curriculum=True)
+    steps = source_of(lengths, 32, seed=1, curriculum=True)
     assert lengths[steps.indices(1) + steps.indices(2)].tolist() == list(range(64))
     assert lengths[steps.indices(3)].max() > 32
 
 
 def test_processes_get_about_as_many_tokens():
-    shares = share_out(make_samples([500, 20, 30, 250, 240, 10, 45]), 2)
-    assert sorted(sum(sample.length for sample in share) for share in shares) == [545, 550]
+    samples = make_samples([500, 20, 30, 250, 240, 10, 45])
+    parts = [Processes(None, rank, 2).my_part(samples) for rank in (0, 1)]
+    assert sorted(sum(sample.length for sample in part) for part in parts) == [545, 550]

@@ -1,0 +1,170 @@
+"""A step number -> that step's samples -> micro-batches that fit in memory.
+
+By now the text is token ids, in a cache on disk. encoding.py made them: a document is
+<|im_start|> text <|im_end|>, and a conversation is laid out by model/chat.py. Beside the ids is a
+loss mask, which is True where a token is to be predicted: all of a document, but only a chat's answers.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from model.attention import Packed
+from model.errors import InputError
+from model.hardware import send
+
+from .fitting import FittedCorpus
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One thing to learn from: a text, a conversation, or the two sides of a preference pair."""
+
+    id: int
+    sequences: list[tuple[NDArray[np.int64], NDArray[np.bool_]]]  # token ids and loss mask, each [length + 1]
+    # What else its objective needs: arrays with a value for each target, or for each sequence.
+    extras: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+
+    @cached_property
+    def length(self) -> int:
+        """Input positions: a sequence's last token is predicted, but never read."""
+        return sum(len(ids) - 1 for ids, _ in self.sequences)
+
+    @property
+    def n_targets(self) -> int:
+        """Tokens that carry loss."""
+        return sum(int(np.count_nonzero(mask[1:])) for _, mask in self.sequences)
+
+
+class Source(Protocol):
+    """Where a stage's samples come from. Every process must give the same answers."""
+
+    def samples(self, step: int) -> list[Sample]:
+        """Asked once for each step, just before it. Steps count from 1."""
+
+    def held_out(self) -> list[Sample]:
+        """Samples that are never trained on, to see whether the model learns or only memorises."""
+
+
+class FileSource:
+    """The usual source. Each epoch is one shuffle of all the samples, cut into steps of `step_size`.
+
+    The seed and the step's number alone decide its samples, so a resumed run needs no loader's state.
+    """
+
+    def __init__(
+        self,
+        train: FittedCorpus,
+        validation: FittedCorpus,
+        step_size: int,
+        seed: int,
+        drop_last: bool = False,
+        curriculum: bool = False,
+    ) -> None:
+        self.train, self.validation = train, validation
+        self.step_size, self.seed, self.curriculum = step_size, seed, curriculum
+        self.steps_per_epoch = len(train) // step_size if drop_last else -(-len(train) // step_size)
+        if not self.steps_per_epoch:
+            raise InputError(
+                f"--drop_last would drop all {len(train)} samples, since a step takes {step_size}. "
+                "Leave it out, or lower --batch_size or --accumulation_steps."
+            )
+        self._epoch, self._order = -1, np.arange(0, dtype=np.int32)
+
+    def samples(self, step: int) -> list[Sample]:
+        return [Sample(index, self.train[index]) for index in self.indices(step)]
+
+    def held_out(self) -> list[Sample]:
+        """Their ids follow the training samples', so that an id names one sample in the whole run."""
+        return [Sample(len(self.train) + i, self.validation[i]) for i in range(len(self.validation))]
+
+    def indices(self, step: int) -> list[int]:
+        epoch, place = divmod(step - 1, self.steps_per_epoch)
+        if epoch != self._epoch:
+            order = np.arange(len(self.train), dtype=np.int32)
+            np.random.RandomState([self.seed, epoch]).shuffle(order)  # a stream that numpy never changes
+            order = order[: self.steps_per_epoch * self.step_size]
+            if self.curriculum and epoch == 0:  # short texts first
+                order = order[np.argsort(self.train.lengths[order], kind="stable")]
+            self._epoch, self._order = epoch, order
+        return [int(index) for index in self._order[place * self.step_size : (place + 1) * self.step_size]]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A micro-batch: as much of a step as runs at once. Its sequences lie end to end, with no padding.
+
+    For the ids [1 7 8 2], all of them predicted, and [1 5 9 2] with only the last two:
+
+        tokens   1 7 8 1 5 9    lengths 3 3
+        scored   0 1 2   4 5
+        targets  7 8 2   9 2
+    """
+
+    tokens: Tensor  # [sum(lengths) + filler], the model's input
+    scored: Tensor  # [targets], the positions whose next token carries loss
+    targets: Tensor  # [targets], those next tokens
+    extras: dict[str, Tensor]  # the samples' extras, joined in the same order
+    lengths: list[int]  # each sequence's positions
+    n_targets: list[int]  # and its targets
+    filler: int
+    sample_ids: list[int]
+
+    def to(self, device: torch.device) -> "Batch":
+        tokens, scored, targets = (send(x, device) for x in (self.tokens, self.scored, self.targets))
+        extras = {name: send(x, device) for name, x in self.extras.items()}
+        return replace(self, tokens=tokens, scored=scored, targets=targets, extras=extras)
+
+    @cached_property
+    def layout(self) -> Packed:
+        return Packed(self.lengths, self.tokens.device, self.filler)
+
+    def sum_by_sequence(self, values: Tensor) -> Tensor:  # [targets] -> [sequences]
+        return torch.stack([part.sum() for part in values.split(self.n_targets)])
+
+
+def collate_fn(
+    samples: Sequence[Sample], token_budget: int, max_batch_size: int | None = None
+) -> list[Batch]:
+    """Cut a step's samples into micro-batches of at most `token_budget` positions. None is divided."""
+    groups: list[list[Sample]] = []
+    room = 0
+    # By length, because attention is fastest on neighbours that are alike.
+    for sample in sorted(samples, key=lambda sample: -sample.length):
+        if sample.length > room or len(groups[-1]) == max_batch_size:
+            groups.append([])
+            room = token_budget
+        groups[-1].append(sample)
+        room -= sample.length
+    return [_pack(group, token_budget) for group in groups]
+
+
+def _pack(samples: Sequence[Sample], token_budget: int) -> Batch:
+    sequences = [sequence for sample in samples for sequence in sample.sequences]
+    lengths = [len(ids) - 1 for ids, _ in sequences]
+    total = sum(lengths)
+    # Matmul libraries prepare a kernel for each new size. Rounding up by at most 3% leaves few sizes.
+    multiple = min(128, 2 ** max(0, total.bit_length() - 6))
+    filler = min(-total % multiple, max(0, token_budget - total))
+
+    # Position i reads token i and predicts token i + 1: the same ids, shifted by one.
+    inputs = np.concatenate([*(ids[:-1] for ids, _ in sequences), np.zeros(filler, np.int64)])
+    following = np.concatenate([ids[1:] for ids, _ in sequences])
+    scored = np.flatnonzero(np.concatenate([mask[1:] for _, mask in sequences]))
+    extras = {name: np.concatenate([sample.extras[name] for sample in samples]) for name in samples[0].extras}
+    return Batch(
+        tokens=torch.from_numpy(inputs),
+        scored=torch.from_numpy(scored),
+        targets=torch.from_numpy(following[scored]),
+        extras={name: torch.from_numpy(values) for name, values in extras.items()},
+        lengths=lengths,
+        n_targets=[int(np.count_nonzero(mask[1:])) for _, mask in sequences],
+        filler=filler,
+        sample_ids=[sample.id for sample in samples],
+    )

@@ -1,0 +1,74 @@
+"""Mistakes in a changed model, made here with hooks and subclasses."""
+
+import shutil
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from model import InputError, LMConfig, Transformer
+from model.config import PRESETS
+from model.generation.kv_cache import Decode
+from model.transformer import FeedForward
+from trainer.run.model_check import check_model
+from trainer.speed.compiling import compile_model
+
+
+def with_layer(layer):
+    """A model that adds layer(x, layout) after its first block, through a gain that starts at zero."""
+    model = Transformer(LMConfig(50, 32, 2, 4))
+    model.gain = torch.nn.Parameter(torch.zeros(32))
+    model.model.layers[0].register_forward_hook(lambda _, given, x: x + model.gain * layer(x, given[2]))
+    return model
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_every_preset_passes_and_is_left_as_it_was(preset, capsys):
+    model = Transformer(LMConfig(**{**PRESETS[preset], "vocab_size": 50, "d_model": 32, "n_layers": 2}))
+    model.zero_output_projections()
+    before, random_state = [p.clone() for p in model.parameters()], torch.get_rng_state()
+    check_model(model)
+    assert all(map(torch.equal, model.parameters(), before)) and not capsys.readouterr().err
+    assert torch.equal(torch.get_rng_state(), random_state)
+
+
+@pytest.mark.parametrize(
+    ("layer", "words"),
+    [
+        (lambda x, layout: F.pad(x, (0, 0, 2, -2)), "its neighbours"),
+        (lambda x, layout: x.mean(0), "its neighbours"),
+        (lambda x, layout: x.roll(-1, 0) * (layout.positions.roll(-1) > 0)[:, None], "later tokens"),
+    ],
+    ids=["a causal convolution", "a mean over the row", "a look ahead"],
+)
+def test_a_leak_is_refused_even_if_it_starts_at_zero(layer, words):
+    with pytest.raises(InputError, match=words):
+        check_model(with_layer(layer))
+
+
+def test_a_layer_that_asks_the_layout_passes_and_one_that_cannot_decode_is_pointed_out(capsys):
+    check_model(with_layer(lambda x, layout: layout.previous(layout.previous(x))))
+    assert not capsys.readouterr().err
+    check_model(with_layer(lambda x, layout: x * (not isinstance(layout, Decode))))
+    assert "one token at a time" in capsys.readouterr().err
+
+
+def test_a_change_that_training_would_not_see_is_refused():
+    class Capped(Transformer):
+        def forward(self, input_ids):
+            return torch.tanh(super().forward(input_ids) * 9)
+
+    with pytest.raises(InputError, match="training would leave that out"):
+        check_model(Capped(LMConfig(50, 32, 2, 4)))
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+def test_a_bug_in_the_model_is_not_blamed_on_the_compiler():
+    class Mistaken(FeedForward):
+        def forward(self, x):
+            return x @ self.up_proj.weight
+
+    model = Transformer(LMConfig(50, 32, 1, 4))
+    model.model.layers[0].mlp = Mistaken(model.config)
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        compile_model(model, torch.float32, 64)

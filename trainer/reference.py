@@ -1,0 +1,62 @@
+"""DPO's source: the files' pairs, each with the log-probabilities that the starting weights gave it.
+
+They are worked out before step 1 and kept in the checkpoints, so the run needs no second model.
+"""
+
+import time
+from dataclasses import replace
+
+import torch
+from tqdm import tqdm
+
+from dataset.batches import Batch, Sample
+from trainer.objectives import log_probs
+from trainer.run.state import Run
+from trainer.run.validation import evaluate
+
+_PAIRS_AT_ONCE = 1024
+
+
+class PairsWithReference:
+    def __init__(self, run: Run) -> None:
+        self.files = run.files
+        if "reference" not in run.kept:
+            run.kept["reference"] = _score_pairs(run)
+        self.reference = run.kept["reference"].numpy()  # [samples, chosen and rejected]
+
+    def samples(self, step: int) -> list[Sample]:
+        return self._with_reference(self.files.samples(step))
+
+    def held_out(self) -> list[Sample]:
+        return self._with_reference(self.files.held_out())
+
+    def _with_reference(self, pairs: list[Sample]) -> list[Sample]:
+        return [replace(pair, extras={"reference": self.reference[pair.id]}) for pair in pairs]
+
+
+def _score_pairs(run: Run) -> torch.Tensor:
+    """Only the pairs that the run will reach: a short trial on a large file starts at once."""
+    files, held_out = run.files, run.files.held_out()
+    reached: set[int] = set()
+    for step in range(1, run.total_steps + 1):
+        if len(reached) < len(files.train):
+            reached.update(files.indices(step))
+    ids, total = sorted(reached), len(reached) + len(held_out)
+    reference = torch.zeros(len(files.train) + len(held_out), 2)
+
+    def score(batch: Batch) -> tuple[list[int], torch.Tensor]:
+        return batch.sample_ids, batch.sum_by_sequence(log_probs(run.model, batch)).view(-1, 2).cpu()
+
+    run.processes.say(f"Scoring {total:,} pairs with the starting weights, once. They are DPO's reference.")
+    said_at = time.monotonic()
+    with tqdm(
+        desc="Reference", total=total, leave=False, disable=None if run.processes.is_main else True
+    ) as bar:
+        for first in range(0, len(ids), _PAIRS_AT_ONCE):
+            pairs = [Sample(i, files.train[i]) for i in ids[first : first + _PAIRS_AT_ONCE]]
+            for sample_ids, sums in evaluate(run, pairs if first else pairs + held_out, score, bar):
+                reference[sample_ids] = sums
+            if bar.disable and time.monotonic() - said_at > 30:  # a log file shows no bar
+                run.processes.say(f"Scored {first + len(pairs) + len(held_out):,} of {total:,} pairs.")
+                said_at = time.monotonic()
+    return torch.stack(run.processes.gather(reference)).sum(0)  # each process scored its part

@@ -1,0 +1,84 @@
+"""A run's folder: its lock, and its last two checkpoints, each written whole or not at all."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from model.console import say
+from model.errors import InputError
+from model.files import remove_partial_writes
+from model.storage import check_version, checksum, load_tensors, save_tensors
+from trainer.run.stored import CHECKPOINT_VERSION, upgrade
+
+
+class RunFolder:
+    def __init__(self, out_dir: Path, name: str) -> None:
+        self.name = name
+        self.path = out_dir / name
+        self.weights_path = out_dir / f"{name}.pth"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system frees the lock when its process dies, so a killed run never leaves a stale one."""
+        lock = FileLock(self.path / ".lock")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(timeout=0)
+        except Timeout:
+            raise InputError(
+                f"Another run is writing to {self.path}. Wait for it, or give this one its own "
+                "--save_weight or --out_dir."
+            ) from None
+        except OSError as error:
+            raise InputError(
+                f"Cannot write to {self.path}: {error.strerror}. Give another --out_dir."
+            ) from error
+        try:
+            remove_partial_writes(self.weights_path)
+            for partial in self.path.glob(".*.partial"):
+                partial.unlink()
+            yield
+        finally:
+            lock.release()
+
+    def checkpoints(self) -> list[Path]:
+        """Newest first."""
+        named = (
+            path for path in self.path.glob("checkpoint_*.pt") if re.fullmatch(r"checkpoint_\d+", path.stem)
+        )
+        return sorted(named, key=lambda path: -int(path.stem.partition("_")[2]))
+
+    def load(self, older: bool = False) -> dict[str, Any] | None:
+        """The newest checkpoint that is intact, or else the `older` one. None if the run has none."""
+        paths = self.checkpoints()[:: -1 if older else 1]
+        for path in paths:
+            try:
+                stored = load_tensors(path)
+                intact = stored["checksum"] == checksum([stored["format_version"], stored["state"]])
+            except (InputError, KeyError, TypeError, IndexError):
+                intact = False
+            if intact:
+                check_version(path, stored["format_version"], CHECKPOINT_VERSION)
+                return upgrade(stored["state"], stored["format_version"])
+            say(f"Warning: {path} is damaged. Trying the checkpoint before it.")
+        if paths:
+            raise InputError(
+                f"Every checkpoint in {self.path} is damaged. Copy the folder again, start a new run from "
+                f"--from_weight {self.weights_path} with another --save_weight, or use --restart."
+            )
+        return None
+
+    def save(self, state: dict[str, Any], step: int) -> None:
+        """Keep this one and the one before. Any later one is of a run being replaced, or is damaged."""
+        path = self.path / f"checkpoint_{step:07d}.pt"
+        digest = checksum([CHECKPOINT_VERSION, state])
+        save_tensors({"format_version": CHECKPOINT_VERSION, "checksum": digest, "state": state}, path)
+        paths = self.checkpoints()
+        place = paths.index(path)
+        for old in paths[:place] + paths[place + 2 :]:
+            with suppress(PermissionError):  # open elsewhere, on Windows; the next save tries again
+                old.unlink()

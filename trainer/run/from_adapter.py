@@ -1,0 +1,67 @@
+"""--from_weight ADAPTER: the LoRA stage trains it further, and any other merges it into its base first."""
+
+import re
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import yaml
+
+from model.errors import InputError
+from model.lora import Adapter
+from model.storage import checksum
+from trainer.cli.weight_flags import find_weights
+from trainer.config import TrainConfig
+from trainer.run import inputs
+
+
+def find_base(config: TrainConfig, path: Path) -> Path:
+    """The weights that the adapter at `path` was trained on."""
+    named = re.search(r"_(\d+)(_moe)?$", path.stem)
+    shape = {"d_model": int(named[1]), "use_moe": bool(named[2])} if named else inputs.expected_shape(config)
+    if config.base_weight:
+        return find_weights(config.base_weight, inputs.out_dir(config), shape)
+    name = Adapter.load(path).base_name or "full_sft"  # MiniMind's adapters do not say
+    places = [(name, path.parent), (name, inputs.out_dir(config))]
+    with suppress(OSError, yaml.YAMLError, AttributeError):  # its run knows the whole path
+        settings = yaml.safe_load((path.with_suffix("") / "config.yaml").read_bytes())
+        places.insert(0, (str(settings.get("base_weight") or settings.get("from_weight")), path.parent))
+    for name_or_path, folder in places:
+        with suppress(InputError):
+            return find_weights(name_or_path, folder, shape)
+    raise InputError(
+        f"{path} is an adapter for the weights {name!r}, which are not in {inputs.out_dir(config)}. "
+        "Give their path with --base_weight."
+    )
+
+
+def start_from_adapter(config: TrainConfig, path: Path, base_path: Path) -> inputs.Start:
+    adapter, base = Adapter.load(path), inputs.read_base(config, base_path)
+    try:
+        merged = adapter.merged_into(base)
+    except InputError:
+        raise InputError(
+            f"{path} was not trained on {base_path}. Name its base with --base_weight."
+        ) from None
+    if not config.lora_rank:
+        return inputs.Start(merged, merged.identity, base_path)
+    unmerged = replace(merged, tensors=base.tensors)
+    return inputs.Start(unmerged, base.identity, base_path, adapter, checksum(adapter.tensors))
+
+
+def with_adapters_settings(config: TrainConfig, start: inputs.Start) -> TrainConfig:
+    """An adapter keeps its rank, its scale and its targets."""
+    config = inputs.with_lora_targets(config, start.weights.config)
+    if start.adapter is None:
+        return config
+    adapter = start.adapter
+    targets = tuple(layer.rpartition(".")[2] for layer in adapter.layers)
+    own = replace(config, lora_rank=adapter.rank, lora_alpha=adapter.alpha, lora_targets=targets)
+    own = inputs.with_lora_targets(own, start.weights.config)
+    for name in sorted(config.given & {"lora_rank", "lora_alpha", "lora_targets"}):
+        if getattr(config, name) != getattr(own, name):
+            raise InputError(
+                f"The adapter {config.from_weight} has {name} {getattr(own, name)}, which more training "
+                f"cannot change. Leave --{name} out, or start a new adapter from its base."
+            )
+    return own

@@ -1,0 +1,79 @@
+"""One look at the model as a run starts, for the mistakes that a new layer can make without any error.
+
+Each would give a loss that falls nicely, and a model that is no good.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from model.attention import Packed
+from model.console import say
+from model.errors import InputError
+from model.generation.kv_cache import Decode, KVCache, Prefill
+from model.transformer import Transformer
+
+_LENGTH = 12
+_TOLERANCE = 1e-3  # of a token's logits, relative to their size. Rounding in float32 gives about 1e-6.
+_REMEDY = (
+    "A layer that mixes tokens must do it through its `layout` (`layout.previous` or `layout.attend`): "
+    'see "Changing the model" in docs/how-it-works.md.'
+)
+
+
+@torch.no_grad()
+def check_model(model: Transformer, warn: bool = True) -> None:
+    device, draw = model.lm_head.weight.device, torch.Generator().manual_seed(0)
+    row = torch.randint(model.config.vocab_size, (3 * _LENGTH,), generator=draw).to(device)
+    sample = row[_LENGTH : 2 * _LENGTH]
+
+    def logits(tokens: Tensor, layout: Packed | Prefill | Decode) -> Tensor:
+        found: Tensor = model.lm_head(model.hidden_states(tokens, layout))
+        return found
+
+    with _every_layer_awake(model.eval(), draw):
+        alone = logits(sample, Packed([_LENGTH], device))
+        if _differ(logits(row, Packed([_LENGTH] * 3, device))[_LENGTH : 2 * _LENGTH], alone):
+            raise InputError(
+                "In this model a sample's logits depend on its neighbours in a packed row, so unrelated "
+                f"texts would leak into each other. {_REMEDY}"
+            )
+        if _differ(logits(sample[:7], Packed([7], device)), alone[:7]):
+            raise InputError(
+                "In this model a token's logits depend on later tokens, so it would learn to copy the "
+                f"answer instead of predicting it. {_REMEDY}"
+            )
+        trained = model.lm_head.log_probs(model.hidden_states(sample, Packed([_LENGTH], device)), sample)
+        if _differ(trained, model(sample[None])[0].log_softmax(-1).gather(1, sample[:, None])[:, 0]):
+            raise InputError(
+                "This model's forward() does more than lm_head's matmul on hidden_states(), and training "
+                "would leave that out. Move the change into Decoder, or into model/kernels/output_layer.py."
+            )
+        cache = KVCache(model.config, 1, _LENGTH, like=model.lm_head.weight)
+        logits(sample[:-1], Prefill(cache, 0, _LENGTH - 1))
+        if _differ(logits(sample[-1:], Decode(cache, [_LENGTH - 1])), alone[-1:]) and warn:
+            say(
+                "WARNING: this model gives other logits one token at a time than on a whole text. It will "
+                f"train, but its replies will be wrong. {_REMEDY}"
+            )
+
+
+def _differ(found: Tensor, expected: Tensor) -> bool:
+    """False for weights that are not finite, which have an error of their own."""
+    return bool(((found - expected).norm(dim=-1) > _TOLERANCE * expected.norm(dim=-1)).any())
+
+
+@contextmanager
+def _every_layer_awake(model: Transformer, draw: torch.Generator) -> Iterator[None]:
+    """A layer that starts at zero would hide its fault until it had learned something."""
+    asleep = [(p, p.to("cpu", copy=True)) for p in model.parameters() if p.abs().max() < 0.01]
+    for parameter, _ in asleep:
+        inputs = parameter[0].numel() if parameter.dim() > 1 else 1
+        parameter.copy_(torch.randn(parameter.shape, generator=draw) * inputs**-0.5)
+    try:
+        yield
+    finally:
+        for parameter, before in asleep:
+            parameter.copy_(before)

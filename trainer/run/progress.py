@@ -1,0 +1,19 @@
+"""How far a run has come."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Progress:
+    """All that the loop remembers. Data order and dropout follow from the seed and the step."""
+
+    step: int = 0  # the last one taken
+    tokens: int = 0
+    elapsed: float = 0.0
+    finished: bool = False
+    val_loss: float | None = None
+    skipped: int = 0  # non-finite steps, in all
+    recent_skips: list[int] = field(default_factory=list)
+    rollbacks: int = 0  # each halves the learning rate
+    rollbacks_unsaved: int = 0  # those since the run last saved a step further than ever
+    furthest_saved: int = 0

@@ -1,0 +1,89 @@
+"""The checkpoint's format. Every quoted key here is on users' disks: never rename one.
+
+A checkpoint's state holds:
+
+    weights, optimizer, scaler   tensors by name; step 0 leaves out the optimizer's zeros
+    model                        the weight file's description (model/weights.py)
+    progress, plan, first_plan   by the keys below
+    kept                         the source's own tensors
+    identity                     all that decides the result: LMConfig's fields, settings, hashes of files
+    given, preset                which of those the user chose when the run began
+    execution, id                the execution flags, and a name for wandb
+
+A setting's key is the first name that its flag had (`stored_as` in trainer/config.py).
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from trainer.run.progress import Progress
+from trainer.speed.plan import Plan
+
+CHECKPOINT_VERSION = 2
+
+
+def store_progress(progress: Progress) -> dict[str, Any]:
+    return {
+        "step": progress.step,
+        "tokens": progress.tokens,
+        "elapsed": progress.elapsed,
+        "finished": progress.finished,
+        "val_loss": progress.val_loss,
+        "skipped": progress.skipped,
+        "recent_skips": list(progress.recent_skips),
+        "rollbacks": progress.rollbacks,
+        "rollbacks_unsaved": progress.rollbacks_unsaved,
+        "furthest_saved": progress.furthest_saved,
+    }
+
+
+def read_progress(stored: Mapping[str, Any]) -> Progress:
+    return Progress(
+        step=stored["step"],
+        tokens=stored["tokens"],
+        elapsed=stored["elapsed"],
+        finished=stored["finished"],
+        val_loss=stored["val_loss"],
+        skipped=stored["skipped"],
+        recent_skips=stored["recent_skips"],
+        rollbacks=stored["rollbacks"],
+        rollbacks_unsaved=stored["rollbacks_unsaved"],
+        furthest_saved=stored["furthest_saved"],
+    )
+
+
+def store_plan(plan: Plan) -> dict[str, Any]:
+    return {
+        "token_budget": plan.token_budget,
+        "checkpointing": plan.checkpointing,
+        "compiled": plan.compiled,
+        "shortened": plan.shortened,
+    }
+
+
+def read_plan(stored: Mapping[str, Any]) -> Plan:
+    return Plan(stored["token_budget"], stored["checkpointing"], stored["compiled"], stored["shortened"])
+
+
+def upgrade(state: dict[str, Any], version: int) -> dict[str, Any]:
+    """An older checkpoint's state, as today's version would have stored it."""
+    return _from_version_1(state) if version == 1 else state
+
+
+def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
+    identity, execution, fast = state["identity"], state["execution"], state["identity"]["recipe"] == "fast"
+    identity |= {  # what was then written in the code
+        "adam_beta2": 0.95 if fast else 0.999,
+        "muon_momentum": 0.9,
+        "decay_fraction": 0.6,
+        "zero_init": fast,
+        "adapter": None,
+    }
+    # It did not record what the user chose, but these had no default.
+    given = [name for name in ("max_steps", "max_minutes") if identity[name]] + ["recipe"] * fast
+    first_plan = {**state["plan"], "token_budget": state.pop("first_budget"), "shortened": 0}
+    if execution["device"] == "cpu" and not execution["max_memory"]:  # or the planner may have turned it on
+        first_plan["checkpointing"] = execution["use_checkpoint"] or "off"
+    reference = state.pop("objective")
+    kept = {} if reference is None else {"reference": reference}
+    return {**state, "given": given, "preset": None, "first_plan": first_plan, "kept": kept}

@@ -1,0 +1,64 @@
+"""What a run says of itself: as it starts, after a step, and as it ends."""
+
+import math
+
+from trainer.config import MB
+from trainer.run.checkpoints import wait_for_writer
+from trainer.run.recovery import is_finite
+from trainer.run.state import Run
+from trainer.speed.processes import Metrics
+
+
+def log_start(run: Run) -> None:
+    config, plan, shape, files, say = run.config, run.plan, run.model.config, run.files, run.reporter.say
+    in_adapter = sum(p.numel() for p in run.optimizer.parameters) if config.lora_rank else 0
+    adapter = f", and an adapter of {in_adapter:,}" if in_adapter else ""
+    parameters = run.model.count_parameters() - in_adapter
+    say(f"Model: {parameters:,} parameters ({shape.d_model} x {shape.n_layers}){adapter}")
+    say(f"Training data: {files.train.summary()}")
+    say(f"Held out: {files.validation.summary() if len(files.validation) else 'nothing'}")
+    for warning in files.train.warnings(run.description.tokenizer):
+        say(warning)
+    if (left_out := len(files.train) - files.steps_per_epoch * files.step_size) > 0:
+        say(f"--drop_last drops {left_out:,} samples from each epoch.")
+    limit = f" or {config.max_minutes:g} minutes" if config.max_minutes else ""
+    say(
+        f"Run: {run.total_steps:,} steps{limit} of {files.step_size:,} samples, {config.optimizer} at "
+        f"{config.learning_rate:g}; micro-batches of up to {plan.token_budget:,} tokens, activation "
+        f"checkpointing {plan.checkpointing}, {'compiled' if plan.compiled else 'not compiled'}"
+    )
+    if run.progress.step:
+        run.reporter.event(run.progress.step, "resume", f"Resuming from step {run.progress.step}.")
+
+
+def log_step(run: Run, metrics: Metrics) -> None:
+    progress = run.progress
+    if not is_finite(metrics):  # it was skipped, and an event says so
+        return
+    run.reporter.advance(progress.step, metrics["loss"], run.clock.seconds_left(progress, run.total_steps))
+    if progress.step == 1 or run.is_due(run.config.log_interval):
+        perplexity = {"perplexity": math.exp(min(metrics["loss"], 700))} if run.stage.per_token else {}
+        line = {
+            "step": progress.step,
+            **metrics,
+            **perplexity,
+            "tokens": progress.tokens,
+            "tokens_per_s": round(run.clock.tokens_per_second(progress), 1),
+            "peak_memory_mb": round(run.meter.peak_bytes() / MB, 1),
+            "elapsed_s": round(progress.elapsed, 3),
+        }
+        run.reporter.training(line)
+
+
+def log_ending(run: Run) -> int:
+    """Returns the exit code, once the last checkpoint is on the disk."""
+    wait_for_writer(run)
+    progress = run.progress
+    if not progress.finished:
+        return 128 + run.stop_signal
+    run.reporter.bar.close()
+    skipped = f", {progress.skipped} of them skipped" if progress.skipped else ""
+    run.reporter.say(
+        f"Finished {progress.step} steps{skipped} in {progress.elapsed:.0f} s: {run.folder.weights_path}"
+    )
+    return 0

@@ -1,0 +1,58 @@
+"""Keeping freed memory at hand for speed, giving it back, and recognising that there is no more."""
+
+import ctypes
+import gc
+import os
+import platform
+from functools import cache
+
+import torch
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    # Only CUDA's allocator has an exception of its own; the others must be known by their words.
+    words = (
+        "DefaultCPUAllocator",
+        "out of memory",
+        "bad_alloc",
+        "ALLOC_FAILED",
+        "could not create a primitive",
+    )
+    said = isinstance(error, RuntimeError) and any(word in str(error) for word in words)
+    return said or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+def tune_cpu_memory() -> None:
+    # oneDNN keeps a kernel for each size of matmul that it has met: gigabytes, unless it is limited.
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "256")
+    keep_freed_memory()
+
+
+def keep_freed_memory() -> None:
+    """glibc returns each large freed tensor to the system, and pays a page fault per 4 kB to get it back."""
+    if (libc := _glibc()) and "GLIBC_TUNABLES" not in os.environ:  # whoever sets that has chosen already
+        trim_threshold, mmap_max = -1, -4  # mallopt's names for them
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, 2**31 - 1)
+
+
+def return_freed_memory() -> None:
+    """Otherwise the system counts it as ours for good, and so would the next memory check."""
+    if libc := _glibc():
+        libc.malloc_trim(0)
+
+
+def release_memory(device: torch.device) -> None:
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    elif device.type == "mps":
+        torch.mps.empty_cache()
+    else:
+        return_freed_memory()
+
+
+@cache
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
