@@ -36,8 +36,8 @@ def test_both_languages_give_the_same_commands():
 
 def test_the_commands_run_in_order(toy, tmp_path):
     (tmp_path / "dataset").mkdir()
-    shutil.copy(toy.text, tmp_path / "dataset/pretrain_hq.jsonl")
-    shutil.copy(toy.chats, tmp_path / "dataset/sft_mini_512.jsonl")
+    shutil.copy(toy.text, tmp_path / "dataset/pretrain_t2t_mini.jsonl")
+    shutil.copy(toy.chats, tmp_path / "dataset/sft_t2t_mini.jsonl")
     shutil.copy(toy.chats, tmp_path / "my_held_out.jsonl")
     for program, script, *flags in commands("README.md"):
         assert program == "python"
@@ -58,6 +58,6 @@ def test_the_commands_run_in_order(toy, tmp_path):
 
 
 def test_every_link_in_the_docs_leads_somewhere():
-    for page in [*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md")]:
+    for page in [*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md"), ROOT / "out/README.md"]:
         for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8")):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
