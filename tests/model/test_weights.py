@@ -46,6 +46,6 @@ def test_code_in_a_file_never_runs(tmp_path):
 
 def test_a_newer_format_says_to_update(toy, tmp_path):
     weights = read_weights(toy.base)
-    save_described(weights.tensors, {**weights.describe(), "format_version": 99}, tmp_path / "w.pth")
+    save_described(weights.tensors, {"kind": "model", "format_version": 99}, tmp_path / "w.pth")
     with pytest.raises(InputError, match="version 99"):
         load_model(tmp_path / "w.pth")

@@ -15,7 +15,7 @@ from model import InputError
 from model.chat import MINIMIND2, MINIMIND3, encode_chat, parse_messages
 from model.formats.chat_template import write_template
 from model.loading import build_model, read_weights
-from model.lora import TARGETS, Adapter, add_lora
+from model.lora import Adapter, add_lora
 from tests.dataset.corpora import TEXTS, small_tokenizer
 from tests.helpers import run
 from tests.model.formats.conversations import AWKWARD, CONVERSATIONS
@@ -23,6 +23,8 @@ from tests.model.formats.load_export import observe
 from tests.model.formats.models import SHAPES, export, greedy, logits_of, prompt_ids, random_weights, some_ids
 
 FORMATS = {"untied": AWKWARD, "qk_norm": MINIMIND3}
+
+TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
 
 def exported(name, folder):
