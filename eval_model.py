@@ -76,8 +76,9 @@ def main() -> None:
         loaded = replace(loaded, is_chat=False)
     config, weight = loaded.model.config, loaded.model.lm_head.weight
     parameters = sum(parameter.numel() for parameter in loaded.model.parameters())  # a tied one comes once
+    size = f"{parameters / 1e6:.1f}M" if parameters >= 10**5 else f"{parameters:,}"
     say(
-        f"{args.weight}: {parameters / 1e6:.1f}M parameters, {config.context_len:,} tokens of "
+        f"{args.weight}: {size} parameters, {config.context_len:,} tokens of "
         f"context, {str(weight.dtype).removeprefix('torch.')} on {weight.device}"
     )
     if not loaded.is_chat:

@@ -98,7 +98,7 @@ class FileSource:
 
 @dataclass(frozen=True)
 class Batch:
-    """A micro-batch: as much of a step as runs at once. Its sequences lie end to end, with no padding.
+    """A micro-batch: as much of a step as runs at once. Its sequences lie end to end, and none is padded.
 
     For the ids [1 7 8 2], all of them predicted, and [1 5 9 2] with only the last two:
 
@@ -113,7 +113,7 @@ class Batch:
     extras: dict[str, Tensor]  # the samples' extras, joined in the same order
     lengths: list[int]  # each sequence's positions
     n_targets: list[int]  # and its targets
-    filler: int
+    filler: int  # unscored tokens at the very end, up to 3%, that round the row's size: see _pack
     sample_ids: list[int]
 
     def to(self, device: torch.device) -> "Batch":
@@ -132,7 +132,7 @@ class Batch:
 def collate_fn(
     samples: Sequence[Sample], token_budget: int, max_batch_size: int | None = None
 ) -> list[Batch]:
-    """Cut a step's samples into micro-batches of at most `token_budget` positions. None is divided."""
+    """Cut a step's samples into micro-batches of at most `token_budget` positions. No sample is split."""
     groups: list[list[Sample]] = []
     room = 0
     # By length, because attention is fastest on neighbours that are alike.

@@ -27,12 +27,13 @@ class Layout(Protocol):
     positions: Tensor  # [tokens], each token's place in its own sequence
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
-        """`plain_attention`, below, on each sequence."""
+        """`plain_attention`, below, on each sequence. Once a block: that is what the KV cache holds."""
 
     def previous(self, x: Tensor) -> Tensor:
         """x [tokens, width] -> each token's predecessor in its sequence; zeros where there is none.
 
         The stock model does not call it. It is for a new layer that mixes tokens, such as a convolution.
+        Apply it twice to look two back. In chat it remembers the last token, which is no longer in x.
         """
 
 

@@ -1,7 +1,9 @@
 """The one chat format, ChatML, for training and for chat alike.
 
     <|im_start|>user\\nHello<|im_end|>\\n<|im_start|>assistant\\nHi!<|im_end|>\\n
+                                                            ^^^^^^^^^^^^^ only this carries loss
 
+On a first reading, skip all that concerns tools and thinking.
 A conversation is first rendered as pieces, and each piece is tokenized alone. So the loss mask comes
 from the structure, a marker typed in a message stays text, and no token straddles the start of an
 answer: the prompt in chat is an exact prefix of the sequence in training.
@@ -42,6 +44,8 @@ MINIMIND3 = ChatFormat(default_system=None, think_block=True)
 
 
 class Marker(IntEnum):
+    """<|im_start|> and <|im_end|>, before a tokenizer has given them their ids."""
+
     START = 1
     END = 2
 

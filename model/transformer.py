@@ -53,6 +53,7 @@ def rotate(x: Tensor, rotation: Rotation) -> Tensor:
 def rotation_at(positions: Tensor, config: LMConfig) -> Rotation:
     """How far to turn the queries and keys of tokens at `positions` [tokens]. Every block uses the same."""
     angles = positions[:, None, None] * _frequencies(config, positions.device)  # [tokens, 1, head_dim]
+    # Both of yarn's calls do nothing, unless the context is being stretched.
     return yarn.sharpen(angles.cos(), config), yarn.sharpen(angles.sin(), config)
 
 
@@ -81,7 +82,7 @@ class Attention(nn.Module):
 
     def project(self, x: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor]:
         """x [tokens, d_model] -> what each token looks for (q), is found by (k), and passes on (v)."""
-        q, k, v = matmul_together(x, self.q_proj, self.k_proj, self.v_proj)
+        q, k, v = matmul_together(x, self.q_proj, self.k_proj, self.v_proj)  # q_proj(x), k_proj(x), v_proj(x)
         q = q.unflatten(-1, (self.n_heads, -1))  # [tokens, n_heads, head_dim]
         k = k.unflatten(-1, (self.kv_heads, -1))  # [tokens, kv_heads, head_dim]
         v = v.unflatten(-1, (self.kv_heads, -1))

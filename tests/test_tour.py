@@ -101,6 +101,14 @@ def test_a_layer_that_reads_the_row_itself_is_refused_before_anything_is_written
     assert not list(tmp_path.glob("run_32/checkpoint*"))
 
 
+def test_chat_points_out_a_layer_that_cannot_decode(tree_with_layer, stage_flags, tmp_path):
+    by_hand = "self.norm(x).roll(1, 0) * (layout.positions[:, None] > 0)"
+    tree = tree_with_layer("layout.previous(self.norm(x))", by_hand)
+    trained = run(tree / "trainer/train_pretrain.py", *stage_flags("pretrain", tmp_path))
+    chatted = run(tree / "eval_model.py", "--weight", tmp_path / "run_32.pth", "--prompt", "the")
+    assert "its replies are wrong" in trained.stderr and "its replies are wrong" in chatted.stderr
+
+
 def test_the_new_stage_trains_and_logs_its_metric(stage_flags, train, tmp_path):
     script = copy_source(tmp_path / "tree") / "trainer/train_focal.py"
     script.write_text(block("python"), encoding="utf-8")

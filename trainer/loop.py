@@ -1,7 +1,8 @@
 """The training loop that every stage shares. `train_step` is the learning; `train` repeats it safely.
 
-What is imported from trainer/run and trainer/speed keeps a run alive or makes it fast. None of it
-changes what is learned, so you can take each call by its name and read on.
+What is imported from trainer/run and trainer/speed keeps a run alive or makes it fast, so you can take
+each call by its name and read on. Only two last resorts change what is learned, and both say so loudly:
+a lower learning rate after divergence, and shorter samples when even one will not fit in memory.
 """
 
 import math
@@ -59,9 +60,10 @@ def train_step(run: Run, samples: list[Sample]) -> Metrics | None:
     model, optimizer, scaler, config = run.model, run.optimizer, run.scaler, run.config
 
     # 1. Cut the step into micro-batches. With several GPUs, each process takes its part of the samples.
-    samples = run.plan.fit(samples, config.max_seq_len)  # unchanged, unless memory has all but run out
+    samples = run.plan.fit(samples, config.max_seq_len)  # cuts off their ends, as that last resort only
     batches = collate_fn(run.processes.my_part(samples), run.plan.token_budget, config.max_batch_size)
     # The loss is a mean over the whole step, so that how the step is cut does not change the gradient.
+    # It is a mean over tokens, except in DPO, where it is over pairs.
     count = sum(sample.n_targets for sample in samples) if run.stage.per_token else len(samples)
     n_tokens = sum(sample.length for sample in samples)
 
@@ -71,7 +73,7 @@ def train_step(run: Run, samples: list[Sample]) -> Metrics | None:
     sums = []
     with recovery.OutOfMemoryGuard() as guard:
         optimizer.zero_grad()
-        run.parallel.keep_in_step(len(batches))
+        run.parallel.keep_in_step(len(batches))  # with sharded weights, all must make as many passes
         for batch in batches:
             batch = batch.to(run.device)
             with run.meter.watch_batch(batch):
@@ -95,7 +97,7 @@ def train_step(run: Run, samples: list[Sample]) -> Metrics | None:
     totals = run.processes.add_up(sums)  # the host first waits for the GPU here
     result: Metrics = {name: (total / max(count, 1)).tolist() for name, total in totals.items()}
     result["grad_norm"] = run.parallel.item(grad_norm)
-    if recovery.adjust_loss_scale(run, result):
+    if recovery.adjust_loss_scale(run, result):  # scaler.update(); if float16 overflowed, redo the step
         return None
 
     # 4. Update the weights, unless something overflowed: one NaN would spread to them all.
@@ -105,6 +107,6 @@ def train_step(run: Run, samples: list[Sample]) -> Metrics | None:
         with run.meter.watch("update"):
             with recovery.OutOfMemoryGuard() as guard:
                 optimizer.step()
-            recovery.finish_update(run, guard)
+            recovery.finish_update(run, guard)  # if memory ran out half-way
     result["padding"] = sum(b.filler for b in batches) / max(1, sum(len(b.tokens) for b in batches))
     return result

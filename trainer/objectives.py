@@ -30,7 +30,9 @@ def log_probs(model: Transformer, batch: Batch) -> Tensor:
 def next_token_loss(model: Transformer, batch: Batch, config: TrainConfig) -> LossAndMetrics:
     """Cross-entropy: be unsurprised by each token. Pretraining, SFT and LoRA differ only in their data.
 
-    It equals -log_probs(model, batch).sum(). Knowing that a plain sum is wanted saves one matmul.
+    With logits = states @ lm_head.weight.T, [targets, vocab], it is
+    F.cross_entropy(logits, targets, reduction="sum"), worked out a chunk of rows at a time.
+    That equals -log_probs(model, batch).sum(), but knowing that a plain sum is wanted saves one matmul.
     """
     return model.lm_head.cross_entropy(scored_states(model, batch), batch.targets), {}
 

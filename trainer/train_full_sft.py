@@ -18,13 +18,13 @@ STAGE = Stage(
         from_weight="pretrain",
         data_path=("sft_t2t_mini.jsonl",),
         overlong="truncate",
-        batch_size=16,
+        batch_size=16,  # a step is batch_size x accumulation_steps samples, however it is cut to fit
         accumulation_steps=1,
         learning_rate=5e-4,
     ),
     encoder=CONVERSATIONS,  # as model/chat.py lays them out
-    fast_lr_scale=0.3,
-    gentle_lr=1e-5,
+    fast_lr_scale=0.3,  # --recipe fast: 0.3 of pretraining's learning rate
+    gentle_lr=1e-5,  # the learning rate instead, if the weights were trained elsewhere
 )
 
 

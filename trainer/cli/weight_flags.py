@@ -118,6 +118,9 @@ def open_model(args: argparse.Namespace, name: str | None = None) -> "LoadedMode
     weights, adapter = open_weights(args, name)
 
     from model.loading import prepare_model
+    from trainer.run.model_check import check_decoding
 
     merged = adapter.merged_into(weights) if adapter else weights
-    return prepare_model(merged, args.device, args.dtype, args.inference_rope_scaling)
+    loaded = prepare_model(merged, args.device, args.dtype, args.inference_rope_scaling)
+    check_decoding(loaded.model)
+    return loaded

@@ -29,7 +29,7 @@ def check_model(model: Transformer, warn: bool = True) -> None:
     row = torch.randint(model.config.vocab_size, (3 * _LENGTH,), generator=draw).to(device)
     sample = row[_LENGTH : 2 * _LENGTH]
 
-    def logits(tokens: Tensor, layout: Packed | Prefill | Decode) -> Tensor:
+    def logits(tokens: Tensor, layout: Packed) -> Tensor:
         found: Tensor = model.lm_head(model.hidden_states(tokens, layout))
         return found
 
@@ -51,18 +51,32 @@ def check_model(model: Transformer, warn: bool = True) -> None:
                 "This model's forward() does more than lm_head's matmul on hidden_states(), and training "
                 "would leave that out. Move the change into Decoder, or into model/kernels/output_layer.py."
             )
-        cache = KVCache(model.config, 1, _LENGTH, like=model.lm_head.weight)
-        logits(sample[:-1], Prefill(cache, 0, _LENGTH - 1))
-        if _differ(logits(sample[-1:], Decode(cache, [_LENGTH - 1])), alone[-1:]) and warn:
-            say(
-                "WARNING: this model gives other logits one token at a time than on a whole text. It will "
-                f"train, but its replies will be wrong. {_REMEDY}"
-            )
+        if warn:
+            check_decoding(model)
 
 
-def _differ(found: Tensor, expected: Tensor) -> bool:
+@torch.no_grad()
+def check_decoding(model: Transformer) -> None:
+    """Chat and the server ask again: the code may have changed, and nobody may have seen the warning."""
+    weight = model.lm_head.weight
+    exact = weight.dtype == torch.float32
+    if model.config.use_moe and not exact:  # rounding alone can send a token to another expert
+        return
+    tokens = torch.arange(_LENGTH, device=weight.device) % model.config.vocab_size
+    cache = KVCache(model.config, 1, _LENGTH, like=weight)
+    model.hidden_states(tokens[:-1], Prefill(cache, 0, _LENGTH - 1))
+    last = model.hidden_states(tokens[-1:], Decode(cache, [_LENGTH - 1]))
+    whole = model.hidden_states(tokens, Packed([_LENGTH], weight.device))
+    if _differ(last.float(), whole[-1:].float(), _TOLERANCE if exact else 0.2):
+        say(
+            "WARNING: this model gives other logits one token at a time than on a whole text. It can "
+            f"train, but its replies are wrong. {_REMEDY}"
+        )
+
+
+def _differ(found: Tensor, expected: Tensor, tolerance: float = _TOLERANCE) -> bool:
     """False for weights that are not finite, which have an error of their own."""
-    return bool(((found - expected).norm(dim=-1) > _TOLERANCE * expected.norm(dim=-1)).any())
+    return bool(((found - expected).norm(dim=-1) > tolerance * expected.norm(dim=-1)).any())
 
 
 @contextmanager

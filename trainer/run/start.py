@@ -107,7 +107,8 @@ def _start(
     if stored and stored["progress"]["finished"]:
         processes.from_main(partial(_mend_weights, stored, folder, processes))
         processes.say(
-            f"This run has already finished: {folder.weights_path}. Add --restart to train it again."
+            f"This run has already finished: {folder.weights_path}. Add --restart to train it again, "
+            "as you must after editing the code."
         )
         return None
     if gentle and setup.config.learning_rate == stage.gentle_lr:

@@ -23,7 +23,7 @@ def log_start(run: Run) -> None:
         say(f"--drop_last drops {left_out:,} samples from each epoch.")
     limit = f" or {config.max_minutes:g} minutes" if config.max_minutes else ""
     say(
-        f"Run: {run.total_steps:,} steps{limit} of {files.step_size:,} samples, {config.optimizer} at "
+        f"Run: {run.total_steps:,} steps{limit} of {min(files.step_size, len(files.train)):,} samples, {config.optimizer} at "
         f"{config.learning_rate:g}; micro-batches of up to {plan.token_budget:,} tokens, activation "
         f"checkpointing {plan.checkpointing}, {'compiled' if plan.compiled else 'not compiled'}"
     )
