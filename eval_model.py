@@ -48,6 +48,7 @@ def parse_flags() -> argparse.Namespace:
     parser.add_switch("--stop_loops", default=True, help="end a reply that only repeats itself")
     parser.add_switch("--open_thinking", help="start each reply inside a <think> block")
     parser.add_switch("--show_speed", default=True, help="print tokens/s on stderr")
+    parser.add_switch("--use_compile", help="on a CPU: wait for the compiler once, then reply faster")
     add_weight_flags(parser)
     add_minimind_flags(parser)
     args = parser.parse_args()
@@ -75,14 +76,22 @@ def main() -> None:
     if args.model_mode == 0:
         loaded = replace(loaded, is_chat=False)
     config, weight = loaded.model.config, loaded.model.lm_head.weight
-    parameters = sum(parameter.numel() for parameter in loaded.model.parameters())  # a tied one comes once
+
+    from model.building import skeleton
+
+    parameters = skeleton(config).count_parameters()
     size = f"{parameters / 1e6:.1f}M" if parameters >= 10**5 else f"{parameters:,}"
     say(
         f"{args.weight}: {size} parameters, {config.context_len:,} tokens of "
-        f"context, {str(weight.dtype).removeprefix('torch.')} on {weight.device}"
+        f"context, {str(weight.dtype).removeprefix('torch.')}{' from int8' * args.int8} on {weight.device}"
     )
     if not loaded.is_chat:
         say("These weights are only pretrained: they continue your text, with no history or system prompt.")
+
+    if args.use_compile:
+        from model.generation.compiled import compile_for_decoding
+
+        loaded = replace(loaded, compiled=compile_for_decoding(loaded.model, slots=1))
 
     from scripts.chat.session import Session
 

@@ -1,5 +1,6 @@
 """Which device, number format and attention kernel to use. Each decision is a pure function."""
 
+import shutil
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .errors import InputError
+from .torch_builds import find_card, has_kernels, remedy
 
 
 def pick_device(name: str = "auto") -> torch.device:
@@ -18,13 +20,30 @@ def pick_device(name: str = "auto") -> torch.device:
     kind, _, index = name.partition(":")
     if kind not in ("cpu", "cuda", "mps") or (index and not index.isdigit()):
         raise InputError(f"Unknown --device {name!r}. Use auto, cpu, mps, cuda or cuda:N.")
-    present = {"cpu": 1, "cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
+    present = {
+        "cpu": 1,
+        "cuda": torch.cuda.device_count() * torch.cuda.is_available(),
+        "mps": int(torch.backends.mps.is_available()),
+    }
     if int(index or 0) >= present[kind]:
+        has_driver = kind == "cuda" and not present[kind] and shutil.which("nvidia-smi")
+        advice = remedy(find_card(), torch.__version__) if has_driver else "Use --device auto."
         raise InputError(
             f"--device {name} is not available: torch {torch.__version__} sees {present[kind]} {kind} "
-            "device(s). Use --device auto, or install a build of torch for your GPU."
+            f"device(s). {advice}"
         )
-    return torch.device("cpu" if kind == "cpu" else f"{kind}:{index or 0}")
+    device = torch.device("cpu" if kind == "cpu" else f"{kind}:{index or 0}")
+    if kind == "cuda" and not _build_runs_on(device):  # or the first kernel would say "no kernel image"
+        raise InputError(
+            f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(device)}. "
+            + remedy(find_card(), torch.__version__)
+        )
+    return device
+
+
+def _build_runs_on(device: torch.device) -> bool:
+    built_for = [name for name in torch.cuda.get_arch_list() if name.startswith(("sm_", "compute_"))]
+    return not built_for or has_kernels(torch.cuda.get_device_capability(device), built_for)  # none: AMD's
 
 
 @cache

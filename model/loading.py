@@ -7,7 +7,9 @@ from typing import Any
 from .building import build_model as build_model
 from .chat import ChatFormat
 from .errors import InputError
+from .generation.decoding import Step
 from .hardware import has_native_bfloat16, inference_dtype, pick_device
+from .kernels.int8_weights import round_weights
 from .lora import Adapter
 from .storage import load_tensors
 from .tokenizer import Tokenizer
@@ -26,6 +28,7 @@ class LoadedModel:
     chat_format: ChatFormat
     is_chat: bool = True
     origin: dict[str, Any] = field(default_factory=dict)
+    compiled: Step | None = None  # a faster way to decode one stream: generation/compiled.py
 
 
 def read_weights(path: Path, tokenizer_path: Path | None = None, n_heads: int | None = None) -> Weights:
@@ -63,7 +66,9 @@ def read_weights(path: Path, tokenizer_path: Path | None = None, n_heads: int | 
     return weights
 
 
-def prepare_model(weights: Weights, device: str, dtype: str, rope_scaling: bool = False) -> LoadedModel:
+def prepare_model(
+    weights: Weights, device: str, dtype: str, rope_scaling: bool = False, int8: bool = False
+) -> LoadedModel:
     """Put weights on a device for inference."""
     where = pick_device(device)
     config = weights.config
@@ -71,6 +76,8 @@ def prepare_model(weights: Weights, device: str, dtype: str, rope_scaling: bool 
         config = replace(config, yarn_factor=YARN_FACTOR)
     precision = inference_dtype(dtype, where.type, has_native_bfloat16(where))
     model = build_model(config, weights.tensors, where, precision).eval()
+    if int8:
+        round_weights(model)
     return LoadedModel(model, weights.tokenizer, weights.chat_format, weights.is_chat, weights.origin)
 
 
@@ -83,9 +90,10 @@ def load_model(
     tokenizer_path: str | Path | None = None,
     rope_scaling: bool = False,
     n_heads: int | None = None,
+    int8: bool = False,
 ) -> LoadedModel:
     """Load a weight file or a transformers folder. Only a bare state dict needs `tokenizer_path`."""
     weights = read_weights(Path(path), Path(tokenizer_path) if tokenizer_path else None, n_heads)
     if lora_path:
         weights = Adapter.load(Path(lora_path)).merged_into(weights)
-    return prepare_model(weights, device, dtype, rope_scaling)
+    return prepare_model(weights, device, dtype, rope_scaling, int8)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .errors import InputError
+from .kernels.matmul import linear
 from .storage import load_tensors
 from .transformer import Transformer
 from .weights import Weights, read_description, save_described
@@ -18,6 +19,8 @@ POSITION_SETTINGS = ("max_seq_len", "rope_theta", "yarn_factor")  # of LMConfig;
 
 class LoRALinear(nn.Module):
     """x W^T + (alpha / rank) x A^T B^T. B starts at zero, so training starts from the base model."""
+
+    int8 = False  # as in Linear, for the frozen weight
 
     def __init__(self, base: nn.Linear, rank: int, alpha: float) -> None:
         super().__init__()
@@ -30,7 +33,8 @@ class LoRALinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         correction: Tensor = self.lora["B"](self.lora["A"](x) * self.scale)
-        return nn.functional.linear(x, self.weight, self.bias) + correction
+        output = linear(x, self.weight, self.int8 and self.training) + correction
+        return output if self.bias is None else output + self.bias
 
 
 def target_names(model: Transformer) -> list[str]:
@@ -41,9 +45,9 @@ def target_names(model: Transformer) -> list[str]:
 def add_lora(model: Transformer, rank: int, alpha: float, targets: Sequence[str]) -> None:
     """Leave only the new A and B matrices trainable."""
     model.requires_grad_(False)
-    for name, linear in model.hidden_linears().items():
+    for name, layer in model.hidden_linears().items():
         if name.rpartition(".")[2] in targets:
-            model.set_submodule(name, LoRALinear(linear, rank, alpha))
+            model.set_submodule(name, LoRALinear(layer, rank, alpha))
 
 
 def is_adapter(path: Path) -> bool:

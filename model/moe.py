@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .attention import Layout, Packed
 from .config import LMConfig
+from .generation.kv_cache import Decode
 from .kernels.matmul import Linear
 
 
@@ -31,8 +32,11 @@ class MixtureOfExperts(nn.Module):
         weights = weights / (total.detach() if self.active == 1 else total)
 
         picks = torch.zeros_like(probabilities).scatter(1, chosen, 1.0)  # [tokens, experts]
-        routed = self._run_experts(x, chosen.flatten(), picks.sum(0))  # [tokens * active, d_model]
-        output: Tensor = (routed.unflatten(0, (-1, self.active)) * weights[..., None]).sum(1).to(x.dtype)
+        if isinstance(layout, Decode) and x.is_cuda:  # a CUDA graph cannot ask who was chosen: all run
+            routed = torch.stack([e(x) for e in self.experts], dim=1).take_along_dim(chosen[..., None], dim=1)
+        else:
+            routed = self._run_experts(x, chosen.flatten(), picks.sum(0)).unflatten(0, (-1, self.active))
+        output: Tensor = (routed * weights[..., None]).sum(1).to(x.dtype)  # from [tokens, active, d_model]
         for expert in self.shared_experts:
             output = output + expert(x)
 

@@ -9,6 +9,7 @@ from .building import empty_model, first_misfit
 from .chat import ChatFormat
 from .errors import InputError
 from .formats.tensors import EMBEDDING, HEAD
+from .kernels.int8_weights import Int8Output
 from .loading import LoadedModel
 from .tokenizer import Tokenizer
 from .transformer import Transformer
@@ -45,6 +46,10 @@ def save_model(
         raise InputError(
             f"The tokenizer has {loaded.tokenizer.vocab_size} tokens, but the model's vocab_size is "
             f"{config.vocab_size}. Give tokenizer_path the tokenizer that it was trained with."
+        )
+    if isinstance(loaded.model.lm_head, Int8Output):
+        raise InputError(
+            "This model was loaded with int8=True, for running only. Load it without, and save that."
         )
     state = loaded.model.state_dict()
     if misfit := first_misfit(state, {key: t.shape for key, t in empty_model(config).state_dict().items()}):

@@ -1,6 +1,8 @@
 """Speed and memory beside the baselines. Contenders take turns within one run, so read the ratios.
 
+  headline  the speed table as Markdown, with no data needed: on a GPU, start here
   speed     training and decoding against transformers, and against the device's matmul rate
+  decoding  decoding alone, also against llama.cpp if llama-bench is on PATH or in LLAMA_CPP_BIN
   parts     what each speed-up contributes, and what Muon and MoE cost
   race      wall-clock time to the padded baseline's final held-out bits per byte
   recipes   the share of the tokens that the fast recipe needs, against a tuned classic one
@@ -28,7 +30,9 @@ from model.errors import InputError
 from trainer.cli.command import DTYPES, Parser, home, run_command
 
 SUITES = (
+    "headline",
     "speed",
+    "decoding",
     "parts",
     "race",
     "recipes",
@@ -69,7 +73,7 @@ def main() -> None:
     result = {"suite": args.suite, "machine": _machine(args.device), **suite.measure(args)}
     if args.output:
         args.output.write_text(json.dumps(result, indent=1), encoding="utf-8")
-    print(json.dumps(result) if args.json else _table(result))
+    print(json.dumps(result) if args.json else getattr(suite, "show", _table)(result))
 
 
 def _machine(device_name: str) -> str:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from model.console import say
 from model.errors import RunError
+from model.torch_builds import find_card, pip_arguments
 from trainer.cli.command import ROOT
 
 
@@ -47,6 +48,13 @@ def prepare_venv(venv: Path, wanted: Sequence[str]) -> Path:
             f"Could not put pip into {venv}. On Debian and Ubuntu: sudo apt install python3-venv",
         )
     say(f"Installing packages into {venv}. With CUDA, torch is several GB; --no_venv uses your own Python's.")
+    for version in (line.removeprefix("torch==") for line in wanted if line.startswith("torch==")):
+        if for_this_card := pip_arguments(find_card(), version):  # the plain requirement is then met
+            line = " ".join(for_this_card)
+            _run(
+                [python, "-m", "pip", "install", *for_this_card],
+                f"This GPU needs `pip install {line}`, which failed.",
+            )
     _run(
         [python, "-m", "pip", "install", *wanted],
         "pip could not install the packages: see its message above. Run the command again to go on. "

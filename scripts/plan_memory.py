@@ -117,8 +117,9 @@ def _shapes(config: TrainConfig, args: argparse.Namespace) -> tuple[LMConfig, LM
 
 
 def _plan_training(work: "Workload", longest: int) -> tuple[dict[str, float], dict[str, Any]]:
+    from trainer.speed.flops import flops_per_token
     from trainer.speed.memory_estimate import estimate_training, fit_plan
-    from trainer.speed.plan import fastest_plan, flops_per_token
+    from trainer.speed.plan import fastest_plan
 
     config = work.config
     # Without --max_steps the run's length is unknown, and uncompiled is the safe side.

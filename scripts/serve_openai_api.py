@@ -40,6 +40,7 @@ def parse_flags(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--max_seq_len", type=int, help=f"tokens in a prompt and its reply together (default: {context})")
     add("--max_batch_size", type=int, default=8, help="replies generated at once")
     add("--max_queue", type=int, default=64, help="replies that may wait; past it, a request gets 429")
+    parser.add_switch("--use_compile", help="on a CPU: compile at the start, for a faster lone reply")
     add_weight_flags(parser)
     add_minimind_flags(parser)
     args = parser.parse_args(argv)
@@ -64,6 +65,10 @@ def _load(args: argparse.Namespace) -> tuple["LoadedModel", "Generator"]:
     loaded = open_model(args)
     if args.model_mode == 0:
         loaded = replace(loaded, is_chat=False)
+    if args.use_compile:
+        from model.generation.compiled import compile_for_decoding
+
+        loaded = replace(loaded, compiled=compile_for_decoding(loaded.model, args.max_batch_size))
     # A model that saw only short texts still gets the room that its run allowed, or it could answer nothing.
     allowed = min(loaded.origin.get("settings", {}).get("max_seq_len", 0), _ROOM_FOR_SHORT_TEXTS)
     context = args.max_seq_len or min(max(loaded.model.config.context_len, allowed), _DEFAULT_CONTEXT)
@@ -100,7 +105,7 @@ def main() -> None:
     engine = Engine(generator, args.max_queue)
     app = create_app(engine, Prompts(loaded, context), name, args.api_key)
 
-    say(f"{name}: {str(weight.dtype).removeprefix('torch.')} on {weight.device}")
+    say(f"{name}: {str(weight.dtype).removeprefix('torch.')}{' from int8' * args.int8} on {weight.device}")
     if context > trained:
         say(f"The model was trained on {trained:,} tokens at a time. Expect worse replies past that.")
     if not loaded.is_chat:

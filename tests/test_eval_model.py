@@ -187,12 +187,18 @@ def test_the_cache_is_only_as_large_as_the_reply_needs(chat):
 
     def note(module, inputs):
         if isinstance(module, Decoder):
-            lengths.append(inputs[1].cache.memory.shape[-2])
+            lengths.append(inputs[1].cache.length)
 
     with torch.nn.modules.module.register_module_forward_pre_hook(note):
         chat("--prompt", "Who?")
         chat("--prompt", "Who?", "--max_new_tokens", 10**12)
     assert lengths[0] <= 2048 and lengths[-1] == 32768
+
+
+def test_one_prompt_does_not_wait_for_the_compiler(out):
+    flags = ["--out_dir", out, "--prompt", "Who?", "--temperature", 0, "--int8"]
+    done = run("eval_model.py", *flags, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert done.stdout.strip() and "from int8" in done.stderr and "torch._dynamo" not in done.stderr
 
 
 def test_a_typed_marker_stays_text(out):

@@ -1,80 +1,96 @@
 """The keys and values of tokens already read, so that each new token costs one token's work."""
 
-from collections.abc import Sequence
 from itertools import count
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..config import LMConfig
-from ..kernels.fast_attention import causal_attention
+from ..kernels.fast_attention import causal_attention, fused_attention
 
 
 class KVCache:
     """Allocated once, with one slot for each sequence being generated."""
 
+    @torch.inference_mode(False)  # ordinary tensors, whoever asks: compiled code tells the two sorts apart
     def __init__(self, config: LMConfig, slots: int, length: int, like: Tensor) -> None:
-        # [layers, keys and values, slots, kv_heads, length, head_dim]. Zeros: a masked NaN would spread.
-        self.memory = like.new_zeros(config.n_layers, 2, slots, config.kv_heads, length, config.head_dim)
-        self._last_rows: list[Tensor] = []  # [slots, width] for each call of `Layout.previous` in a pass
+        # For each layer, [keys and values, slots, kv_heads, length, head_dim]. Zeros: a masked NaN spreads.
+        shape = (2, slots, config.kv_heads, length, config.head_dim)
+        self.layers = [like.new_zeros(shape) for _ in range(config.n_layers)]
+        self.last_rows: list[Tensor] = []  # [slots, width] for each call of `Layout.previous` in a pass
+        self.slots, self.length, self.device = slots, length, like.device
 
-    def move(self, source: int, target: int, length: int) -> None:
-        self.memory[:, :, target, :, :length] = self.memory[:, :, source, :, :length]
-        with torch.inference_mode():
-            for rows in self._last_rows:
-                rows[target] = rows[source]
+    def contents(self, slot: int, length: int) -> list[Tensor]:
+        """Views of all that is known of the sequence in `slot`, which has `length` tokens."""
+        return [layer[:, slot, :, :length] for layer in self.layers] + [rows[slot] for rows in self.last_rows]
 
-    def last_rows(self, call: int, like: Tensor) -> Tensor:
+    @torch.inference_mode()
+    def fill(self, slot: int, contents: list[Tensor]) -> None:
+        for place, value in zip(self.contents(slot, contents[0].shape[2]), contents, strict=True):
+            place.copy_(value)
+
+    def rows_of_call(self, call: int, like: Tensor) -> Tensor:
         """What that call was given for each slot's latest token. Only running the model shows the widths."""
-        if call == len(self._last_rows):
-            self._last_rows.append(like.new_zeros(self.memory.shape[2], like.shape[1]))
-        return self._last_rows[call]
+        if call == len(self.last_rows):
+            self.last_rows.append(like.new_zeros(self.slots, like.shape[1]))
+        return self.last_rows[call]
 
 
 class Prefill:
-    """The layout of one whole prompt, whose keys and values go into `slot`."""
+    """The layout of `length` tokens that are read at once into `slot`, after the `start` that it holds."""
 
-    def __init__(self, cache: KVCache, slot: int, length: int) -> None:
-        self.positions = torch.arange(length, device=cache.memory.device)
-        self.layers = iter(cache.memory[:, :, slot, :, :length])  # the blocks call `attend` in order
-        self.cache, self.slot, self.calls = cache, slot, count()
+    def __init__(self, cache: KVCache, slot: int, length: int, start: int = 0) -> None:
+        self.positions = torch.arange(start, start + length, device=cache.device)
+        self.layers = iter(cache.contents(slot, start + length))  # the blocks call `attend` in order
+        self.cache, self.slot, self.start, self.calls = cache, slot, start, count()
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
-        next(self.layers).copy_(torch.stack([k, v]).transpose(1, 2))
-        return causal_attention(q[None], k[None], v[None])[0]
+        known = next(self.layers)  # [2, kv_heads, start + length, head_dim]
+        known[:, :, self.start :] = torch.stack([k, v]).transpose(1, 2)
+        if not self.start:
+            return causal_attention(q[None], k[None], v[None])[0]
+        keys, values = known.repeat_interleave(q.shape[1] // k.shape[1], dim=1)[:, None]
+        mask = _hide_later(self.positions, keys.shape[2], q.dtype)
+        return fused_attention(q.transpose(0, 1)[None], keys, values, mask)[0].transpose(0, 1)
 
     def previous(self, x: Tensor) -> Tensor:
-        self.cache.last_rows(next(self.calls), x)[self.slot] = x[-1]
-        return F.pad(x[:-1], (0, 0, 1, 0))
+        last = self.cache.rows_of_call(next(self.calls), x)[self.slot]
+        shifted = torch.cat([(last if self.start else torch.zeros_like(last))[None], x[:-1]])
+        last.copy_(x[-1])
+        return shifted
 
 
 class Decode:
-    """The layout of one new token for each of the first slots, which hold `lengths` tokens so far."""
+    """The layout of one new token for each of the first slots, which look at `length` places of the cache.
 
-    def __init__(self, cache: KVCache, lengths: Sequence[int]) -> None:
-        device, longest = cache.memory.device, max(lengths) + 1
-        self.positions = torch.tensor(lengths, device=device)
-        self.slots = torch.arange(len(lengths), device=device)
-        used = cache.memory[:, :, : len(lengths), :, :longest]
-        self.layers = zip(used[:, 0].unbind(), used[:, 1].unbind(), strict=True)
-        self.cache, self.calls = cache, count()
-        self.visible = None  # [slots, 1, 1, longest], needed only when the lengths differ
-        if min(lengths) != max(lengths):
-            self.visible = torch.arange(longest, device=device) <= self.positions[:, None, None, None]
+    Where each token goes is in a tensor, and no line depends on its values. So a step can be recorded
+    once, as a CUDA graph or by the compiler, and then run for any positions under `length`.
+    """
+
+    def __init__(self, cache: KVCache, positions: Tensor, length: int) -> None:
+        self.positions = positions
+        self.slots = torch.arange(len(positions), device=positions.device)
+        self.mask = _hide_later(positions, length, cache.layers[0].dtype)[
+            :, None, None
+        ]  # [slots, 1, 1, length]
+        self.cache, self.layers, self.calls = cache, iter(cache.layers), count()
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
-        keys, values = next(self.layers)  # [slots, kv_heads, longest, head_dim]
-        if self.visible is None:
-            keys[:, :, -1], values[:, :, -1] = k, v
-        else:
-            keys[self.slots, :, self.positions], values[self.slots, :, self.positions] = k, v
+        layer = next(self.layers)
+        layer[:, self.slots, :, self.positions] = torch.stack([k, v], dim=1)
+        keys, values = layer[:, : len(q), :, : self.mask.shape[3]]  # each [slots, kv_heads, length, head_dim]
         # The heads that share a key stand where several queries would, so the cache is read once.
         grouped = q.view(len(q), k.shape[1], -1, q.shape[2])
-        return F.scaled_dot_product_attention(grouped, keys, values, self.visible).reshape(q.shape)
+        return fused_attention(grouped, keys, values, self.mask).reshape(q.shape)
 
     def previous(self, x: Tensor) -> Tensor:
-        rows = self.cache.last_rows(next(self.calls), x)[: len(x)]
+        rows = self.cache.rows_of_call(next(self.calls), x)[: len(x)]
         before = rows.clone()
         rows.copy_(x)
         return before
+
+
+def _hide_later(positions: Tensor, length: int, dtype: torch.dtype) -> Tensor:
+    """[tokens, length] to add to the scores: minus infinity after each token's own position."""
+    is_later = torch.arange(length, device=positions.device) > positions[:, None]
+    return torch.zeros_like(is_later, dtype=dtype).masked_fill(is_later, -torch.inf)

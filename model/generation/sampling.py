@@ -57,6 +57,12 @@ def choose_token(
     return int(tied[rank - np.count_nonzero(scores > ranked[rank])])
 
 
+def log_probability(logits: NDArray[np.float32], token: int, temperature: float) -> float:
+    """Under softmax(logits / temperature), before any cut or penalty. A greedy choice is scored at 1."""
+    scores = (logits - logits.max()) / max(temperature or 1.0, 1e-30)
+    return float(scores[token] - np.log(np.exp(scores).sum()))
+
+
 def is_looping(tokens: Sequence[int]) -> bool:
     """Whether the reply ends in one phrase, said at least four times and for at least 48 tokens."""
     for period in range(1, min(len(tokens) // 4, 128) + 1):

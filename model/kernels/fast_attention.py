@@ -3,11 +3,13 @@
 import warnings
 from collections.abc import Sequence
 from functools import cache
+from itertools import accumulate
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import varlen
+from torch.autograd.graph import saved_tensors_hooks
 
 BLOCK = 256  # queries that the plain matmuls take at a time
 LONGEST_IN_BLOCKS = 512  # blocks keep their probabilities for the backward pass; longer rows cannot afford it
@@ -63,11 +65,26 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, dropout: float = 0.0) -> T
         # In float32, or before Ampere, CUDA has no fused kernel for shared K/V heads, and would
         # silently store every score instead. Repeating them is far cheaper.
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-    shared_heads = q.shape[1] != k.shape[1]
-    output = F.scaled_dot_product_attention(
-        q, k, v, dropout_p=dropout, is_causal=True, enable_gqa=shared_heads
-    )
-    return output.transpose(1, 2)
+    return fused_attention(q, k, v, dropout_p=dropout, is_causal=True).transpose(1, 2)
+
+
+def fused_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, **options: Any) -> Tensor:
+    """torch's own, on [rows, heads, length, head_dim], but never through cuDNN.
+
+    An H100 would choose that first. It plans again for every new length, and is reported to decode
+    wrongly with few KV heads (pytorch issue 193893).
+    """
+    if mask is not None and torch.compiler.is_compiling():  # one token's: so written, it joins its neighbours
+        scores: Tensor = (q[:, :, :, None].float() * k[:, :, None]).sum(-1) * q.shape[-1] ** -0.5 + mask
+        return (scores.softmax(-1)[..., None] * v[:, :, None]).sum(-2).to(q.dtype)
+    if not q.is_cuda:
+        return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=q.shape[1] != k.shape[1], **options)
+    was_allowed = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        return F.scaled_dot_product_attention(q, k, v, mask, **options)
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_allowed)
 
 
 def _in_blocks(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -102,27 +119,38 @@ def _future(group: int) -> Tensor:
 
 def varlen_attention(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, longest: int) -> Tensor:
     """On [tokens, heads, head_dim]. FlashAttention reads the boundaries, starts [sequences + 1], itself."""
+    from torch.nn.attention.varlen import varlen_attn  # here, since it takes seconds: it imports the compiler
+
     grouped = {"enable_gqa": True}
     if torch.__version__ < "2.12":  # which does not promise to share K/V heads
         k, v, grouped = *(x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v)), {}
     bounds = (starts, starts, longest, longest)
-    output: Tensor = varlen.varlen_attn(q, k, v, *bounds, window_size=(-1, 0), **grouped)  # type: ignore
+    output: Tensor = varlen_attn(q, k, v, *bounds, window_size=(-1, 0), **grouped)  # type: ignore
     return output
 
 
 @cache
-@torch.no_grad()
 def varlen_works(device: torch.device) -> bool:
     """Try it once against the CPU. Its arguments have changed between versions of torch, and a model that
     could look ahead would seem to train very well."""
+    lengths = [131, 1, 37, 7]  # one is longer than the kernel's blocks
     draw = torch.Generator().manual_seed(0)  # its own, so that dropout's masks do not move
-    q, k, v = (torch.randn(2, 8, heads, 64, generator=draw) for heads in (4, 2, 2))
-    expected = causal_attention(q, k, v).flatten(0, 1)
-    q, k, v = (x.flatten(0, 1).to(device, torch.bfloat16) for x in (q, k, v))
-    starts = torch.tensor([0, 8, 16], dtype=torch.int32, device=device)
     try:
-        found = varlen_attention(q, k, v, starts, 8)
-        torch.testing.assert_close(found.float().cpu(), expected, atol=0.1, rtol=0)
+        # It may first be asked inside a pass, whose modes and hooks are not meant for this.
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            saved_tensors_hooks(Tensor.detach, Tensor.detach),
+        ):
+            *inputs, upstream = (torch.randn(sum(lengths), n, 64, generator=draw) for n in (4, 2, 2, 4))
+            each = zip(*(x.requires_grad_()[None].split(lengths, dim=1) for x in inputs), strict=True)
+            expected = torch.cat([causal_attention(*sequence)[0] for sequence in each])
+            q, k, v = (x.to(device, torch.bfloat16) for x in inputs)
+            starts = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
+            found = varlen_attention(q, k, v, starts, max(lengths)).float().cpu()
+            both = [(output, *torch.autograd.grad(output, inputs, upstream)) for output in (found, expected)]
+        if not all((ours - right).norm() < 0.03 * right.norm() for ours, right in zip(*both, strict=True)):
+            raise RuntimeError("its output or its gradients are wrong")
     except torch.OutOfMemoryError:  # not the kernel's fault, and the trainer recovers from it
         raise
     except Exception as error:

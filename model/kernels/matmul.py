@@ -1,4 +1,4 @@
-"""The linear layer, and two faster ways to do its matmul."""
+"""The linear layer, and faster ways to do its matmul."""
 
 import math
 
@@ -6,9 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .int8 import int8_linear
+
 
 class Linear(nn.Linear):
     """A linear layer with no bias."""
+
+    int8 = False  # whether it trains with int8 matmuls; the trainer sets it
 
     def __init__(self, in_features: int, out_features: int) -> None:
         super().__init__(in_features, out_features, bias=False)
@@ -19,7 +23,12 @@ class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         if not torch.is_grad_enabled() and x.is_cpu and x.dim() == 2 and 0 < len(x) <= 16:
             return _few_rows(x, self.weight)
-        return F.linear(x, self.weight)
+        return linear(x, self.weight, self.int8 and self.training)
+
+
+def linear(x: Tensor, weight: Tensor, int8: bool) -> Tensor:
+    """x @ weight.T. An expert that was sent no tokens has nothing to round."""
+    return int8_linear(x, weight) if int8 and x.dim() == 2 and x.shape[0] > 0 else F.linear(x, weight)
 
 
 def _few_rows(x: Tensor, weight: Tensor) -> Tensor:
@@ -36,6 +45,6 @@ def matmul_together(x: Tensor, *layers: nn.Module) -> list[Tensor]:
     """[layer(x) for layer in layers]. Uncompiled, one wide matmul trains faster than several."""
     plain = [layer for layer in layers if type(layer) is Linear]
     if torch.is_grad_enabled() and len(plain) == len(layers):
-        wide = F.linear(x, torch.cat([layer.weight for layer in plain]))
+        wide = linear(x, torch.cat([layer.weight for layer in plain]), plain[0].int8 and plain[0].training)
         return list(wide.split([layer.out_features for layer in plain], dim=-1))
     return [layer(x) for layer in layers]

@@ -66,8 +66,9 @@ def llama(shape: LMConfig, device: torch.device) -> Any:
 
 
 class Peer:
-    """transformers' Llama. "padded" is MiniMind's way; "grouped" and "packed" are its faster set-ups.
+    """transformers' Llama. "padded" is MiniMind's way, which also truncates.
 
+    "grouped" and "packed" are its faster set-ups.
     None passes an attention mask, which would only slow it. So "packed" lets samples see each other.
     """
 
@@ -111,8 +112,9 @@ class Peer:
             self.scaler.step(self.optimizer)
             self.scaler.update()
             self.optimizer.zero_grad()
-        packed = self.layout == "packed"
-        return sum(inputs.size for inputs, _ in batches) if packed else sum(s.length for s in samples)
+        if self.layout == "packed":
+            return sum(inputs.size for inputs, _ in batches)
+        return sum(min(sample.length, self.length) for sample in samples)
 
     def batches(self, samples: Iterable[Sample]) -> Iterator[Rows]:
         sequences = [sequence for sample in samples for sequence in sample.sequences]
@@ -124,6 +126,7 @@ class Peer:
                 yield inputs, targets
             self.left_over = stream[:, stream.shape[1] // size * size :]
             return
+        pairs = [pair[:, : self.length] for pair in pairs]
         if self.layout == "grouped":
             pairs.sort(key=lambda pair: pair.shape[1])
         for first in range(0, len(pairs), self.rows):

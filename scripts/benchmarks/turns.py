@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -37,6 +38,17 @@ class Rounds:
         """Round by round, which cancels whatever slowed both. A round that `other` sat out is left out."""
         pairs = zip(self.values, other.values, strict=True)
         return Rounds([mine / theirs for mine, theirs in pairs if theirs])
+
+
+def lead_rows(rates: dict[str, Rounds]) -> list[dict[str, Any]]:
+    """The first contender is ours. `lowest` and `highest` are the range of its lead over the rounds."""
+    ours, rows = next(iter(rates.values())), []
+    for name, found in rates.items():
+        lead = ours / found
+        rows.append({"contender": name, "tokens_per_s": found.median, "spread": found.spread})
+        if found is not ours and lead.values:  # on short samples, the packed peer may never fill a batch
+            rows[-1] |= {"ours_is": lead.median, "lowest": min(lead.values), "highest": max(lead.values)}
+    return rows
 
 
 def now(device: torch.device) -> float:

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 from model.console import say
@@ -86,7 +87,7 @@ class Engine:
     async def run(self) -> None:
         while True:
             if self._waiting and len(self._running) < self.generator.slots:
-                await self._start(self._waiting.popleft())
+                await self._start(self._next_group())
             elif self._running:
                 await self._step()
             else:
@@ -94,11 +95,19 @@ class Engine:
                 await self._has_work.wait()
             self._publish()
 
-    async def _start(self, job: Job) -> None:
+    def _next_group(self) -> list[Job]:
+        """The next job, and as many after it as share its prompt and have a slot."""
+        jobs, free = [self._waiting.popleft()], self.generator.slots - len(self._running)
+        while self._waiting and len(jobs) < free and self._waiting[0].prompt == jobs[0].prompt:
+            jobs.append(self._waiting.popleft())
+        return jobs
+
+    async def _start(self, jobs: list[Job]) -> None:
+        start = partial(self.generator.start_group, jobs[0].prompt, [job.sampling for job in jobs])
         try:
-            self._running[job] = await self._off_loop(lambda: self.generator.start(job.prompt, job.sampling))
+            self._running.update(zip(jobs, await self._off_loop(start), strict=True))
         except Exception as error:  # such as no memory for a long prompt: the others carry on
-            self.abort([job], _failure(error))
+            self.abort(jobs, _failure(error))
 
     async def _step(self) -> None:
         try:

@@ -1,9 +1,13 @@
+import shutil
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
-from model import InputError, LMConfig, Sampling, Transformer, generate, respond
+from model import InputError, LMConfig, Sampling, Transformer, generate, load_model, respond, save_model
 from model.chat import MINIMIND2
+from model.generation.compiled import compile_for_decoding
 from model.generation.generator import Generator, Reply, generate_replies
 from model.generation.sampling import choose_token, is_looping
 from model.loading import LoadedModel
@@ -47,6 +51,92 @@ def test_a_seed_gives_one_reply_alone_or_in_a_batch(loaded):
         loaded, ["猫"], Sampling(12, temperature=1.0, seed=6)
     )
     assert respond(loaded, "hi", sampling) == respond(loaded, [{"role": "user", "content": "hi"}], sampling)
+
+
+def test_copies_of_a_prompt_get_their_own_seeds_and_read_it_once(loaded):
+    sampling, lengths = Sampling(9, temperature=2.0, top_p=1, seed=5), []
+    alone = [
+        generate_replies(loaded, [[5, 6, 7, 8, 9]], replace(sampling, seed=5 + i))[0].tokens for i in range(3)
+    ]
+    loaded.model.model.register_forward_pre_hook(lambda _, given: lengths.append(len(given[0])))
+    assert [reply.tokens for reply in generate_replies(loaded, [[5, 6, 7, 8, 9]] * 3, sampling)] == alone
+    assert len(set(map(tuple, alone))) == 3 and lengths.count(5) == 1
+    own = generate_replies(
+        loaded, [[5, 6, 7, 8, 9]] * 3, [replace(sampling, seed=s) for s in (7, 5, 7)], slots=2
+    )
+    assert [reply.tokens for reply in own] == [alone[2], alone[0], alone[2]]
+    with pytest.raises(InputError, match="one each"):
+        generate(loaded, ["a", "b"], [sampling])
+
+
+def assert_log_probs_are_a_whole_passs(model, reply, tolerance=1e-4):
+    ids = torch.tensor(reply.prompt + reply.tokens)
+    each = (
+        (model(ids[None, :-1])[0] / (reply.sampling.temperature or 1))
+        .log_softmax(-1)
+        .gather(1, ids[1:, None])
+    )
+    assert reply.log_probs == pytest.approx(each[len(reply.prompt) - 1 :, 0].tolist(), abs=tolerance)
+
+
+@pytest.mark.parametrize("temperature", [0, 0.7])
+def test_log_probs_are_at_the_temperature_of_the_draw(loaded, temperature):
+    for reply in generate_replies(loaded, [[5, 6], [7]], Sampling(9, temperature, top_p=0.9, seed=0)):
+        assert_log_probs_are_a_whole_passs(loaded.model, reply)
+
+
+def with_a_memory(model):
+    model.model.layers[0].register_forward_hook(
+        lambda _, given, x: x + given[2].previous(given[2].previous(x))
+    )
+
+
+@pytest.mark.parametrize(("keep_finished", "read_again"), [(True, 4), (False, 9)])
+def test_a_reply_takes_more_tokens_finished_or_not(loaded, keep_finished, read_again):
+    with_a_memory(loaded.model)
+    generator, lengths = Generator(loaded, slots=3, length=64, keep_finished=keep_finished), []
+    short, other, running = (
+        generator.start(range(3, 3 + n), Sampling(m, 0)) for n, m in [(4, 2), (9, 20), (2, 9)]
+    )
+    generator.step()
+    assert short.finish_reason == "length" and not running.finish_reason
+    with loaded.model.model.register_forward_pre_hook(lambda _, given: lengths.append(len(given[0]))):
+        followers = [generator.extend(running, [40, 41]), generator.extend(short, [50, 51, 52])]
+    while generator.active:
+        generator.step()
+    assert lengths == [3, read_again] and followers[1].prompt == [*short.prompt, *short.tokens, 50, 51, 52]
+    for reply in (other, *followers):
+        assert_log_probs_are_a_whole_passs(loaded.model, reply)
+
+
+def test_int8_weights_decode_what_they_score_and_stay_near_the_model(toy, tmp_path):
+    plain, rounded = (load_model(toy.base, device="cpu", int8=on) for on in (False, True))
+    for reply in generate_replies(rounded, [[1, *range(60, 90)], [1, 70]], Sampling(9, 1.0, seed=0)):
+        assert_log_probs_are_a_whole_passs(plain.model, reply, 0.05)
+    held = [
+        sum(t.nbytes for t in loaded.model.model.layers.state_dict().values()) for loaded in (plain, rounded)
+    ]
+    assert held[1] < 0.32 * held[0]
+    with pytest.raises(InputError, match="int8"):
+        save_model(rounded, tmp_path / "rounded.pth")
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+def test_the_compiled_step_serves_every_length_and_leaves_batches_to_the_plain_one(toy, tmp_path):
+    torch.manual_seed(0)
+    model = Transformer(LMConfig(toy.tokenizer.vocab_size, 32, 1, 4))
+    for parameter in model.parameters():
+        parameter.data.normal_(0, 0.3)
+    save_model(model, tmp_path / "one.pth", tokenizer_path=toy.folder)
+    loaded = load_model(tmp_path / "one.pth", device="cpu", int8=True)
+    loaded.compiled = compile_for_decoding(loaded.model, slots=2)
+    assert loaded.compiled
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for most in (5, 400):
+            for reply in generate_replies(
+                loaded, [[1, 5], [1]], [Sampling(n, 1.0, seed=0) for n in (3, most)]
+            ):
+                assert_log_probs_are_a_whole_passs(loaded.model, reply, 0.1)
 
 
 @pytest.mark.parametrize(

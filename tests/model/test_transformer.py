@@ -192,10 +192,14 @@ def stand_in_for_flash(fault):
         kernel.calls += 1
         if fault == "raises":
             raise RuntimeError("no kernel image is available")
+        if fault == "equal lengths":
+            starts = torch.linspace(0, len(q), len(starts)).int()
         index = torch.arange(len(q))
         sequence = torch.bucketize(index, starts, right=True)
         allowed = (sequence[:, None] == sequence) | (fault == "crosses samples")
         allowed &= (index[:, None] + window_size[1] >= index) | (fault == "looks ahead")
+        if fault == "wrong gradient":
+            k = 2 * k - k.detach()
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
         scores = torch.einsum("qhd,khd->hqk", q, k) / q.shape[-1] ** 0.5
         return torch.einsum("hqk,khd->qhd", scores.masked_fill(~allowed, -torch.inf).softmax(-1), v)
@@ -204,12 +208,14 @@ def stand_in_for_flash(fault):
     return kernel
 
 
-@pytest.mark.parametrize("fault", [None, "raises", "looks ahead", "crosses samples"])
+@pytest.mark.parametrize(
+    "fault", [None, "raises", "looks ahead", "crosses samples", "equal lengths", "wrong gradient"]
+)
 def test_a_varlen_kernel_that_fails_its_self_test_is_not_used(monkeypatch, recwarn, request, fault):
     q, k, v = (torch.randn(20, heads, 16) for heads in (4, 2, 2))
     layout, kernel = Packed([9, 5, 3], CPU, filler=3), stand_in_for_flash(fault)
     expected = layout.attend(q, k, v, 0.0)
-    monkeypatch.setattr(torch.nn.attention.varlen, "varlen_attn", kernel)
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", kernel)
     request.addfinalizer(varlen_works.cache_clear)
     random_state = torch.get_rng_state()
     for _ in range(2):

@@ -118,3 +118,18 @@ def test_recipes_reports_the_best_classic_setting_that_it_tried(benchmark, toy):
     best = min((run for run in result["runs"] if run["recipe"] == "classic"), key=lambda run: run["loss"])
     assert (row["classic_rate"], row["classic_batch"]) == (best["rate"], best["batch"])
     assert row["classic_loss"] < math.log(toy.tokenizer.vocab_size)
+
+
+def test_the_headline_is_the_speed_suite_on_made_up_text(tmp_path):
+    flags = ["--preset", "tiny", "--rounds", 1, "--use_compile", 0, "--device", "cpu"]
+    table = run("scripts/benchmark.py", "--suite", "headline", *flags, "--output", tmp_path / "r.json").stdout
+    result = json.loads((tmp_path / "r.json").read_text())
+    rate = {row["contender"]: row["tokens_per_s"] for row in result["rows"]}
+    assert result["ours_over_padded"] == rate["ours"] / rate["padded"] and result["padding"] < 0.05
+    assert result["ours_over_current_minimind"] == rate["ours"] / rate["padded to 340, compiled"]
+    assert all(f"| {name} | {value:,.0f} |" in table for name, value in rate.items())
+    if os.environ.get("LLAMA_CPP_BIN"):
+        assert (
+            result["decoding_over_llama_cpp_q8_0"]
+            == rate["decoding, ours int8"] / rate["decoding, llama.cpp q8_0"]
+        )

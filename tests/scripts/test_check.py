@@ -55,6 +55,7 @@ def project(tmp_path):
         "trainer/cli/command",
         "model/console",
         "model/errors",
+        "model/torch_builds",
     ):
         write(root / f"{name}.py", (ROOT / f"{name}.py").read_text(encoding="utf-8"))
     for folder in ("model", "trainer", "scripts"):

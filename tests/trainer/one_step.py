@@ -23,7 +23,7 @@ def bare_run(model, config, plan, objective=next_token_loss, stage=STAGE, dtype=
     model, processes = copy.deepcopy(model).to(device), Processes(device)
     plan.apply(model)
     if plan.compiled:
-        assert compile_model(model, dtype, plan.token_budget) is None
+        assert not (failure := compile_model(model, dtype, plan.token_budget)), failure
     parts = {
         "stage": stage,
         "config": config,

@@ -113,10 +113,8 @@ def test_names_are_looked_up_and_shape_flags_choose(tmp_path):
         find_weights("pretrain", tmp_path, {})
 
 
-def test_an_unused_gpu_is_pointed_out():
-    assert "cannot use its GPU" in hardware_notes("auto", "cpu", True, 0, 1)[0]
-    assert not hardware_notes("cpu", "cpu", True, 1, 1)
-    assert "--nproc_per_node=4" in hardware_notes("auto", "cuda", True, 4, 1)[0]
+def test_idle_gpus_are_pointed_out():
+    assert "--nproc_per_node=4" in hardware_notes("auto", "cuda", 4, 1)[0]
 
 
 @pytest.mark.parametrize(
@@ -270,21 +268,3 @@ def test_a_real_allocation_failure_is_survived(stage_flags, train, tmp_path):
     assert done.returncode == 0 and "halving the micro-batch" in done.stderr, done.stderr
     losses = [line["loss"] for line in read_jsonl(tmp_path / "tight/run_128/metrics.jsonl")]
     assert losses == pytest.approx(train("pretrain", "free", *big).losses, abs=1e-4)
-
-
-def test_the_speed_benchmark_reports_its_ratios(toy):
-    flags = [
-        "--preset",
-        "tiny",
-        "--rounds",
-        1,
-        "--use_compile",
-        0,
-        "--data_path",
-        toy.text,
-        "--device",
-        "cpu",
-    ]
-    result = json.loads(run("scripts/benchmark.py", *flags, "--tokenizer_path", toy.folder, "--json").stdout)
-    rate = {row["contender"]: row["tokens_per_s"] for row in result["rows"]}
-    assert result["ours_over_padded"] == rate["ours"] / rate["padded"] and result["padding"] < 0.05

@@ -40,7 +40,7 @@ def test_accumulation_and_execution_flags_leave_the_curve_alone(train, stage):
 
 def test_what_a_run_writes(train, toy):
     run = train("sft", "a", "--max_steps", 3, "--learning_rate", 0.002)
-    names = "step loss perplexity lr grad_norm tokens tokens_per_s padding peak_memory_mb elapsed_s"
+    names = "step loss perplexity lr grad_norm tokens tokens_per_s tflops padding peak_memory_mb elapsed_s"
     assert set(run.lines[0]) == set(names.split())
     assert max(line["lr"] for line in run.lines) == 0.002
     assert [set(line) for line in run.validation] == [{"step", "val_loss", "val_bpb"}]

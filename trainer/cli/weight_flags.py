@@ -95,6 +95,7 @@ def add_weight_flags(parser: Parser, several: bool = False, runs: bool = True) -
     if runs:
         add("--device", default="auto", help="auto, cpu, mps, cuda or cuda:N")
         add("--dtype", default="auto", choices=DTYPES, help="auto is float32 on a CPU, else half precision")
+        parser.add_switch("--int8", help="round the weights to 8 bits: less memory, and faster on a CPU")
 
 
 def open_weights(args: argparse.Namespace, name: str | None = None) -> tuple["Weights", "Adapter | None"]:
@@ -121,6 +122,6 @@ def open_model(args: argparse.Namespace, name: str | None = None) -> "LoadedMode
     from trainer.run.model_check import check_decoding
 
     merged = adapter.merged_into(weights) if adapter else weights
-    loaded = prepare_model(merged, args.device, args.dtype, args.inference_rope_scaling)
+    loaded = prepare_model(merged, args.device, args.dtype, args.inference_rope_scaling, args.int8)
     check_decoding(loaded.model)
     return loaded

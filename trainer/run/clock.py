@@ -18,6 +18,7 @@ class Clock:
         self._step_seconds = 0.0  # a running mean
         self._first_step = progress.step
         self._last_line = (progress.tokens, progress.elapsed)
+        self.flops = 0.0  # the model's, since the last training line
         self._sampled_at = -math.inf
 
     def now(self) -> float:
@@ -38,10 +39,12 @@ class Clock:
         by_steps = (total_steps - progress.step) * self._step_seconds
         return max(0.0, min(by_steps, self.budget - progress.elapsed))
 
-    def tokens_per_second(self, progress: Progress) -> float:
-        """Since the last call."""
+    def speeds(self, progress: Progress) -> tuple[float, float]:
+        """Tokens a second and TFLOP/s, since the last call."""
         (tokens, elapsed), self._last_line = self._last_line, (progress.tokens, progress.elapsed)
-        return max(0, progress.tokens - tokens) / max(progress.elapsed - elapsed, 1e-9)
+        flops, self.flops = self.flops, 0.0
+        seconds = max(progress.elapsed - elapsed, 1e-9)
+        return max(0, progress.tokens - tokens) / seconds, flops / seconds / 1e12
 
     def may_generate(self, progress: Progress, total_steps: int) -> bool:
         """Texts for the report cost time: at most once in each tenth of the run."""

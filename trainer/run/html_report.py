@@ -26,6 +26,8 @@ _CHARTS = (
     ("lr", "Learning rate", True),
     ("grad_norm", "Gradient norm, before clipping", True),
     ("tokens_per_s", "Speed, tokens/s", True),
+    ("tflops", "Model arithmetic, TFLOP/s", True),
+    ("mfu", "Fraction of the GPU's peak (MFU)", True),
     ("peak_memory_mb", "Peak memory, MB", True),
     ("balance_loss", "Balance loss", False),
 )

@@ -50,9 +50,11 @@ class Reporter:
     def training(self, line: dict[str, Any]) -> None:
         self._record(line)
         if self.bar.disable:
+            mfu = f" ({line['mfu']:.0%} MFU)" if "mfu" in line else ""
             self.say(
                 f"step {line['step']}/{self.total_steps}  loss {line['loss']:.4f}  lr {line['lr']:.2e}  "
-                f"{line['tokens_per_s']:,.0f} tokens/s  {line['peak_memory_mb']:,.0f} MB  {self.left}"
+                f"{line['tokens_per_s']:,.0f} tokens/s  {line['tflops']:.3g} TFLOP/s{mfu}  "
+                f"{line['peak_memory_mb']:,.0f} MB  {self.left}"
             )
 
     def validation(self, line: dict[str, Any]) -> None:

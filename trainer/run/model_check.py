@@ -13,6 +13,7 @@ from model.attention import Packed
 from model.console import say
 from model.errors import InputError
 from model.generation.kv_cache import Decode, KVCache, Prefill
+from model.kernels.int8_weights import Int8Output
 from model.transformer import Transformer
 
 _LENGTH = 12
@@ -59,14 +60,15 @@ def check_model(model: Transformer, warn: bool = True) -> None:
 def check_decoding(model: Transformer) -> None:
     """Chat and the server ask again: the code may have changed, and nobody may have seen the warning."""
     weight = model.lm_head.weight
-    exact = weight.dtype == torch.float32
+    exact = weight.dtype == torch.float32 and not isinstance(model.lm_head, Int8Output)
     if model.config.use_moe and not exact:  # rounding alone can send a token to another expert
         return
-    tokens = torch.arange(_LENGTH, device=weight.device) % model.config.vocab_size
+    positions = torch.arange(_LENGTH, device=weight.device)
+    tokens = positions % model.config.vocab_size
     cache = KVCache(model.config, 1, _LENGTH, like=weight)
     model.hidden_states(tokens[:-1], Prefill(cache, 0, _LENGTH - 1))
-    last = model.hidden_states(tokens[-1:], Decode(cache, [_LENGTH - 1]))
-    whole = model.hidden_states(tokens, Packed([_LENGTH], weight.device))
+    last = model.hidden_states(tokens[-1:], Decode(cache, positions[-1:], _LENGTH))
+    whole = model.hidden_states(tokens, Prefill(cache, 0, _LENGTH))
     if _differ(last.float(), whole[-1:].float(), _TOLERANCE if exact else 0.2):
         say(
             "WARNING: this model gives other logits one token at a time than on a whole text. It can "

@@ -37,6 +37,7 @@ from trainer.run.validation import affordable_interval
 from trainer.speed.allocator import is_out_of_memory, release_memory, tune_cpu_memory
 from trainer.speed.compiling import compile_model
 from trainer.speed.execution import choose_dtype, choose_plan, execution_flags, token_limit
+from trainer.speed.int8_choice import choose_int8
 from trainer.speed.memory_estimate import Workload
 from trainer.speed.memory_meter import MemoryMeter
 from trainer.speed.parallel import Parallel
@@ -183,7 +184,12 @@ def _build(
     # While the flags are the same so is the plan, and with it the rounding. But one that cut sequences
     # was a last resort, and the memory may well be there now.
     same = stored and stored["execution"] == execution and not stored["plan"]["shortened"]
-    plan = read_plan(stored["plan"]) if stored and same else _choose_plan(setup, config, processes, dtype)
+    int8 = choose_int8(config, setup.start.weights.config, stage.per_token, processes)
+    if int8 is None and stored and stored["execution"]["int8"] is None and not stored["plan"]["int8"]:
+        int8 = False  # a run that began without it is not switched unasked
+    wish = replace(config, int8=int8)
+    plan = read_plan(stored["plan"]) if stored and same else _choose_plan(setup, wish, processes, dtype)
+    plan = replace(plan, int8=plan.int8 and int8 is not False)  # the checkpoint may be from another CPU
     first_plan = read_plan(stored["first_plan"]) if stored and same else plan
 
     if device.type == "cpu":
@@ -195,7 +201,9 @@ def _build(
         objective = partial(objective, teacher=teacher.eval().requires_grad_(False))
         frozen = list(teacher.parameters())
     if plan.compiled and not _compile(model, plan, processes, dtype):  # then it needs more memory
-        plan = first_plan = _choose_plan(setup, replace(config, use_compile=False), processes, dtype)
+        plan = first_plan = _choose_plan(
+            setup, replace(wish, use_compile=False, int8=False), processes, dtype
+        )
     plan.apply(model)
     parallel = Parallel(model, processes, config.use_fsdp)
     optimizer = Optimizer(model, config, dtype)

@@ -4,6 +4,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +19,7 @@ from trainer.run.folder import RunFolder
 from trainer.run.metrics import Reporter
 from trainer.run.progress import Progress
 from trainer.run.signals import StopRequest
+from trainer.speed.flops import sequence_flops
 from trainer.speed.memory_meter import MemoryMeter
 from trainer.speed.parallel import Parallel
 from trainer.speed.plan import Plan
@@ -94,7 +96,11 @@ class Run:
         """Count a step as taken, and decide whether to go on. All must decide alike, so one clock counts."""
         progress = self.progress
         progress.step += 1
-        progress.tokens += sum(sample.length for sample in self.plan.fit(samples, self.config.max_seq_len))
+        for sample in self.plan.fit(samples, self.config.max_seq_len):
+            progress.tokens += sample.length
+            for ids, mask in sample.sequences:
+                targets, frozen = int(np.count_nonzero(mask[1:])), bool(self.config.lora_rank)
+                self.clock.flops += sequence_flops(self.model.config, len(ids) - 1, targets, frozen)
         signals, times = zip(*self.processes.gather((self.signals.received, self.clock.now())), strict=True)
         self.stop_signal = max(signals)
         self.clock.tick(progress, times[0])

@@ -58,11 +58,12 @@ def store_plan(plan: Plan) -> dict[str, Any]:
         "checkpointing": plan.checkpointing,
         "compiled": plan.compiled,
         "shortened": plan.shortened,
+        "int8": plan.int8,
     }
 
 
 def read_plan(stored: Mapping[str, Any]) -> Plan:
-    return Plan(stored["token_budget"], stored["checkpointing"], stored["compiled"], stored["shortened"])
+    return Plan(*(stored[key] for key in ("token_budget", "checkpointing", "compiled", "shortened", "int8")))
 
 
 def upgrade(state: dict[str, Any], version: int) -> dict[str, Any]:
@@ -81,6 +82,7 @@ def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
     }
     # It did not record what the user chose, but these had no default.
     given = [name for name in ("max_steps", "max_minutes") if identity[name]] + ["recipe"] * fast
+    state["plan"]["int8"], execution["int8"] = False, None
     first_plan = {**state["plan"], "token_budget": state.pop("first_budget"), "shortened": 0}
     if execution["device"] == "cpu" and not execution["max_memory"]:  # or the planner may have turned it on
         first_plan["checkpointing"] = execution["use_checkpoint"] or "off"

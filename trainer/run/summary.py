@@ -6,6 +6,7 @@ from trainer.config import MB
 from trainer.run.checkpoints import wait_for_writer
 from trainer.run.recovery import is_finite
 from trainer.run.state import Run
+from trainer.speed.flops import device_peak_tflops
 from trainer.speed.processes import Metrics
 
 
@@ -22,10 +23,12 @@ def log_start(run: Run) -> None:
     if (left_out := len(files.train) - files.steps_per_epoch * files.step_size) > 0:
         say(f"--drop_last drops {left_out:,} samples from each epoch.")
     limit = f" or {config.max_minutes:g} minutes" if config.max_minutes else ""
+    int8 = ", int8 matmuls" if plan.int8 else ""
+    step_size = min(files.step_size, len(files.train))
     say(
-        f"Run: {run.total_steps:,} steps{limit} of {min(files.step_size, len(files.train)):,} samples, {config.optimizer} at "
+        f"Run: {run.total_steps:,} steps{limit} of {step_size:,} samples, {config.optimizer} at "
         f"{config.learning_rate:g}; micro-batches of up to {plan.token_budget:,} tokens, activation "
-        f"checkpointing {plan.checkpointing}, {'compiled' if plan.compiled else 'not compiled'}"
+        f"checkpointing {plan.checkpointing}, {'compiled' if plan.compiled else 'not compiled'}{int8}"
     )
     if run.progress.step:
         run.reporter.event(run.progress.step, "resume", f"Resuming from step {run.progress.step}.")
@@ -38,12 +41,16 @@ def log_step(run: Run, metrics: Metrics) -> None:
     run.reporter.advance(progress.step, metrics["loss"], run.clock.seconds_left(progress, run.total_steps))
     if progress.step == 1 or run.is_due(run.config.log_interval):
         perplexity = {"perplexity": math.exp(min(metrics["loss"], 700))} if run.stage.per_token else {}
+        tokens_per_s, tflops = run.clock.speeds(progress)
+        peak = device_peak_tflops(run.device, run.dtype)
         line = {
             "step": progress.step,
             **metrics,
             **perplexity,
             "tokens": progress.tokens,
-            "tokens_per_s": round(run.clock.tokens_per_second(progress), 1),
+            "tokens_per_s": round(tokens_per_s, 1),
+            "tflops": tflops,
+            **({"mfu": tflops / (peak * run.processes.count)} if peak else {}),
             "peak_memory_mb": round(run.meter.peak_bytes() / MB, 1),
             "elapsed_s": round(progress.elapsed, 3),
         }

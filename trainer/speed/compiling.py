@@ -17,6 +17,7 @@ from trainer.speed.allocator import is_out_of_memory, release_memory
 def compile_model(model: Transformer, dtype: torch.dtype, token_budget: int) -> str | None:
     """Compile now, since a missing compiler shows only once something runs. If it cannot be, say why."""
     try:
+        _keep_one_version()
         _set_compiled(model, True)
         _trial_pass(model, dtype, token_budget)
         return None
@@ -50,6 +51,14 @@ def _trial_pass(model: Transformer, dtype: torch.dtype, token_budget: int) -> No
     loss.backward()
 
 
+def _keep_one_version() -> None:
+    """Otherwise Inductor compiles again, in mid-run, at the first micro-batch under 10,240 tokens."""
+    from torch._inductor import config
+
+    if hasattr(config.triton, "mix_order_reduction_non_strict_mode"):
+        config.triton.mix_order_reduction_non_strict_mode = True
+
+
 def _compiler_works(device: torch.device) -> bool:
     try:
         torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
@@ -77,6 +86,8 @@ def _for_any_length(function: Callable[..., Any]) -> Callable[..., Any]:
     compiled = torch.compile(function)
 
     def call(*args: Any) -> Any:
+        if len(args[0]) < 2:  # the compiler would make a version of its own for no rows, or for one
+            return function(*args)
         for arg in args:
             parts = (arg.positions,) if isinstance(arg, Packed) else arg if isinstance(arg, tuple) else (arg,)
             for tensor in parts:

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,10 +11,12 @@ from dataset.batches import FileSource
 from model.config import LMConfig
 from model.errors import InputError
 from model.hardware import has_native_bfloat16, training_dtype
+from model.torch_builds import find_card, remedy
 from trainer.config import SETTINGS, TrainConfig, parse_memory
+from trainer.speed.flops import flops_per_token, typical_flops
 from trainer.speed.memory_estimate import Workload, fit_plan
 from trainer.speed.memory_meter import gpu_room
-from trainer.speed.plan import Plan, fastest_plan, flops_per_token, typical_flops
+from trainer.speed.plan import Plan, fastest_plan
 from trainer.speed.processes import Processes
 
 
@@ -26,18 +29,17 @@ def choose_dtype(config: TrainConfig, processes: Processes) -> torch.dtype:
         torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} threads"
     )
     processes.say(f"Device {device} ({name}), {str(dtype).removeprefix('torch.')}, torch {torch.__version__}")
-    has_card = shutil.which("nvidia-smi") is not None
-    notes = hardware_notes(config.device, device.type, has_card, torch.cuda.device_count(), processes.count)
+    notes = hardware_notes(config.device, device.type, torch.cuda.device_count(), processes.count)
     for note in [*([f"Warning: {warning}"] if warning else []), *notes]:
         processes.say(note)
     return dtype
 
 
-def hardware_notes(asked: str, device_type: str, has_card: bool, gpus: int, processes: int) -> list[str]:
-    if asked == "auto" and device_type == "cpu" and has_card:
+def hardware_notes(asked: str, device_type: str, gpus: int, processes: int) -> list[str]:
+    if asked == "auto" and device_type == "cpu" and shutil.which("nvidia-smi"):
         return [
             "WARNING: this machine has an NVIDIA driver, but this torch cannot use its GPU, so training runs "
-            "on the CPU, about a hundred times slower. Install a CUDA build: https://pytorch.org/get-started"
+            f"on the CPU, about a hundred times slower. {remedy(find_card(), torch.__version__)}"
         ]
     if device_type != "cuda":
         return [f"{processes} processes"] if processes > 1 else []
@@ -61,7 +63,7 @@ def token_limit(config: TrainConfig, model: LMConfig, processes: Processes) -> f
 
 
 def choose_plan(work: Workload, files: FileSource, total_steps: int, processes: Processes) -> Plan:
-    """The fastest plan that fits every process."""
+    """The fastest plan that fits every process. Its config's `int8` is what `choose_int8` gave."""
     lengths = files.train.lengths
     tokens = total_steps * min(files.step_size, len(lengths)) * float(lengths.mean())
     mine = _plan_for(work, int(lengths.max()), tokens * flops_per_token(work.model), processes.device)
@@ -71,6 +73,8 @@ def choose_plan(work: Workload, files: FileSource, total_steps: int, processes: 
 def _plan_for(work: Workload, longest: int, flops: float, device: torch.device) -> Plan:
     config = work.config
     fastest = fastest_plan(config, device.type, longest, flops)
+    if config.int8 is None and fastest.compiled:
+        fastest = replace(fastest, int8=True)
     if config.max_memory:
         return fit_plan(work, fastest, longest, parse_memory(config.max_memory))
     if device.type != "cuda":

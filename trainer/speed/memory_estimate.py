@@ -166,7 +166,8 @@ def _backward_scratch(work: Workload, plan: Plan) -> float:
     """Gradients on their way through the last feed-forward, before its activations are freed."""
     model, p = work.model, work.matmul_bytes
     weight_gradient = 0 if work.config.lora_rank else 2 * model.ffn_dim * model.d_model * p
-    return plan.token_budget * (2 * model.ffn_dim * p + 4 * model.d_model) + weight_gradient
+    rounding = 2 * model.ffn_dim * (3 if plan.compiled else 9) if plan.int8 else 0  # int8 copies, int32 sums
+    return plan.token_budget * (2 * model.ffn_dim * p + 4 * model.d_model + rounding) + weight_gradient
 
 
 def _muon_scratch(work: Workload, elements: int) -> float:

@@ -1,12 +1,14 @@
-"""How a step is executed. A plan decides speed and memory, and never the result."""
+"""How a step is executed. A plan decides speed and memory, and the result only up to rounding."""
 
 from dataclasses import dataclass, replace
 
 from dataset.batches import Sample
-from model.building import skeleton
-from model.config import LMConfig
+from model.kernels.matmul import Linear
+from model.lora import LoRALinear
+from model.moe import Router
 from model.transformer import Transformer
 from trainer.config import TrainConfig
+from trainer.speed.flops import typical_flops
 
 CPU_TOKEN_BUDGET = 2048  # a compiled step gains 5% from twice that; an eager one, too little for the memory
 MUON_GROUP_ELEMENTS = 6_000_000  # matrices of one shape are stacked up to this: few kernels, bounded memory
@@ -18,9 +20,13 @@ class Plan:
     checkpointing: str = "off"  # "off", "ffn", "block", or a number of segments
     compiled: bool = False
     shortened: int = 0  # the one exception: times that sequences were cut by a fifth, as a last resort
+    int8: bool = False
 
     def apply(self, model: Transformer) -> None:
         model.lm_head.chunk_rows = self.loss_rows(model.lm_head.weight.device.type, model.config.vocab_size)
+        for layer in model.model.layers.modules():  # a router's small differences decide too much to round
+            if isinstance(layer, Linear | LoRALinear) and not isinstance(layer, Router):
+                layer.int8 = self.int8
         grain = self.checkpointing
         if grain == "off":
             model.gradient_checkpointing_disable()
@@ -71,10 +77,10 @@ def fastest_plan(config: TrainConfig, device_type: str, longest_sample: int, run
     budget = min(config.batch_size * config.max_seq_len, (config.max_batch_size or 2**31) * longest_sample)
     compiled = config.use_compile
     if compiled is None:
-        compiled = compile_pays(device_type, run_flops, config.max_minutes)
+        compiled = config.int8 or compile_pays(device_type, run_flops, config.max_minutes)
     if device_type == "cpu":  # a GPU likes all it can get; a CPU only loses its cache
         budget = min(budget, CPU_TOKEN_BUDGET * (2 if compiled else 1))
-    return Plan(max(budget, longest_sample), config.use_checkpoint or "off", compiled)
+    return Plan(max(budget, longest_sample), config.use_checkpoint or "off", compiled, int8=bool(config.int8))
 
 
 def compile_pays(device_type: str, run_flops: float, max_minutes: float | None) -> bool:
@@ -83,13 +89,3 @@ def compile_pays(device_type: str, run_flops: float, max_minutes: float | None) 
         return False
     seconds = run_flops / typical_flops(device_type)
     return bool(min(seconds, 60 * (max_minutes or seconds)) > (600 if device_type == "cpu" else 300))
-
-
-def flops_per_token(model: LMConfig) -> int:
-    """Two for each weight in the forward pass, and four in the backward."""
-    return 6 * skeleton(model).count_parameters(active_only=True)
-
-
-def typical_flops(device_type: str) -> float:
-    """A round number for a laptop CPU, an Apple GPU or an RTX 3090. Only rough sizing rests on it."""
-    return {"cpu": 1.5e11, "mps": 2e12}.get(device_type, 3e13)

@@ -78,7 +78,7 @@ def test_a_stalled_or_oversized_upload_is_refused_unread():
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("method", ["start", "step"])
+@pytest.mark.parametrize("method", ["start_group", "step"])
 def test_a_failed_pass_is_an_error_and_the_server_carries_on(monkeypatch, method, stream):
     def fail(*_):
         raise RunError("The model's output is not finite.")

@@ -1,0 +1,89 @@
+"""One stream on a CPU, compiled: the whole step becomes one C++ function.
+
+Reading the weights pushes Python out of the cache, so each call from it is slow. Compiling one block and
+calling it for each was half as fast.
+"""
+
+import copy
+import warnings
+from functools import partial
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+
+from ..console import say
+from ..kernels.int8_weights import Int8Output, Int8Weights
+from ..kernels.matmul import Linear
+from ..transformer import Transformer
+from .decoding import Step, agree, decode
+from .kv_cache import KVCache, Prefill
+
+_STREAMS = 4  # a core reads memory faster from several places at once: 1.4 times, for these weights
+
+
+class _OneRow(nn.Module):
+    """A linear layer on x [1, inputs], as sums of products. The compiler widens each weight as it is read."""
+
+    def __init__(self, weight: Tensor, scale: Tensor | None = None) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(weight.detach(), requires_grad=False)
+        self.scale = None if scale is None else nn.Parameter(scale, requires_grad=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        sums = torch.cat([(x.float() * part.float()).sum(1) for part in self.weight.chunk(_STREAMS)])
+        return (sums if self.scale is None else sums * self.scale).to(x.dtype)[None]
+
+
+@torch.compile(fullgraph=True)
+def _compiled_decode(twin: Transformer, cache: KVCache, inputs: Tensor, places: Tensor) -> Tensor:
+    return decode(twin, cache, inputs, len(places))
+
+
+def _step(twin: Transformer, cache: KVCache, inputs: Tensor, length: int) -> Tensor:
+    places = torch.empty(length)  # a size can be marked as free to change, where a number cannot
+    torch._dynamo.maybe_mark_dynamic(places, 0)
+    for layer in cache.layers:
+        torch._dynamo.maybe_mark_dynamic(layer, 3)
+    return _compiled_decode(twin, cache, inputs, places)
+
+
+def compile_for_decoding(model: Transformer, slots: int) -> Step | None:
+    """`decode` for one row of a cache with this many slots. None, after saying why, if there is none."""
+    if model.lm_head.weight.device.type != "cpu" or model.config.use_moe:
+        say(
+            "--use_compile is for dense models on a CPU, so it is left off. CUDA needs no compiler to decode."
+        )
+        return None
+    say("Compiling, which takes a minute or two the first time.")
+    step = partial(_step, _one_row_twin(model))
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*lru_cache")  # RoPE's frequencies, which never change
+            if agree(_try(step, model, slots), _try(partial(decode, model), model, slots)):
+                return step
+        reason = "it gave other logits"
+    except Exception as error:  # the ways to lack a compiler are many, and differ by platform
+        reason = str(error).strip().partition("\n")[0][:160]
+    say(f"Warning: torch.compile cannot decode this model here ({reason}), so a slower way is used.")
+    return None
+
+
+def _one_row_twin(model: Transformer) -> Transformer:
+    """It shares the model's weights."""
+    twin = copy.deepcopy(model, {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())})
+    if isinstance(twin.lm_head, Int8Output):
+        twin.set_submodule("lm_head", twin.lm_head.rounded)
+    for name, layer in list(twin.named_modules()):
+        if isinstance(layer, Int8Weights):
+            twin.set_submodule(name, _OneRow(layer.integers, layer.scale))
+        elif isinstance(layer, Linear):
+            twin.set_submodule(name, _OneRow(layer.weight))
+    return twin
+
+
+@torch.inference_mode()
+def _try(step: Step, model: Transformer, slots: int) -> Tensor:
+    cache = KVCache(model.config, slots, 301, like=model.lm_head.weight)
+    model.hidden_states(torch.arange(10), Prefill(cache, 0, 10))
+    return step(cache, torch.tensor([[10], [10]]), 11)

@@ -1,0 +1,84 @@
+"""One step of decoding: a token for each reply in, the next one's logits out.
+
+A small model's step is some 200 tiny operations, and starting each takes longer than running it.
+So on CUDA the step is recorded once as a graph, and each later token costs one replay.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ..console import say
+from ..hardware import send
+from ..transformer import Transformer
+from .kv_cache import Decode, KVCache
+
+Step = Callable[[KVCache, Tensor, int], Tensor]  # `decode`, with its model given
+_SHORTEST_RECORDED = 256  # places of the cache that a recorded step looks at
+
+
+def decode(model: Transformer, cache: KVCache, inputs: Tensor, length: int) -> Tensor:
+    """inputs [2, replies] holds their tokens and those tokens' positions -> logits [replies, vocab]"""
+    logits: Tensor = model.lm_head(model.hidden_states(inputs[0], Decode(cache, inputs[1], length)))
+    return logits.float()
+
+
+def agree(found: Tensor, expected: Tensor) -> bool:
+    """Up to half precision's rounding. Logits that are not finite have an error of their own."""
+    return bool((found - expected).norm() <= 0.05 * expected.norm() or not expected.isfinite().all())
+
+
+class Decoding:
+    def __init__(self, model: Transformer, cache: KVCache, compiled: Step | None) -> None:
+        self.model, self.cache, self.compiled = model, cache, compiled
+        self.records = cache.device.type == "cuda"
+        # By (rows, length), each a power of two, so that there are few. A graph's memory is fixed.
+        self._graphs: dict[tuple[int, int], tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
+        self._pool = torch.cuda.graph_pool_handle() if self.records else None  # one graph runs at a time
+
+    def logits(self, tokens: Sequence[int], positions: Sequence[int]) -> Tensor:
+        rows, length = len(tokens), max(positions) + 1
+        if not self.records:
+            step = self.compiled if self.compiled and rows == 1 else partial(decode, self.model)
+            return step(self.cache, send(torch.tensor([tokens, positions]), self.cache.device), length)
+        rows = min(_power_of_two(rows), self.cache.slots)
+        length = min(_power_of_two(max(length, _SHORTEST_RECORDED)), self.cache.length)
+        spare = [0] * (rows - len(tokens))  # these write into free slots, which are filled anew before use
+        inputs = torch.tensor([[*tokens, *spare], [*positions, *spare]])
+        if (rows, length) not in self._graphs:
+            return self._record(send(inputs, self.cache.device), length)[: len(tokens)]
+        graph, its_inputs, its_logits = self._graphs[rows, length]
+        its_inputs.copy_(inputs.pin_memory(), non_blocking=True)
+        graph.replay()
+        return its_logits[: len(tokens)]
+
+    def _record(self, inputs: Tensor, length: int) -> Tensor:
+        """Take this step plainly, which also warms the libraries up, and then again by a new graph."""
+        before = [rows.clone() for rows in self.cache.last_rows]
+        expected = decode(self.model, self.cache, inputs, length)
+        try:
+            self._set_last_rows(before)  # the keys and values are simply written again
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
+                logits = decode(self.model, self.cache, inputs, length)
+            graph.replay()
+            if not agree(logits, expected):
+                raise RuntimeError("it gave other logits")
+            self._graphs[inputs.shape[1], length] = graph, inputs, logits
+        except RuntimeError as error:
+            reason = str(error).strip().partition("\n")[0]
+            say(f"Warning: a CUDA graph cannot decode this model ({reason}), so a slower way is used.")
+            self.records = False
+            self._set_last_rows(before)
+            return decode(self.model, self.cache, inputs, length)
+        return expected
+
+    def _set_last_rows(self, saved: list[Tensor]) -> None:
+        for rows, values in zip(self.cache.last_rows, saved, strict=True):
+            rows.copy_(values)
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()

@@ -1,0 +1,54 @@
+"""One text being generated: its tokens, its text so far, and why it ended."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..tokenizer import Tokenizer
+from .sampling import Sampling, choose_token, is_looping, log_probability
+
+
+class Reply:
+    def __init__(self, prompt: Sequence[int], sampling: Sampling, tokenizer: Tokenizer, room: int) -> None:
+        self.prompt = list(prompt)
+        self.tokens: list[int] = []  # the end marker included, if it came
+        self.log_probs: list[float] = []  # of each of them, at the temperature that it was drawn at
+        self.text = ""  # only grows: whole characters that are sure not to begin a stop text
+        self.finish_reason: str | None = None  # "end", "stop", "length", "loop" or "cancelled"
+        self.sampling = sampling
+        self._limit = min(sampling.max_new_tokens, room)
+        self.random = np.random.default_rng(None if sampling.seed is None else sampling.seed % 2**64)
+        self.kept: list[Tensor] | None = None  # its keys and values, once it has left its slot
+        self._end_ids = {tokenizer.end_id, tokenizer.pad_id}
+        self._stream = tokenizer.stream(skip_markers=True)
+        self._held = ""
+
+    @property
+    def read(self) -> int:
+        """How many tokens the model has read. The latest has only been drawn."""
+        return len(self.prompt) + len(self.tokens) - 1
+
+    def advance(self, logits: NDArray[np.float32]) -> None:
+        token = choose_token(logits, self.tokens, self.sampling, self.random)
+        self.tokens.append(token)
+        self.log_probs.append(log_probability(logits, token, self.sampling.temperature))
+        if token in self._end_ids:
+            self.finish_reason = "end"
+        else:
+            self._held += self._stream.push(token)
+            if self.sampling.stop_loops and is_looping(self.tokens):
+                self.finish_reason = "loop"
+            elif len(self.tokens) >= self._limit:
+                self.finish_reason = "length"
+        self._release_text()
+
+    def _release_text(self) -> None:
+        held, stops = self._held, self.sampling.stop
+        end = len(held)
+        if found := [held.index(stop) for stop in stops if stop in held]:
+            end, self.finish_reason = min(found), "stop"
+        elif not self.finish_reason:
+            end = next((i for i in range(end) if any(stop.startswith(held[i:]) for stop in stops)), end)
+        self.text, self._held = self.text + held[:end], held[end:]
