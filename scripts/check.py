@@ -48,7 +48,9 @@ def main() -> int:
         "mypy": passes("mypy"),
         "import direction": imports_go_one_way(),
         # One thread a worker: torch's threads would otherwise fight over the same cores.
-        "pytest": passes("pytest", "-n", str(min(cores, MAX_WORKERS)), *for_pytest, OMP_NUM_THREADS="1"),
+        "pytest": passes(
+            "pytest", "-n", str(min(cores, MAX_WORKERS)), "--dist=worksteal", *for_pytest, OMP_NUM_THREADS="1"
+        ),
     }
     failed = [name for name, passed in results.items() if not passed]
     say(f"\nFailed: {', '.join(failed)}" if failed else "\nAll checks passed.")

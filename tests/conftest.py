@@ -1,5 +1,6 @@
 """A small tokenizer, data of each kind, and a way to train on them in a fraction of a second."""
 
+import gc
 import random
 from types import SimpleNamespace
 
@@ -8,6 +9,10 @@ import pytest
 from tests.helpers import read_jsonl, write_jsonl
 
 WORDS = ["猫", "狗", "喜欢", "看见", "小鸟", "。", "the", "cat", "dog", "sees", "likes", "a", "bird", "."]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # every run starts with a collection, which would otherwise walk all that has been imported
 
 
 def sentence(draw, most=24):

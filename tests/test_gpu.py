@@ -1,4 +1,7 @@
-"""The CUDA paths, against the CPU's. They skip on a machine with no GPU."""
+"""The CUDA paths, against the CPU's. With no GPU they skip here, and test_pretend_gpu.py runs them."""
+
+import gc
+import os
 
 import numpy as np
 import pytest
@@ -6,14 +9,17 @@ import torch
 
 from dataset.batches import Sample
 from model import LMConfig, Sampling, Transformer, generate, load_model
+from model.generation.generator import generate_replies
 from model.hardware import has_flash_attention
 from model.kernels.fast_attention import varlen_works
+from tests.trainer.interference import stop_at
 from tests.trainer.one_step import bare_run, flat_gradient
 from trainer.config import TrainConfig
 from trainer.loop import train_step
 from trainer.speed.plan import Plan
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+real_only = pytest.mark.skipif("PRETEND_GPU" in os.environ, reason="the pretend card cannot show this")
 CUDA = ["--device", "cuda", "--dtype", "auto"]
 
 
@@ -39,13 +45,12 @@ def gradient(*setup):
         (torch.float32, Plan(512, "block"), True, 1e-4),
         (torch.float16, Plan(512), False, 5e-3),
         (torch.bfloat16, Plan(512), False, 3e-2),
-        (torch.bfloat16, Plan(512, "ffn", compiled=True), False, 3e-2),
-        (
-            torch.bfloat16,
-            Plan(512, "block", compiled=True),
-            True,
-            1e-1,
-        ),  # rounding moves some tokens' experts
+        (torch.bfloat16, Plan(512, "block"), False, 3e-2),
+        (torch.float16, Plan(512, int8=True), False, 5e-2),
+        pytest.param(torch.bfloat16, Plan(512, "ffn", compiled=True), False, 3e-2, marks=real_only),
+        pytest.param(torch.bfloat16, Plan(512, compiled=True, int8=True), False, 6e-2, marks=real_only),
+        # Rounding moves some tokens to other experts.
+        pytest.param(torch.bfloat16, Plan(512, "block", compiled=True), True, 1e-1, marks=real_only),
     ],
 )
 def test_gradients_equal_the_cpus(dtype, plan, moe, tolerance):
@@ -63,6 +68,7 @@ def test_flash_attention_passes_its_self_test():
     assert varlen_works(device)
 
 
+@real_only
 def test_no_micro_batch_waits_for_the_gpu_or_recompiles():
     torch._dynamo.reset()
     run = run_for(Transformer(LMConfig(500, 128, 2, 4)), "cuda:0", torch.bfloat16, Plan(1024, compiled=True))
@@ -82,6 +88,7 @@ def test_no_micro_batch_waits_for_the_gpu_or_recompiles():
     assert waits == [2] * 5  # the loss and the gradient's norm, however many micro-batches there were
 
 
+@real_only
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_attention_never_needs_the_math_or_cudnn_kernel(dtype):
     """An H100 would hide, behind cuDNN, a fallback that makes an RTX 3090 store every score."""
@@ -93,19 +100,41 @@ def test_attention_never_needs_the_math_or_cudnn_kernel(dtype):
 
 
 @pytest.mark.parametrize("stage", ["pretrain", "sft", "lora", "dpo", "distill"])
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("dtype", ["auto", pytest.param("float16", marks=real_only)])  # the pretend T4 has it
 def test_every_stage_follows_the_cpus_curve(train, stage, dtype):
-    fast = ["--recipe", "fast", "--save_interval", 2]
+    fast = ["--recipe", "fast", "--save_interval", 2, "--max_steps", 4]
     on_gpu = train(stage, "gpu", *fast, "--device", "cuda", "--dtype", dtype)
     assert on_gpu.losses == pytest.approx(train(stage, "cpu", *fast).losses, abs=0.03)
+    assert "tflops" in on_gpu.lines[0] and all(0 < line.get("mfu", 0.5) < 1 for line in on_gpu.lines)
     assert all(tensor.device.type == "cpu" for tensor in on_gpu.weights.values())
 
 
+@pytest.mark.parametrize(("stage", "flags"), [("pretrain", ["--use_moe", "--use_checkpoint"]), ("lora", [])])
+def test_int8_follows_the_cpus_curve_and_can_be_switched_at_a_resume(train, capsys, stage, flags):
+    if torch.cuda.get_device_capability() < (7, 5):
+        pytest.skip("needs int8 tensor cores")
+    flags = [*flags, "--val_fraction", 0, "--max_steps", 4]
+    expected, int8 = train(stage, "cpu", *flags).losses, ["--int8", "--use_compile", 0]
+    train(stage, "gpu", *flags, *CUDA, expect=143, before_step=stop_at(1))
+    train(stage, "gpu", *flags, *CUDA, *int8, expect=143, before_step=stop_at(3))
+    run = train(stage, "gpu", *flags, *CUDA)
+    assert (
+        run.losses == pytest.approx(expected, abs=0.03) and capsys.readouterr().err.count("int8 matmuls") == 1
+    )
+    assert all(tensor.dtype == torch.float32 for tensor in run.weights.values())
+
+
 def test_a_real_allocation_failure_is_survived(train):
-    big = [*CUDA, "--d_model", 256, "--n_layers", 8, "--batch_size", 58, "--max_steps", 3]
+    big = [*CUDA, "--batch_size", 58, "--max_steps", 3, "--val_fraction", 0]
+    big += (
+        [] if "PRETEND_GPU" in os.environ else ["--d_model", 256, "--n_layers", 8]
+    )  # to outweigh cuBLAS's own
+    gc.collect()
+    left_by_others = torch.cuda.memory_allocated()
     free = train("pretrain", "free", *big)
+    gc.collect()
     torch.cuda.empty_cache()
-    limit = 0.9 * free.lines[-1]["peak_memory_mb"] * 2**20
+    limit = torch.cuda.memory_reserved() + 0.85 * (free.lines[-1]["peak_memory_mb"] * 2**20 - left_by_others)
     torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
     try:
         tight = train("pretrain", "tight", *big)
@@ -119,4 +148,16 @@ def test_generation_equals_the_cpus(toy):
     prompts, greedy = ["the cat", "1 猫 狗 喜欢 看见"], Sampling(12, temperature=0)
     expected = generate(load_model(toy.base, device="cpu"), prompts, greedy)
     assert generate(load_model(toy.base, device="cuda", dtype="float32"), prompts, greedy) == expected
-    assert all(generate(load_model(toy.base, device="cuda"), prompts, greedy))
+    for int8 in (False, True):
+        assert all(generate(load_model(toy.base, device="cuda", int8=int8), prompts, greedy))
+
+
+def test_graphs_of_every_size_give_a_whole_passs_log_probs(toy, capsys):
+    loaded = load_model(toy.base, device="cuda", dtype="float32")
+    prompts = [[1, *range(60, 60 + length)] for length in (250, 3, 9, 1, 30)]  # one passes 256 on its way
+    samplings = [Sampling(3 + 3 * i, temperature=1, seed=i) for i in (4, 3, 2, 1, 0)]
+    for reply in generate_replies(loaded, prompts, samplings):
+        ids = torch.tensor(reply.prompt + reply.tokens, device="cuda")
+        each = loaded.model(ids[None, :-1])[0].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+        assert reply.log_probs == pytest.approx(each[len(reply.prompt) - 1 :].tolist(), abs=1e-3)
+    assert "Warning" not in capsys.readouterr().err

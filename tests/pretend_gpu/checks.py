@@ -1,0 +1,157 @@
+"""What only the pretend card can count. tests/test_pretend_gpu.py runs these."""
+
+import importlib.util
+
+import pytest
+import torch
+
+from model import LMConfig, Sampling, Transformer
+from model.chat import MINIMIND2
+from model.generation.generator import Generator, generate_replies
+from model.hardware import has_flash_attention, has_native_bfloat16, training_dtype
+from model.loading import LoadedModel
+from tests.pretend_gpu import card
+from tests.pretend_gpu.kernels import Graph, State, counting
+from tests.test_gpu import run_for, samples
+from trainer.loop import train_step
+from trainer.speed.plan import Plan
+
+CUDA = torch.device("cuda:0")
+DTYPE = training_dtype("auto", "cuda", has_native_bfloat16(CUDA))[0]
+EIGHT_LAYERS = LMConfig(500, 32, 8, 4)  # launches depend on the depth, and not on the width
+
+
+def counts_of_a_step(model, count=6):
+    run = run_for(model, CUDA, DTYPE, Plan(4096))
+    train_step(run, samples(0, 2))
+    with counting() as counts:
+        assert train_step(run, samples(1, count))
+    return counts
+
+
+def test_a_step_waits_only_for_its_metrics_and_launches_few_kernels():
+    counts = counts_of_a_step(Transformer(EIGHT_LAYERS))
+    assert len(counts.waits) == 2 + (DTYPE is torch.float16), counts.waits  # float16 reads its scale
+    assert counts.launches.total() < (1800 if has_flash_attention(CUDA) else 4000)
+    for kernel in ("_flash_attention_forward", "_flash_attention_backward"):
+        assert counts.launches[kernel] == 8 * has_flash_attention(CUDA)
+
+
+def test_a_mixture_of_experts_adds_one_wait_a_layer():
+    dense, moe = (counts_of_a_step(Transformer(LMConfig(500, 32, 3, 4, use_moe=on))) for on in (False, True))
+    assert len(moe.waits) == len(dense.waits) + 3 + 2  # and its two metrics
+
+
+def with_fault(fault):
+    model = Transformer(LMConfig(500, 32, 1, 4))
+    model.model.norm.register_forward_hook(lambda module, given, x: fault(x))
+    return model
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda x: x * (x.sum().item() * 0 + 1),
+        lambda x: x + torch.zeros(32).to(x.device),
+        lambda x: x + x[x > 1e9].sum(),
+    ],
+    ids=["item", "a blocking upload", "indexing by a mask"],
+)
+def test_a_planted_wait_is_counted(fault):
+    assert len(counts_of_a_step(with_fault(fault)).waits) > len(
+        counts_of_a_step(with_fault(lambda x: x)).waits
+    )
+
+
+def test_a_planted_tensor_on_the_wrong_device_is_an_error():
+    with pytest.raises(RuntimeError, match="same device"):
+        counts_of_a_step(with_fault(lambda x: x + torch.zeros(32)))
+
+
+@pytest.mark.skipif(bool(importlib.util.find_spec("triton")), reason="Triton is installed")
+def test_without_triton_training_goes_on_uncompiled(train, capsys):
+    assert len(train("pretrain", "a", "--device", "cuda", "--use_compile").lines) == 6
+    assert "torch.compile cannot run here" in capsys.readouterr().err
+
+
+def test_the_fast_recipe_takes_int8_only_where_it_pays():
+    from trainer.config import TrainConfig
+    from trainer.speed.int8_choice import choose_int8
+    from trainer.speed.processes import Processes
+
+    def choice(shape, per_token=True, recipe="fast"):
+        return choose_int8(TrainConfig(recipe=recipe), shape, per_token, Processes(CUDA))
+
+    assert choice(LMConfig()) is (None if "3090" in card.NAME else False)
+    assert (
+        choice(LMConfig(d_model=128))
+        is choice(LMConfig(), recipe="classic")
+        is choice(LMConfig(), False)
+        is False
+    )
+
+
+def loaded_on_card(toy, change=None, **shape):
+    torch.manual_seed(0)
+    model = Transformer(LMConfig(toy.tokenizer.vocab_size, 32, 2, 4, **shape)).eval()
+    for parameter in model.parameters():
+        parameter.data.normal_(0, 0.4)
+    if change:
+        model.model.layers[0].register_forward_hook(lambda module, given, x: change(x, given[2]))
+    return LoadedModel(model.to(CUDA), toy.tokenizer, MINIMIND2)
+
+
+@pytest.mark.parametrize("moe", [False, True])
+def test_a_token_is_one_replay_and_one_wait(toy, moe):
+    generator = Generator(loaded_on_card(toy, use_moe=moe), slots=4, length=64)
+    for length in (3, 9, 5):
+        generator.start(range(3, 3 + length), Sampling(9, temperature=0))
+    generator.step()
+    with counting() as counts:
+        for _ in range(5):
+            generator.step()
+    assert (counts.replays, counts.waits, counts.launches) == (5, ["download"] * 5, {"copy_": 10})
+
+
+def greedy_equals_a_whole_pass(loaded):
+    for reply in generate_replies(loaded, [[1, 70, 80], [1, 60], [1, 50, 40, 9]], Sampling(8, temperature=0)):
+        logits = loaded.model(torch.tensor([reply.prompt + reply.tokens[:-1]], device=CUDA))[0]
+        assert logits[len(reply.prompt) - 1 :].argmax(-1).tolist() == reply.tokens
+
+
+def test_a_layer_with_a_memory_is_not_disturbed_by_the_recording(toy, capsys):
+    greedy_equals_a_whole_pass(loaded_on_card(toy, lambda x, layout: x + layout.previous(layout.previous(x))))
+    assert "Warning" not in capsys.readouterr().err
+
+
+def test_a_layer_that_cannot_be_recorded_falls_back(toy, capsys):
+    greedy_equals_a_whole_pass(loaded_on_card(toy, lambda x, layout: x + layout.previous(x) * bool(x.any())))
+    assert capsys.readouterr().err.count("stream is capturing") == 1
+
+
+def test_a_graph_that_replays_wrongly_falls_back(toy, capsys):
+    def differs_when_recorded(x, layout):
+        return x + layout.previous(x) * (-9 if State.capture else 1)
+
+    greedy_equals_a_whole_pass(loaded_on_card(toy, differs_when_recorded))
+    assert capsys.readouterr().err.count("it gave other logits") == 1
+
+
+def test_the_pretend_graph_bakes_in_numbers_and_reads_tensors_anew():
+    x, graph, factor = torch.ones(2, device=CUDA), Graph(), 2
+    with torch.cuda.graph(graph):
+        y = x.add_(1) * factor
+    factor = 3
+    assert x.tolist() == [1, 1]
+    x.fill_(4)
+    graph.replay()
+    assert (x.tolist(), y.tolist()) == ([5, 5], [10, 10])
+
+
+def test_a_build_with_no_kernels_for_the_card_is_refused(monkeypatch):
+    from model import InputError
+    from model.hardware import pick_device
+
+    monkeypatch.setattr(torch.cuda, "get_device_capability", card.always((7, 0)))
+    with pytest.raises(InputError, match="has no kernels for the"):
+        pick_device("auto")
