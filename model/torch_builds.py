@@ -52,7 +52,10 @@ def remedy(card: Card | None, version: str) -> str:
     """What to do about an installed torch that cannot use the card."""
     if card is None:
         return "nvidia-smi lists no usable card. Update the NVIDIA driver, to version 580 or later."
-    if build := build_for(card):
+    build = build_for(card)
+    if build and version.endswith(f"+{build}"):
+        return "This is the right build for it. Check CUDA_VISIBLE_DEVICES, or restart after a driver update."
+    if build:
         line = " ".join(_from_pytorch(build, version.partition("+")[0]))
         return f"For the {card.name} with driver {card.driver}, run: pip install {line}"
     drivers = [driver for _, driver, low, high in _BUILDS if low <= card.capability <= high]

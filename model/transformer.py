@@ -9,7 +9,7 @@ There is no batch dimension. Sequences lie end to end in one row, so shapes star
 
 import math
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import cache
 from typing import Any
 
 import torch
@@ -57,7 +57,7 @@ def rotation_at(positions: Tensor, config: LMConfig) -> Rotation:
     return yarn.sharpen(angles.cos(), config), yarn.sharpen(angles.sin(), config)
 
 
-@lru_cache(maxsize=16)  # not a buffer, which `model.half()` would round
+@cache  # not a buffer, which `model.half()` would round
 @torch.inference_mode(False)  # chat may fill the cache, and training then reads it
 def _frequencies(config: LMConfig, device: torch.device) -> Tensor:
     """Radians per position, [head_dim]. Fast pairs tell near tokens apart, and slow pairs far ones."""

@@ -35,10 +35,7 @@ def test_everything_on_a_3090():
 
 @pytest.mark.parametrize("card", ["T4", "bare-3090"])
 def test_every_stage_and_decoding_on_lesser_set_ups(card):
-    assert (
-        passed_on(card, *CHECKS, "-k", "every_stage or a_step_waits or generation or one_replay or pays")
-        == 10
-    )
+    assert passed_on(card, *CHECKS, "-k", "every_stage or a_step_waits or generation or one_replay") == 9
 
 
 @pytest.mark.skipif(not os.environ.get("TRITON_PATH"), reason="set TRITON_PATH to a folder with triton 3.7")

@@ -101,7 +101,7 @@ class TrainConfig:
     device: str = _setting("Execution", "auto", str, "auto, cpu, mps, cuda or cuda:N")
     dtype: str = _setting("Execution", "auto", str, "format of the matmuls", choices=DTYPES)
     use_compile: bool | None = _setting("Execution", None, switch, "(default: if the run is long enough to gain)")
-    int8: bool | None = _setting("Execution", None, switch, "the blocks' matmuls in int8 (default: with --recipe fast, where it pays)")
+    int8: bool | None = _setting("Execution", None, switch, "the blocks' matmuls in int8 (default: with --recipe fast, if it times faster)")
     use_checkpoint: str | None = _setting("Execution", None, _grain, "recompute activations: ffn, block (1), or N segments (default: if memory needs it)", bare="block")
     max_memory: str | None = _setting("Execution", None, _memory, "most tensor memory, such as 0.8GB")
     memory_threshold: float = _setting("Execution", 0.8, float, "fraction of the device to stay under", above=0, most=1)

@@ -120,6 +120,8 @@ class Generator:
     def _on_host(self, logits: Tensor) -> NDArray[np.float32]:
         values: NDArray[np.float32] = logits.cpu().numpy()  # a token's one wait for the device
         if not np.isfinite(values).all():
+            for layer in self._cache.layers:  # a mask does not hide a NaN from the slot's next reply
+                layer.nan_to_num_(0, 0, 0)
             raise RunError("The model's output is not finite. In float16, try --dtype float32.")
         return values[:, : self.tokenizer.vocab_size]  # some models pad their output layer
 

@@ -8,6 +8,9 @@ from torch import Tensor, nn
 
 from .int8 import int8_linear
 
+# There BLAS is at home, and twice as fast as `few_rows`.
+_ON_INTEL = "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
+
 
 class Linear(nn.Linear):
     """A linear layer with no bias."""
@@ -21,8 +24,8 @@ class Linear(nn.Linear):
         nn.init.normal_(self.weight, std=0.02)
 
     def forward(self, x: Tensor) -> Tensor:
-        if not torch.is_grad_enabled() and x.is_cpu and x.dim() == 2 and 0 < len(x) <= 16:
-            return _few_rows(x, self.weight)
+        if not torch.is_grad_enabled() and x.is_cpu and x.dim() == 2 and 0 < len(x) <= 16 and not _ON_INTEL:
+            return few_rows(x, self.weight)
         return linear(x, self.weight, self.int8 and self.training)
 
 
@@ -31,7 +34,7 @@ def linear(x: Tensor, weight: Tensor, int8: bool) -> Tensor:
     return int8_linear(x, weight) if int8 and x.dim() == 2 and x.shape[0] > 0 else F.linear(x, weight)
 
 
-def _few_rows(x: Tensor, weight: Tensor) -> Tensor:
+def few_rows(x: Tensor, weight: Tensor) -> Tensor:
     """x @ weight.T as a batch of slices of the weight, which is how a CPU decodes fastest."""
     outputs, inputs = weight.shape
     if len(x) <= 4:  # the time goes to streaming the weight, and BLAS may leave that to one core

@@ -7,6 +7,7 @@ import torch
 
 from model import InputError, LMConfig, Sampling, Transformer, generate, load_model, respond, save_model
 from model.chat import MINIMIND2
+from model.errors import RunError
 from model.generation.compiled import compile_for_decoding
 from model.generation.generator import Generator, Reply, generate_replies
 from model.generation.sampling import choose_token, is_looping
@@ -107,6 +108,17 @@ def test_a_reply_takes_more_tokens_finished_or_not(loaded, keep_finished, read_a
     assert lengths == [3, read_again] and followers[1].prompt == [*short.prompt, *short.tokens, 50, 51, 52]
     for reply in (other, *followers):
         assert_log_probs_are_a_whole_passs(loaded.model, reply)
+
+
+def test_a_reply_that_overflowed_does_not_spoil_the_next_in_its_slot(loaded):
+    generator = Generator(loaded, slots=2, length=64)
+    embedding = loaded.model.model.embed_tokens
+    with embedding.register_forward_hook(lambda _, given, x: x * torch.nan), pytest.raises(RunError):
+        generator.start(range(3, 30), Sampling())
+    replies = [generator.start(range(3, 3 + length), Sampling(4, 0)) for length in (2, 20)]
+    while generator.active:
+        generator.step()
+    assert replies[0].tokens == without_cache(loaded.model, replies[0])
 
 
 def test_int8_weights_decode_what_they_score_and_stay_near_the_model(toy, tmp_path):

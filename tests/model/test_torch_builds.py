@@ -46,6 +46,10 @@ def test_the_remedy(card, words):
     assert words in remedy(card, "2.13.0+cpu")
 
 
+def test_it_never_advises_what_is_already_installed():
+    assert "CUDA_VISIBLE_DEVICES" in remedy(Card("RTX 3090", 8.6, 590), "2.13.0+cu130")
+
+
 def test_which_cards_a_build_has_kernels_for():
     assert all(has_kernels(card, CUDA_13) for card in [(7, 5), (8, 6), (8, 9), (9, 0), (12, 1), (13, 0)])
     assert not any(has_kernels(card, CUDA_13) for card in [(7, 0), (6, 0), (6, 1)])

@@ -74,23 +74,6 @@ def test_without_triton_training_goes_on_uncompiled(train, capsys):
     assert "torch.compile cannot run here" in capsys.readouterr().err
 
 
-def test_the_fast_recipe_takes_int8_only_where_it_pays():
-    from trainer.config import TrainConfig
-    from trainer.speed.int8_choice import choose_int8
-    from trainer.speed.processes import Processes
-
-    def choice(shape, per_token=True, recipe="fast"):
-        return choose_int8(TrainConfig(recipe=recipe), shape, per_token, Processes(CUDA))
-
-    assert choice(LMConfig()) is (None if "3090" in card.NAME else False)
-    assert (
-        choice(LMConfig(d_model=128))
-        is choice(LMConfig(), recipe="classic")
-        is choice(LMConfig(), False)
-        is False
-    )
-
-
 def loaded_on_card(toy, change=None, **shape):
     torch.manual_seed(0)
     model = Transformer(LMConfig(toy.tokenizer.vocab_size, 32, 2, 4, **shape)).eval()

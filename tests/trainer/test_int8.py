@@ -1,22 +1,28 @@
 """int8 training on a CPU. tests/test_gpu.py has CUDA's side, and its limits on shapes."""
 
 import shutil
+import time
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+from model import LMConfig
 from model.kernels.int8 import int8_linear
 from tests.trainer.interference import assert_identical, stop_at
 from tests.trainer.test_gradients import assert_same, make_model, ours
+from trainer.config import TrainConfig
+from trainer.speed.int8_choice import choose_int8, int8_pays
 from trainer.speed.plan import Plan
+from trainer.speed.processes import Processes
 
+CPU = Processes(torch.device("cpu"))
 EAGER = ["--int8", "--use_compile", 0]
 
 
 @pytest.fixture
 def cpu_with_int8(monkeypatch):
-    """Any CPU can multiply integers. Most of the test machines' do it slowly, and would be passed over."""
+    """Any CPU can multiply integers, but one that does it slowly would be passed over."""
     monkeypatch.setattr(torch.cpu, "_is_vnni_supported", lambda: True)
 
 
@@ -73,3 +79,22 @@ def test_where_it_gains_nothing_the_run_says_so_and_goes_on(train, monkeypatch, 
 def test_dpo_is_left_exact(train, cpu_with_int8, capsys):
     assert train("dpo", "a", "--int8").losses == train("dpo", "plain").losses
     assert "without --int8" in capsys.readouterr().err
+
+
+def test_only_the_fast_recipe_on_a_wide_dense_model_considers_it_unasked(cpu_with_int8):
+    def choice(shape, per_token=True, recipe="fast"):
+        return choose_int8(TrainConfig(recipe=recipe), shape, per_token, CPU)
+
+    assert choice(LMConfig()) is None
+    assert choice(LMConfig(d_model=128)) is choice(LMConfig(use_moe=True)) is False
+    assert choice(LMConfig(), recipe="classic") is choice(LMConfig(), per_token=False) is False
+
+
+@pytest.mark.parametrize(("seconds", "pays"), [(0.8, True), (0.95, False), (1.3, False)])
+def test_it_is_taken_if_it_times_faster(monkeypatch, seconds, pays):
+    model, clock = make_model(), [0.0]
+    layer = model.model.layers[0].mlp.down_proj
+    layer.register_forward_hook(lambda *_: clock.append(clock[-1] + (seconds if layer.int8 else 1)))
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[-1])
+    assert int8_pays(model, Plan(16), torch.float32, CPU) == pays
+    assert all(parameter.grad is None for parameter in model.parameters())

@@ -37,7 +37,7 @@ from trainer.run.validation import affordable_interval
 from trainer.speed.allocator import is_out_of_memory, release_memory, tune_cpu_memory
 from trainer.speed.compiling import compile_model
 from trainer.speed.execution import choose_dtype, choose_plan, execution_flags, token_limit
-from trainer.speed.int8_choice import choose_int8
+from trainer.speed.int8_choice import choose_int8, int8_pays
 from trainer.speed.memory_estimate import Workload
 from trainer.speed.memory_meter import MemoryMeter
 from trainer.speed.parallel import Parallel
@@ -200,10 +200,14 @@ def _build(
         teacher = build_model(setup.teacher.config, setup.teacher.tensors, device, dtype)
         objective = partial(objective, teacher=teacher.eval().requires_grad_(False))
         frozen = list(teacher.parameters())
+    undecided = plan.int8 and int8 is None and not same
+    plan = replace(plan, int8=plan.int8 and not undecided)
     if plan.compiled and not _compile(model, plan, processes, dtype):  # then it needs more memory
         plan = first_plan = _choose_plan(
             setup, replace(wish, use_compile=False, int8=False), processes, dtype
         )
+    elif undecided:
+        plan = first_plan = replace(plan, int8=int8_pays(model, plan, dtype, processes))
     plan.apply(model)
     parallel = Parallel(model, processes, config.use_fsdp)
     optimizer = Optimizer(model, config, dtype)

@@ -19,7 +19,7 @@ def compile_model(model: Transformer, dtype: torch.dtype, token_budget: int) -> 
     try:
         _keep_one_version()
         _set_compiled(model, True)
-        _trial_pass(model, dtype, token_budget)
+        trial_pass(model, dtype, token_budget)
         return None
     except Exception as error:  # the ways to lack a compiler are many, and differ by platform
         if is_out_of_memory(error):  # which the first step will recover from
@@ -29,7 +29,7 @@ def compile_model(model: Transformer, dtype: torch.dtype, token_budget: int) -> 
         model.zero_grad()
     _set_compiled(model, False)
     release_memory(model.lm_head.weight.device)
-    _trial_pass(model, dtype, 16)  # a bug in the model fails here too, with its own traceback
+    trial_pass(model, dtype, 16)  # a bug in the model fails here too, with its own traceback
     model.zero_grad()
     fault = "failed on this model" if _compiler_works(model.lm_head.weight.device) else "cannot run here"
     return f"torch.compile {fault}, so training goes on without it ({reason})."
@@ -40,7 +40,7 @@ def uncompiled(is_compiled: bool) -> AbstractContextManager[Any]:
     return torch.compiler.set_stance("force_eager") if is_compiled else nullcontext()
 
 
-def _trial_pass(model: Transformer, dtype: torch.dtype, token_budget: int) -> None:
+def trial_pass(model: Transformer, dtype: torch.dtype, token_budget: int) -> None:
     """Always the same batch, because the compiler tunes its kernels, and so their rounding, to it."""
     device, length = model.lm_head.weight.device, max(8, min(token_budget, 512) // 2)
     rows = 2 * max(1, token_budget // (2 * length))

@@ -16,7 +16,7 @@ from trainer.config import SETTINGS, TrainConfig, parse_memory
 from trainer.speed.flops import flops_per_token, typical_flops
 from trainer.speed.memory_estimate import Workload, fit_plan
 from trainer.speed.memory_meter import gpu_room
-from trainer.speed.plan import Plan, fastest_plan
+from trainer.speed.plan import Plan, compile_pays, fastest_plan
 from trainer.speed.processes import Processes
 
 
@@ -73,8 +73,9 @@ def choose_plan(work: Workload, files: FileSource, total_steps: int, processes: 
 def _plan_for(work: Workload, longest: int, flops: float, device: torch.device) -> Plan:
     config = work.config
     fastest = fastest_plan(config, device.type, longest, flops)
-    if config.int8 is None and fastest.compiled:
-        fastest = replace(fastest, int8=True)
+    long_run = compile_pays(device.type, flops / 3, config.max_minutes and config.max_minutes / 3)
+    if config.int8 is None and fastest.compiled and long_run:
+        fastest = replace(fastest, int8=True)  # so that there is room for it; timing it has the last word
     if config.max_memory:
         return fit_plan(work, fastest, longest, parse_memory(config.max_memory))
     if device.type != "cuda":

@@ -1,23 +1,31 @@
-"""Whether a run's matmuls are in int8: where it is asked for and can gain, or where it is known to pay."""
+"""Whether a run's matmuls are in int8: where it is asked for and can gain, or where it measures faster."""
+
+import math
+import time
+from dataclasses import replace
 
 import torch
 
 from model.config import LMConfig
 from model.kernels.int8 import int8_linear
+from model.transformer import Transformer
 from trainer.config import TrainConfig
 from trainer.speed.allocator import is_out_of_memory
+from trainer.speed.compiling import trial_pass
+from trainer.speed.plan import Plan
 from trainer.speed.processes import Processes
 
 _NARROWEST_THAT_PAYS = 512  # rounding costs in proportion to the width, and a matmul to its square
+_LEAST_GAIN = 1.1  # of a forward and backward pass; less could be noise
 
 
 def choose_int8(config: TrainConfig, shape: LMConfig, per_token: bool, processes: Processes) -> bool | None:
-    """None leaves it to the plan: on if the run is long enough to be compiled."""
+    """None leaves it to `int8_pays`, if the run is long enough to repay asking."""
     device = processes.device
     if config.int8 is None:
         suits = config.recipe == "fast" and per_token and shape.d_model >= _NARROWEST_THAT_PAYS
         suits = suits and not shape.use_moe  # an expert's matmuls are small
-        return None if all(processes.gather(suits and _pays(device) and not _obstacle(device))) else False
+        return None if all(processes.gather(suits and not _obstacle(device))) else False
     if not config.int8:
         return False
     reasons = [reason for reason in processes.gather(_obstacle(device)) if reason]
@@ -30,13 +38,26 @@ def choose_int8(config: TrainConfig, shape: LMConfig, per_token: bool, processes
     return not reasons
 
 
-def _pays(device: torch.device) -> bool:
-    """A GeForce multiplies int8 four times as fast as bfloat16, and a data-centre card only twice."""
-    if device.type == "cuda":
-        return "GeForce" in torch.cuda.get_device_name(device) and torch.cuda.get_device_capability(
-            device
-        ) >= (8, 0)
-    return not torch.cpu._is_amx_tile_supported()  # with AMX, bfloat16 leaves too little to save
+def int8_pays(model: Transformer, plan: Plan, dtype: torch.dtype, processes: Processes) -> bool:
+    """Time a micro-batch both ways. The matmuls gain and the rounding costs, and devices differ in both."""
+    processes.say("Timing int8 matmuls on this device, which compiles once more (--int8 0 or 1 skips it).")
+    best = {False: math.inf, True: math.inf}
+    try:
+        for int8 in [False, True] * 4:  # in turns, so that both meet the same noise
+            replace(plan, int8=int8).apply(model)
+            start = time.perf_counter()
+            trial_pass(model, dtype, plan.token_budget)
+            if processes.device.type == "cuda":
+                torch.cuda.synchronize()
+            best[int8] = min(best[int8], time.perf_counter() - start)
+        speed = best[False] / best[True]
+    except Exception:  # out of memory, or the compiler: nobody asked for it, so it is simply not used
+        speed = 0.0
+    model.zero_grad()
+    speed = min(processes.gather(speed))
+    pays = speed >= _LEAST_GAIN
+    processes.say(f"With int8 it ran at {speed:.2f} times the speed, so int8 is {'on' if pays else 'off'}.")
+    return pays
 
 
 def _obstacle(device: torch.device) -> str | None:
