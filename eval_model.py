@@ -75,16 +75,13 @@ def main() -> None:
     loaded = open_model(args)
     if args.model_mode == 0:
         loaded = replace(loaded, is_chat=False)
-    config, weight = loaded.model.config, loaded.model.lm_head.weight
+    config = loaded.model.config
 
     from model.building import skeleton
 
     parameters = skeleton(config).count_parameters()
     size = f"{parameters / 1e6:.1f}M" if parameters >= 10**5 else f"{parameters:,}"
-    say(
-        f"{args.weight}: {size} parameters, {config.context_len:,} tokens of "
-        f"context, {str(weight.dtype).removeprefix('torch.')}{' from int8' * args.int8} on {weight.device}"
-    )
+    say(f"{args.weight}: {size} parameters, {config.context_len:,} tokens of context, {loaded.runs_as}")
     if not loaded.is_chat:
         say("These weights are only pretrained: they continue your text, with no history or system prompt.")
 

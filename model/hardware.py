@@ -34,9 +34,14 @@ def pick_device(name: str = "auto") -> torch.device:
         )
     device = torch.device("cpu" if kind == "cpu" else f"{kind}:{index or 0}")
     if kind == "cuda" and not _build_runs_on(device):  # or the first kernel would say "no kernel image"
+        card_name, (major, minor) = (
+            torch.cuda.get_device_name(device),
+            torch.cuda.get_device_capability(device),
+        )
+        card = find_card()  # for the driver's version; of several cards, it may have named another
+        card = card and card._replace(name=card_name, capability=major + minor / 10)
         raise InputError(
-            f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(device)}. "
-            + remedy(find_card(), torch.__version__)
+            f"torch {torch.__version__} has no kernels for the {card_name}. {remedy(card, torch.__version__)}"
         )
     return device
 

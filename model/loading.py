@@ -6,10 +6,11 @@ from typing import Any
 
 from .building import build_model as build_model
 from .chat import ChatFormat
+from .console import say
 from .errors import InputError
 from .generation.decoding import Step
 from .hardware import has_native_bfloat16, inference_dtype, pick_device
-from .kernels.int8_weights import round_weights
+from .kernels.int8_weights import Int8Output, round_weights
 from .lora import Adapter
 from .storage import load_tensors
 from .tokenizer import Tokenizer
@@ -29,6 +30,12 @@ class LoadedModel:
     is_chat: bool = True
     origin: dict[str, Any] = field(default_factory=dict)
     compiled: Step | None = None  # a faster way to decode one stream: generation/compiled.py
+
+    @property
+    def runs_as(self) -> str:
+        """Such as "float32 from int8 on cpu"."""
+        weight, rounded = self.model.lm_head.weight, isinstance(self.model.lm_head, Int8Output)
+        return f"{str(weight.dtype).removeprefix('torch.')}{' from int8' * rounded} on {weight.device}"
 
 
 def read_weights(path: Path, tokenizer_path: Path | None = None, n_heads: int | None = None) -> Weights:
@@ -76,8 +83,10 @@ def prepare_model(
         config = replace(config, yarn_factor=YARN_FACTOR)
     precision = inference_dtype(dtype, where.type, has_native_bfloat16(where))
     model = build_model(config, weights.tensors, where, precision).eval()
-    if int8:
+    if int8 and where.type == "cpu":
         round_weights(model)
+    elif int8:
+        say("--int8 is left off: on a GPU a token's time goes to starting kernels, not to reading weights.")
     return LoadedModel(model, weights.tokenizer, weights.chat_format, weights.is_chat, weights.origin)
 
 

@@ -53,7 +53,8 @@ def prepare_venv(venv: Path, wanted: Sequence[str]) -> Path:
             line = " ".join(for_this_card)
             _run(
                 [python, "-m", "pip", "install", *for_this_card],
-                f"This GPU needs `pip install {line}`, which failed.",
+                f"This GPU needs `pip install {line}`, which failed. If that address cannot be "
+                "reached, install that build of torch from a mirror into your own Python, and add --no_venv.",
             )
     _run(
         [python, "-m", "pip", "install", *wanted],

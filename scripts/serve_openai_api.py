@@ -101,11 +101,11 @@ def main() -> None:
     # slows the engine's. So the model is loaded by a thread that then ends.
     with ThreadPoolExecutor(1) as loader:
         loaded, generator = loader.submit(_load, args).result()
-    trained, context, weight = loaded.model.config.context_len, generator.length, loaded.model.lm_head.weight
+    trained, context = loaded.model.config.context_len, generator.length
     engine = Engine(generator, args.max_queue)
     app = create_app(engine, Prompts(loaded, context), name, args.api_key)
 
-    say(f"{name}: {str(weight.dtype).removeprefix('torch.')}{' from int8' * args.int8} on {weight.device}")
+    say(f"{name}: {loaded.runs_as}")
     if context > trained:
         say(f"The model was trained on {trained:,} tokens at a time. Expect worse replies past that.")
     if not loaded.is_chat:

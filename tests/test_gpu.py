@@ -148,8 +148,8 @@ def test_generation_equals_the_cpus(toy):
     prompts, greedy = ["the cat", "1 猫 狗 喜欢 看见"], Sampling(12, temperature=0)
     expected = generate(load_model(toy.base, device="cpu"), prompts, greedy)
     assert generate(load_model(toy.base, device="cuda", dtype="float32"), prompts, greedy) == expected
-    for int8 in (False, True):
-        assert all(generate(load_model(toy.base, device="cuda", int8=int8), prompts, greedy))
+    assert all(generate(load_model(toy.base, device="cuda"), prompts, greedy))
+    assert "int8" not in load_model(toy.base, device="cuda", int8=True).runs_as
 
 
 def test_graphs_of_every_size_give_a_whole_passs_log_probs(toy, capsys):

@@ -5,7 +5,7 @@ So on CUDA the step is recorded once as a graph, and each later token costs one 
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -31,9 +31,9 @@ def agree(found: Tensor, expected: Tensor) -> bool:
 
 
 class Decoding:
-    def __init__(self, model: Transformer, cache: KVCache, compiled: Step | None) -> None:
+    def __init__(self, model: Transformer, cache: KVCache, compiled: Step | None, cuda_graphs: bool) -> None:
         self.model, self.cache, self.compiled = model, cache, compiled
-        self.records = cache.device.type == "cuda"
+        self.records = cuda_graphs and cache.device.type == "cuda"
         # By (rows, length), each a power of two, so that there are few. A graph's memory is fixed.
         self._graphs: dict[tuple[int, int], tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
         self._pool = torch.cuda.graph_pool_handle() if self.records else None  # one graph runs at a time
@@ -43,8 +43,8 @@ class Decoding:
         if not self.records:
             step = self.compiled if self.compiled and rows == 1 else partial(decode, self.model)
             return step(self.cache, send(torch.tensor([tokens, positions]), self.cache.device), length)
-        rows = min(_power_of_two(rows), self.cache.slots)
-        length = min(_power_of_two(max(length, _SHORTEST_RECORDED)), self.cache.length)
+        rows = min(power_of_two(rows), self.cache.slots)
+        length = min(power_of_two(max(length, _SHORTEST_RECORDED)), self.cache.length)
         spare = [0] * (rows - len(tokens))  # these write into free slots, which are filled anew before use
         inputs = torch.tensor([[*tokens, *spare], [*positions, *spare]])
         if (rows, length) not in self._graphs:
@@ -59,14 +59,23 @@ class Decoding:
         before = [rows.clone() for rows in self.cache.last_rows]
         expected = decode(self.model, self.cache, inputs, length)
         try:
+            # Recorded on other tokens, and with its result wiped, it can agree only by really running.
+            graph, its_inputs = torch.cuda.CUDAGraph(), torch.stack([torch.zeros_like(inputs[0]), inputs[1]])
+            # The outer two restore the device and the stream even if the capture fails, as torch's does not.
+            stream = _capture_stream(self.cache.device)
+            with (
+                torch.cuda.device(self.cache.device),
+                torch.cuda.stream(stream),
+                torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"),
+            ):
+                logits = decode(self.model, self.cache, its_inputs, length)
+            its_inputs.copy_(inputs)
+            logits.fill_(torch.nan)
             self._set_last_rows(before)  # the keys and values are simply written again
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
-                logits = decode(self.model, self.cache, inputs, length)
             graph.replay()
             if not agree(logits, expected):
                 raise RuntimeError("it gave other logits")
-            self._graphs[inputs.shape[1], length] = graph, inputs, logits
+            self._graphs[inputs.shape[1], length] = graph, its_inputs, logits
         except RuntimeError as error:
             reason = str(error).strip().partition("\n")[0]
             say(f"Warning: a CUDA graph cannot decode this model ({reason}), so a slower way is used.")
@@ -80,5 +89,10 @@ class Decoding:
             rows.copy_(values)
 
 
-def _power_of_two(at_least: int) -> int:
+@lru_cache  # one a device: cuBLAS keeps a workspace for each stream that it meets
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()

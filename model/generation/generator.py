@@ -24,7 +24,14 @@ from .sampling import Sampling
 class Generator:
     """Up to `slots` replies share each pass over the weights, which is where decoding's time goes."""
 
-    def __init__(self, loaded: LoadedModel, slots: int, length: int, keep_finished: bool = False) -> None:
+    def __init__(
+        self,
+        loaded: LoadedModel,
+        slots: int,
+        length: int,
+        keep_finished: bool = False,
+        cuda_graphs: bool = True,
+    ) -> None:
         """`length` is the most tokens that a prompt and its reply may hold together.
 
         With `keep_finished`, a reply takes its keys and values away with it, for `extend` to go on from.
@@ -33,7 +40,7 @@ class Generator:
         self.slots, self.length, self.keep_finished = slots, length, keep_finished
         self.active: list[Reply] = []  # reply i owns slot i
         self._cache = KVCache(self.model.config, slots, length, like=self.model.lm_head.weight)
-        self._decoding = Decoding(self.model, self._cache, loaded.compiled)
+        self._decoding = Decoding(self.model, self._cache, loaded.compiled, cuda_graphs)
 
     def start(self, prompt: Sequence[int], sampling: Sampling) -> Reply:
         """Read a prompt into a free slot, and produce its first token."""
@@ -131,13 +138,16 @@ def generate_replies(
     prompts: Sequence[Sequence[int]],
     sampling: Sampling | Sequence[Sampling],
     slots: int = 32,
+    cuda_graphs: bool = True,
 ) -> list[Reply]:
     """Finish every prompt, `slots` at a time. `sampling` is for all of them, or has an entry for each."""
     samplings = _for_each(prompts, sampling)
     if not prompts:
         return []
     room = min(max(s.max_new_tokens for s in samplings), max(loaded.model.config.context_len, 8192))
-    generator = Generator(loaded, min(slots, len(prompts)), max(map(len, prompts)) + room)
+    generator = Generator(
+        loaded, min(slots, len(prompts)), max(map(len, prompts)) + room, cuda_graphs=cuda_graphs
+    )
     replies: list[Reply] = []
     for prompt, copies in groupby(zip(prompts, samplings, strict=True), key=lambda pair: list(pair[0])):
         waiting = [own for _, own in copies]

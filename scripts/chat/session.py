@@ -4,6 +4,7 @@ from collections.abc import Generator as Stream
 
 from model.chat import Message, encode_prompt
 from model.errors import InputError
+from model.generation.decoding import power_of_two
 from model.generation.generator import Generator, Reply
 from model.generation.sampling import Sampling
 from model.loading import LoadedModel
@@ -28,6 +29,7 @@ class Session:
         self.turns: list[tuple[str, str]] = []  # (question, answer), oldest first
         self.forgotten = 0  # how many turns the last prompt pushed out
         self.context_len = loaded.model.config.context_len
+        self._generator: Generator | None = None
 
     def prompt_for(self, text: str) -> list[int]:
         """The ids to continue. Whole old turns are forgotten until the reply has room."""
@@ -56,8 +58,7 @@ class Session:
                 f"The prompt has {len(prompt):,} tokens; the limit is {limit - 1:,}. Shorten it."
             )
         self.forgotten = len(turns) - len(self.turns)
-        # A KV cache of just this reply's size.
-        generator = Generator(self.loaded, 1, min(len(prompt) + self.sampling.max_new_tokens, limit))
+        generator = self._generator_for(min(power_of_two(len(prompt) + self.sampling.max_new_tokens), limit))
         reply = generator.start(prompt, self.sampling)
         try:
             yield reply
@@ -68,3 +69,11 @@ class Session:
             if self.loaded.is_chat and self.max_turns != 0:
                 turns = [*self.turns, (text, self.opening + reply.text)]
                 self.turns = turns[-self.max_turns :] if self.max_turns else turns
+
+    def _generator_for(self, length: int) -> Generator:
+        """One serves every turn, and keeps its CUDA graphs, until a reply needs a larger KV cache."""
+        if self._generator is None or self._generator.length < length:
+            self._generator = Generator(self.loaded, 1, length)
+        for interrupted in list(self._generator.active):
+            self._generator.release(interrupted)
+        return self._generator

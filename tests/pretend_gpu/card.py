@@ -5,6 +5,7 @@ Tensors, values, autograd and autocast are real. docs/gpu.md says what that show
 
 import ctypes
 import os
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 from tests.pretend_gpu.build import built_library
@@ -78,6 +79,8 @@ CUDA = {
     "mem_get_info": lambda device=None: (TOTAL_BYTES - pretend.bytes_in_use(), TOTAL_BYTES),
     "set_per_process_memory_fraction": lambda part: setattr(State, "most_bytes", part * TOTAL_BYTES),
     "is_current_stream_capturing": lambda: bool(State.capture),
+    "Stream": type("Stream", (), {"__init__": always(None)}),
+    "stream": nullcontext,
     "CUDAGraph": kernels.Graph,
     "graph": kernels.Graph.capturing,
 }

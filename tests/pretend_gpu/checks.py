@@ -1,6 +1,7 @@
 """What only the pretend card can count. tests/test_pretend_gpu.py runs these."""
 
 import importlib.util
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from model.chat import MINIMIND2
 from model.generation.generator import Generator, generate_replies
 from model.hardware import has_flash_attention, has_native_bfloat16, training_dtype
 from model.loading import LoadedModel
+from scripts.chat.session import Session
 from tests.pretend_gpu import card
 from tests.pretend_gpu.kernels import Graph, State, counting
 from tests.test_gpu import run_for, samples
@@ -118,6 +120,21 @@ def test_a_graph_that_replays_wrongly_falls_back(toy, capsys):
 
     greedy_equals_a_whole_pass(loaded_on_card(toy, differs_when_recorded))
     assert capsys.readouterr().err.count("it gave other logits") == 1
+
+
+def test_a_graph_that_recorded_nothing_falls_back(toy, capsys, monkeypatch):
+    """As when the kernels go to another stream than the one being captured."""
+    monkeypatch.setattr(torch.cuda, "graph", lambda *args, **options: nullcontext())
+    greedy_equals_a_whole_pass(loaded_on_card(toy))
+    assert capsys.readouterr().err.count("it gave other logits") == 1
+
+
+def test_a_chat_records_its_graph_once(toy):
+    session = Session(loaded_on_card(toy), Sampling(4, temperature=0))
+    list(session.stream("the cat"))
+    with counting() as counts:
+        reply = list(session.stream("a dog"))[-1]
+    assert counts.replays == len(reply.tokens) - 1 == len(counts.waits) - 1
 
 
 def test_the_pretend_graph_bakes_in_numbers_and_reads_tensors_anew():

@@ -144,7 +144,7 @@ class Graph:
         return result
 
     @contextmanager
-    def capturing(self, **_):
+    def capturing(self, *_, **__):
         State.capture = self
         try:
             yield

@@ -8,7 +8,7 @@ import zipfile
 import pytest
 
 from scripts.check_imports import wrong_imports
-from tests.helpers import ROOT, run
+from tests.helpers import ROOT, linux_only, run
 
 
 def write(path, text):
@@ -101,6 +101,21 @@ def test_the_venv_is_made_once_and_entered(project, tmp_path):
     assert second.stdout.strip() == f"{project / '.venv'} a flag"
     assert "Installing" in second.stderr and "Creating" not in second.stderr
     assert run(project / "start.py", env=offline).stderr == ""
+
+
+@linux_only
+def test_the_set_up_asks_for_the_build_that_suits_the_card(project, tmp_path):
+    write(tmp_path / "bin/nvidia-smi", "#!/bin/sh\necho 'Tesla V100-SXM2-16GB, 7.0, 550.54.14'\n")
+    write(tmp_path / "venv/bin/python", f'#!/bin/sh\necho "$@" >> {tmp_path}/asked\n')
+    for program in ("bin/nvidia-smi", "venv/bin/python"):
+        (tmp_path / program).chmod(0o755)
+    start = "from scripts.environment import *\nprepare_venv(Path(sys.argv[1]), ['torch==2.13.0', 'numpy'])"
+    write(project / "start.py", start)
+    run(project / "start.py", tmp_path / "venv", env={"PATH": f"{tmp_path / 'bin'}:{os.environ['PATH']}"})
+    assert (tmp_path / "asked").read_text().splitlines()[1:] == [
+        "-m pip install torch==2.13.0+cu126 --index-url https://download.pytorch.org/whl/cu126",
+        "-m pip install torch==2.13.0 numpy",
+    ]
 
 
 @pytest.mark.parametrize("script", ["scripts/check.py", "scripts/quickstart.py"])

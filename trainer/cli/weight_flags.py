@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from model.config import PRESETS, LMConfig
+from model.console import say
 from model.errors import InputError
+from model.torch_builds import find_card, remedy
 from trainer.cli.command import DTYPES, Parser, home
 
 if TYPE_CHECKING:
@@ -95,7 +97,7 @@ def add_weight_flags(parser: Parser, several: bool = False, runs: bool = True) -
     if runs:
         add("--device", default="auto", help="auto, cpu, mps, cuda or cuda:N")
         add("--dtype", default="auto", choices=DTYPES, help="auto is float32 on a CPU, else half precision")
-        parser.add_switch("--int8", help="round the weights to 8 bits: less memory, and faster on a CPU")
+        parser.add_switch("--int8", help="on a CPU: round the weights to 8 bits, for speed")
 
 
 def open_weights(args: argparse.Namespace, name: str | None = None) -> tuple["Weights", "Adapter | None"]:
@@ -118,10 +120,14 @@ def open_model(args: argparse.Namespace, name: str | None = None) -> "LoadedMode
     """The model that the flags point at, with its adapter merged, ready to run."""
     weights, adapter = open_weights(args, name)
 
+    import torch
+
     from model.loading import prepare_model
     from trainer.run.model_check import check_decoding
 
     merged = adapter.merged_into(weights) if adapter else weights
     loaded = prepare_model(merged, args.device, args.dtype, args.inference_rope_scaling, args.int8)
+    if args.device == "auto" and loaded.model.lm_head.weight.is_cpu and (card := find_card()):
+        say(f"This torch cannot use the GPU, so the model runs on the CPU. {remedy(card, torch.__version__)}")
     check_decoding(loaded.model)
     return loaded

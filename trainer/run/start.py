@@ -203,6 +203,10 @@ def _build(
     undecided = plan.int8 and int8 is None and not same
     plan = replace(plan, int8=plan.int8 and not undecided)
     if plan.compiled and not _compile(model, plan, processes, dtype):  # then it needs more memory
+        if plan.int8:
+            processes.say(
+                "Training goes on without --int8: uncompiled, its rounding costs more than it saves."
+            )
         plan = first_plan = _choose_plan(
             setup, replace(wish, use_compile=False, int8=False), processes, dtype
         )

@@ -105,7 +105,8 @@ def _generate_for_report(run: Run, samples: Sequence[Sample]) -> None:
     loaded = LoadedModel(run.model.eval(), about.tokenizer, about.chat_format)
     try:
         with OutOfMemoryGuard(), uncompiled(run.plan.compiled):
-            for reply in generate_replies(loaded, prompts, Sampling(48, seed=0)):
+            # So few tokens would not repay recording a graph, which empties the allocator's cache.
+            for reply in generate_replies(loaded, prompts, Sampling(48, seed=0), cuda_graphs=False):
                 prompt = about.tokenizer.decode(reply.prompt, skip_markers=True)
                 run.reporter.sample(run.progress.step, prompt, reply.text)
     except RunError:  # not finite: the loop's own checks deal with that
