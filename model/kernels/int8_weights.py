@@ -40,6 +40,9 @@ class Int8Output(OutputLayer):
         self.rounded, self.weight = Int8Weights(plain), plain.weight
         self.weight.data = (self.rounded.integers * self.rounded.scale[:, None]).to(self.weight.dtype)
 
+    def reset_parameters(self) -> None:
+        """Nothing to draw. On the meta device, drawing would import the compiler, which takes seconds."""
+
     def forward(self, x: Tensor) -> Tensor:
         logits: Tensor = self.rounded(x)
         return logits

@@ -130,8 +130,8 @@ def test_a_graph_that_recorded_nothing_falls_back(toy, capsys, monkeypatch):
 
 
 def test_a_chat_records_its_graph_once(toy):
-    session = Session(loaded_on_card(toy), Sampling(4, temperature=0))
-    list(session.stream("the cat"))
+    session = Session(loaded_on_card(toy), Sampling(4, temperature=0), max_turns=0)
+    list(session.stream("the cat sees"))
     with counting() as counts:
         reply = list(session.stream("a dog"))[-1]
     assert counts.replays == len(reply.tokens) - 1 == len(counts.waits) - 1

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 from model.config import PRESETS, LMConfig
 from model.console import say
 from model.errors import InputError
-from model.torch_builds import find_card, remedy
 from trainer.cli.command import DTYPES, Parser, home
 
 if TYPE_CHECKING:
@@ -123,6 +122,7 @@ def open_model(args: argparse.Namespace, name: str | None = None) -> "LoadedMode
     import torch
 
     from model.loading import prepare_model
+    from model.torch_builds import find_card, remedy
     from trainer.run.model_check import check_decoding
 
     merged = adapter.merged_into(weights) if adapter else weights
