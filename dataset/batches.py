@@ -36,10 +36,14 @@ class Sample:
         """Input positions: a sequence's last token is predicted, but never read."""
         return sum(len(ids) - 1 for ids, _ in self.sequences)
 
+    @cached_property
+    def targets_by_sequence(self) -> list[int]:
+        """Tokens that carry loss."""
+        return [int(np.count_nonzero(mask[1:])) for _, mask in self.sequences]
+
     @property
     def n_targets(self) -> int:
-        """Tokens that carry loss."""
-        return sum(int(np.count_nonzero(mask[1:])) for _, mask in self.sequences)
+        return sum(self.targets_by_sequence)
 
 
 class Source(Protocol):
@@ -164,7 +168,7 @@ def _pack(samples: Sequence[Sample], token_budget: int) -> Batch:
         targets=torch.from_numpy(following[scored]),
         extras={name: torch.from_numpy(values) for name, values in extras.items()},
         lengths=lengths,
-        n_targets=[int(np.count_nonzero(mask[1:])) for _, mask in sequences],
+        n_targets=[count for sample in samples for count in sample.targets_by_sequence],
         filler=filler,
         sample_ids=[sample.id for sample in samples],
     )

@@ -16,6 +16,11 @@ class RunError(RuntimeError):
     """The work could not be finished, and what was saved before is intact. Commands exit with 1."""
 
 
+def first_line(error: BaseException) -> str:
+    """Enough of a library's error to quote in a message of ours."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:160]
+
+
 def import_extra(module: str, needed_for: str) -> ModuleType:
     """Import an optional dependency, or give the line that installs it."""
     try:

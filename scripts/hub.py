@@ -19,7 +19,7 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from dataset.standard_files import PRETRAIN_FILE, SFT_FILE
 from model.console import say
-from model.errors import InputError, RunError
+from model.errors import InputError, RunError, first_line
 
 HUGGINGFACE_REPO, MODELSCOPE_REPO = "jingyaogong/minimind_dataset", "gongjy/minimind_dataset"
 _TIMEOUT_S = 30
@@ -118,7 +118,7 @@ def _talking_to(source: Source) -> Iterator[None]:
             raise InputError(
                 f"{source.name} has no revision {source.revision!r}, or is gone. Check --revision."
             ) from error
-        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        reason = first_line(error)
         raise RunError(
             f"Could not download from {source.name}: {reason}\nRun the same command again: it goes on where "
             "it stopped. In China, add --source modelscope, or set HF_ENDPOINT to a mirror."

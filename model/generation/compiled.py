@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..console import say
+from ..errors import first_line
 from ..kernels.int8_weights import Int8Output, Int8Weights
 from ..kernels.matmul import Linear
 from ..transformer import Transformer
@@ -64,7 +65,7 @@ def compile_for_decoding(model: Transformer, slots: int) -> Step | None:
                 return step
         reason = "it gave other logits"
     except Exception as error:  # the ways to lack a compiler are many, and differ by platform
-        reason = str(error).strip().partition("\n")[0][:160]
+        reason = first_line(error)
     say(f"Warning: torch.compile cannot decode this model here ({reason}), so a slower way is used.")
     return None
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..console import say
+from ..errors import first_line
 from ..hardware import send
 from ..transformer import Transformer
 from .kv_cache import Decode, KVCache
@@ -77,7 +78,7 @@ class Decoding:
                 raise RuntimeError("it gave other logits")
             self._graphs[inputs.shape[1], length] = graph, its_inputs, logits
         except RuntimeError as error:
-            reason = str(error).strip().partition("\n")[0]
+            reason = first_line(error)
             say(f"Warning: a CUDA graph cannot decode this model ({reason}), so a slower way is used.")
             self.records = False
             self._set_last_rows(before)

@@ -1,7 +1,7 @@
 """Generating text: many replies at once, each free to join or leave between two tokens."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
@@ -81,17 +81,6 @@ class Generator:
             if last is not reply:
                 self._cache.fill(slot, self._cache.contents(len(self.active), last.read))
                 self.active[slot] = last
-
-    def stream(self, prompt: Sequence[int], sampling: Sampling) -> Iterator[Reply]:
-        """Yield one reply again after each new token."""
-        reply = self.start(prompt, sampling)
-        try:
-            yield reply
-            while not reply.finish_reason:
-                self.step()
-                yield reply
-        finally:
-            self.release(reply)
 
     def _new_reply(self, prompt: Sequence[int], sampling: Sampling) -> Reply:
         if not 0 < len(prompt) < self.length:

@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
+from ..errors import first_line
+
 BLOCK = 256  # queries that the plain matmuls take at a time
 LONGEST_IN_BLOCKS = 512  # blocks keep their probabilities for the backward pass; longer rows cannot afford it
 
@@ -154,7 +156,7 @@ def varlen_works(device: torch.device) -> bool:
     except torch.OutOfMemoryError:  # not the kernel's fault, and the trainer recovers from it
         raise
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
+        reason = first_line(error)
         warnings.warn(
             f"FlashAttention failed a self-test ({reason}), so a slower path is used.", stacklevel=1
         )

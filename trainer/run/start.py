@@ -17,7 +17,6 @@ from model.files import atomic_write
 from model.hardware import has_flash_attention
 from model.kernels.fast_attention import varlen_works
 from model.storage import load_tensors
-from model.transformer import Transformer
 from model.weights import Weights, read_description
 from trainer.cli.flags import config_yaml
 from trainer.config import RESULT_SETTINGS, TrainConfig, result_settings
@@ -35,13 +34,11 @@ from trainer.run.stored import read_plan, read_progress
 from trainer.run.summary import log_start
 from trainer.run.validation import affordable_interval
 from trainer.speed.allocator import is_out_of_memory, release_memory, tune_cpu_memory
-from trainer.speed.compiling import compile_model
-from trainer.speed.execution import choose_dtype, choose_plan, execution_flags, token_limit
-from trainer.speed.int8_choice import choose_int8, int8_pays
+from trainer.speed.execution import choose_dtype, execution_flags, token_limit
 from trainer.speed.memory_estimate import Workload
 from trainer.speed.memory_meter import MemoryMeter
 from trainer.speed.parallel import Parallel
-from trainer.speed.plan import Plan
+from trainer.speed.planner import Planner
 from trainer.speed.processes import Processes, join_processes
 from trainer.stage import Stage
 
@@ -181,17 +178,7 @@ def _build(
 ) -> Run:
     config, files, device = setup.config, setup.files, processes.device
     execution = execution_flags(config, processes)
-    # While the flags are the same so is the plan, and with it the rounding. But one that cut sequences
-    # was a last resort, and the memory may well be there now.
-    same = stored and stored["execution"] == execution and not stored["plan"]["shortened"]
-    int8 = choose_int8(config, setup.start.weights.config, stage.per_token, processes)
-    if int8 is None and stored and stored["execution"]["int8"] is None and not stored["plan"]["int8"]:
-        int8 = False  # a run that began without it is not switched unasked
-    wish = replace(config, int8=int8)
-    plan = read_plan(stored["plan"]) if stored and same else _choose_plan(setup, wish, processes, dtype)
-    plan = replace(plan, int8=plan.int8 and int8 is not False)  # the checkpoint may be from another CPU
-    first_plan = read_plan(stored["first_plan"]) if stored and same else plan
-
+    planner = _choose_plan(stage, setup, stored, processes, dtype)
     if device.type == "cpu":
         tune_cpu_memory()
     model = inputs.make_model(setup.start, config, device, warn=processes.is_main)
@@ -200,19 +187,7 @@ def _build(
         teacher = build_model(setup.teacher.config, setup.teacher.tensors, device, dtype)
         objective = partial(objective, teacher=teacher.eval().requires_grad_(False))
         frozen = list(teacher.parameters())
-    undecided = plan.int8 and int8 is None and not same
-    plan = replace(plan, int8=plan.int8 and not undecided)
-    if plan.compiled and not _compile(model, plan, processes, dtype):  # then it needs more memory
-        if plan.int8:
-            processes.say(
-                "Training goes on without --int8: uncompiled, its rounding costs more than it saves."
-            )
-        plan = first_plan = _choose_plan(
-            setup, replace(wish, use_compile=False, int8=False), processes, dtype
-        )
-    elif undecided:
-        plan = first_plan = replace(plan, int8=int8_pays(model, plan, dtype, processes))
-    plan.apply(model)
+    planner.try_on(model, dtype)
     parallel = Parallel(model, processes, config.use_fsdp)
     optimizer = Optimizer(model, config, dtype)
 
@@ -238,8 +213,8 @@ def _build(
         parallel=parallel,
         dtype=dtype,
         scaler=torch.GradScaler(device.type, enabled=dtype == torch.float16),
-        plan=plan,
-        first_plan=first_plan,
+        plan=planner.plan,
+        first_plan=planner.first_plan,
         meter=MemoryMeter(device, lasting_tensors),
         folder=folder,
         reporter=Reporter(folder.path if processes.is_main else None),
@@ -249,21 +224,25 @@ def _build(
     )
 
 
-def _choose_plan(setup: _Setup, config: TrainConfig, processes: Processes, dtype: torch.dtype) -> Plan:
-    device, teacher = processes.device, setup.teacher.config if setup.teacher else None
+def _choose_plan(
+    stage: Stage, setup: _Setup, stored: dict[str, Any] | None, processes: Processes, dtype: torch.dtype
+) -> Planner:
+    config, device, shape = setup.config, processes.device, setup.start.weights.config
     flash = has_flash_attention(device) and varlen_works(device)
-    shape = setup.start.weights.config
+    teacher = setup.teacher.config if setup.teacher else None
     work = Workload(shape, config, device.type, dtype.itemsize, processes.count, teacher, flash)
-    return choose_plan(work, setup.files, setup.total_steps, processes)
-
-
-def _compile(model: Transformer, plan: Plan, processes: Processes, dtype: torch.dtype) -> bool:
-    processes.say("Compiling, which takes up to a minute the first time (--use_compile 0 skips it).")
-    plan.apply(model)
-    failures = [why for why in processes.gather(compile_model(model, dtype, plan.token_budget)) if why]
-    if failures:
-        processes.say(failures[0])
-    return not failures
+    planner, kept = Planner(work, setup.files, setup.total_steps, processes), None
+    # While the flags are the same so is the plan, and with it the rounding. But one that cut sequences
+    # was a last resort, and the memory may well be there now.
+    if (
+        stored
+        and stored["execution"] == execution_flags(config, processes)
+        and not stored["plan"]["shortened"]
+    ):
+        kept = read_plan(stored["plan"]), read_plan(stored["first_plan"])
+    without_int8 = bool(stored and stored["execution"]["int8"] is None and not stored["plan"]["int8"])
+    planner.choose(stage.per_token, kept, without_int8)
+    return planner
 
 
 def _say_what_is_kept(asked: TrainConfig, settled: TrainConfig, processes: Processes) -> None:

@@ -4,7 +4,6 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -94,12 +93,11 @@ class Run:
 
     def advance(self, samples: list[Sample]) -> None:
         """Count a step as taken, and decide whether to go on. All must decide alike, so one clock counts."""
-        progress = self.progress
+        progress, frozen = self.progress, bool(self.config.lora_rank)
         progress.step += 1
         for sample in self.plan.fit(samples, self.config.max_seq_len):
             progress.tokens += sample.length
-            for ids, mask in sample.sequences:
-                targets, frozen = int(np.count_nonzero(mask[1:])), bool(self.config.lora_rank)
+            for (ids, _), targets in zip(sample.sequences, sample.targets_by_sequence, strict=True):
                 self.clock.flops += sequence_flops(self.model.config, len(ids) - 1, targets, frozen)
         signals, times = zip(*self.processes.gather((self.signals.received, self.clock.now())), strict=True)
         self.stop_signal = max(signals)

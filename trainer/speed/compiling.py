@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from model.attention import Packed
+from model.errors import first_line
 from model.hardware import mixed_precision
 from model.moe import MixtureOfExperts
 from model.transformer import Block, Transformer
@@ -24,7 +25,7 @@ def compile_model(model: Transformer, dtype: torch.dtype, token_budget: int) -> 
     except Exception as error:  # the ways to lack a compiler are many, and differ by platform
         if is_out_of_memory(error):  # which the first step will recover from
             return None
-        reason = str(error).strip().partition("\n")[0][:160]
+        reason = first_line(error)
     finally:
         model.zero_grad()
     _set_compiled(model, False)

@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 
 from model.config import LMConfig
+from model.errors import first_line
 from model.kernels.int8 import int8_linear
 from model.transformer import Transformer
 from trainer.config import TrainConfig
@@ -72,5 +73,5 @@ def _obstacle(device: torch.device) -> str | None:
     except RuntimeError as failure:
         if is_out_of_memory(failure):
             raise
-        return f"it failed a self-test ({str(failure).strip().splitlines()[0][:160]})"
+        return f"it failed a self-test ({first_line(failure)})"
     return None if error < 0.03 * (x @ weight.T).norm() else "it failed a self-test (wrong results)"
