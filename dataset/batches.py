@@ -70,8 +70,10 @@ class FileSource:
         seed: int,
         drop_last: bool = False,
         curriculum: bool = False,
+        shuffle: int = 0,
     ) -> None:
-        self.train, self.validation = train, validation
+        """Each `shuffle` gives other orders under one seed, so that a run does not replay its parent's."""
+        self.train, self.validation, self.shuffle = train, validation, shuffle
         self.step_size, self.seed, self.curriculum = step_size, seed, curriculum
         self.steps_per_epoch = len(train) // step_size if drop_last else -(-len(train) // step_size)
         if not self.steps_per_epoch:
@@ -92,7 +94,8 @@ class FileSource:
         epoch, place = divmod(step - 1, self.steps_per_epoch)
         if epoch != self._epoch:
             order = np.arange(len(self.train), dtype=np.int32)
-            np.random.RandomState([self.seed, epoch]).shuffle(order)  # a stream that numpy never changes
+            key = [self.seed, epoch, self.shuffle] if self.shuffle else [self.seed, epoch]
+            np.random.RandomState(key).shuffle(order)  # a stream that numpy never changes
             order = order[: self.steps_per_epoch * self.step_size]
             if self.curriculum and epoch == 0:  # short texts first
                 order = order[np.argsort(self.train.lengths[order], kind="stable")]

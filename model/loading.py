@@ -15,7 +15,7 @@ from .lora import Adapter
 from .storage import load_tensors
 from .tokenizer import Tokenizer
 from .transformer import Transformer
-from .weights import Weights, read_description
+from .weights import Weights, checkpoint_state, is_checkpoint, read_description
 
 YARN_FACTOR = 4.0
 
@@ -39,7 +39,7 @@ class LoadedModel:
 
 
 def read_weights(path: Path, tokenizer_path: Path | None = None, n_heads: int | None = None) -> Weights:
-    """Read our own file, a transformers folder, or a bare state dict such as MiniMind's.
+    """Read our own file or checkpoint, a transformers folder, or a bare state dict such as MiniMind's.
 
     Only the last needs `tokenizer_path`, and `n_heads` if its heads are not MiniMind's. What a file
     says of itself is checked against them.
@@ -50,8 +50,9 @@ def read_weights(path: Path, tokenizer_path: Path | None = None, n_heads: int | 
         from .formats.huggingface import read_transformers
 
         weights = read_transformers(path)
+    elif is_checkpoint(state := load_tensors(path)):
+        weights = _weights_in_checkpoint(checkpoint_state(state, path))
     else:
-        state = load_tensors(path)
         about = read_description(state, path)
         if any(".lora." in key for key in state):
             raise InputError(f"{path} is a LoRA adapter. Pass it as --lora_name, and its base as --weight.")
@@ -71,6 +72,13 @@ def read_weights(path: Path, tokenizer_path: Path | None = None, n_heads: int | 
             "Leave n_heads out: the shape comes from the file."
         )
     return weights
+
+
+def _weights_in_checkpoint(state: dict[str, Any]) -> Weights:
+    """A LoRA run's holds the base and the adapter, which are merged."""
+    tensors = {name: tensor for name, tensor in state["weights"].items() if ".lora." not in name}
+    weights, adapter = Weights.from_description(tensors, state["model"]), Adapter.in_checkpoint(state)
+    return replace(adapter, base_identity=None).merged_into(weights) if adapter else weights
 
 
 def prepare_model(

@@ -12,7 +12,7 @@ from .errors import InputError
 from .kernels.matmul import linear
 from .storage import load_tensors
 from .transformer import Transformer
-from .weights import Weights, read_description, save_described
+from .weights import Weights, checkpoint_state, is_checkpoint, read_description, save_described
 
 POSITION_SETTINGS = ("max_seq_len", "rope_theta", "yarn_factor")  # of LMConfig; an adapter may have its own
 
@@ -86,6 +86,10 @@ class Adapter:
     @classmethod
     def load(cls, path: Path) -> "Adapter":
         state: Mapping[str, Tensor] = load_tensors(path)
+        if is_checkpoint(state):
+            if adapter := cls.in_checkpoint(checkpoint_state(state, path)):
+                return adapter
+            raise InputError(f"{path} is a whole model's checkpoint, with no adapter. Pass it as --weight.")
         about = read_description(state, path)
         if not all(".lora." in key for key in state):
             raise InputError(f"{path} is a whole model, not a LoRA adapter. Pass it as --weight.")
@@ -96,6 +100,21 @@ class Adapter:
         stored = [about[key] for key in ("rank", "alpha", "base_identity", "base_name", "origin")]
         stored.append(about.get("positions", {}))  # version 1 has none
         return cls(tensors, *stored)
+
+    @classmethod
+    def in_checkpoint(cls, state: Mapping[str, Any]) -> "Adapter | None":
+        identity, origin = state["identity"], state["model"]["origin"]
+        if not (rank := identity["lora_rank"]):
+            return None
+        return cls(
+            {name: tensor for name, tensor in state["weights"].items() if ".lora." in name},
+            rank,
+            identity["lora_alpha"] or rank,
+            identity["base"],
+            origin.get("base_weight", origin["from_weight"]),
+            origin,
+            {name: state["model"]["config"][name] for name in POSITION_SETTINGS},
+        )
 
     def merged_into(self, base: Weights) -> Weights:
         """The base with W + (alpha / rank) B A in place of W, which costs nothing at inference."""

@@ -15,7 +15,7 @@ from .errors import DamagedFile, InputError
 from .storage import check_version, checksum, save_tensors
 from .tokenizer import Tokenizer
 
-FORMAT_VERSIONS = {"model": 1, "adapter": 2}
+FORMAT_VERSIONS = {"model": 1, "adapter": 2, "checkpoint": 3}
 
 
 @dataclass
@@ -75,6 +75,23 @@ def save_described(tensors: Mapping[str, Tensor], about: Mapping[str, Any], path
     state = OrderedDict(tensors)
     state._metadata = {"pocketmind": {**about, "checksum": checksum([tensors, about])}}  # type: ignore[attr-defined]
     save_tensors(state, path)
+
+
+def is_checkpoint(content: Any) -> bool:
+    return isinstance(content, Mapping) and content.keys() >= {"format_version", "checksum", "state"}
+
+
+def checkpoint_state(content: Any, path: Path) -> dict[str, Any]:
+    """What a loaded checkpoint holds, once its checksum does. trainer/run/stored.py lists the keys."""
+    try:
+        intact = content["checksum"] == checksum([content["format_version"], content["state"]])
+    except (KeyError, TypeError, IndexError):
+        intact = False
+    if not intact:
+        raise DamagedFile(f"{path} is damaged: its checksum does not match. Use the checkpoint before it.")
+    check_version(path, content["format_version"], FORMAT_VERSIONS["checkpoint"])
+    state: dict[str, Any] = content["state"]
+    return state
 
 
 def read_description(state: Any, path: Path) -> dict[str, Any] | None:

@@ -57,6 +57,9 @@ def plan_memory(argv: list[str]) -> tuple[dict[str, Any], bool]:
     stage = STAGES.get(args.stage, STAGES["pretrain"])
     config = read_flags(stage, None, rest)
 
+    if config.preset == "auto" and "d_model" not in config.shape:
+        raise InputError("--preset auto depends on the data, and keeps within memory itself. Name a preset.")
+
     from model.building import skeleton
     from model.hardware import has_native_bfloat16, inference_dtype, pick_device, training_dtype
     from trainer.run.inputs import with_lora_targets

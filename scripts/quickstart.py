@@ -8,6 +8,7 @@ Run the same command again to go on after an interruption. Finished stages are s
 """
 
 import argparse
+import math
 import os
 import runpy
 import shlex
@@ -48,7 +49,12 @@ def parse_flags() -> argparse.Namespace:
     )
     add("--sft_data", nargs="+", help="conversations; without them, your own run ends after pretraining")
     parser.add_switch("--full", help="the whole 26M recipe; downloads the data that you do not give")
-    add("--preset", choices=list(PRESETS), help="the model's shape (default: tiny, or small with --full)")
+    add(
+        "--preset",
+        choices=[*PRESETS, "auto"],
+        help="(default: tiny; small with --full; auto with data and --minutes)",
+    )
+    add("--minutes", type=float, help="training time, shared among the stages")
     add("--out_dir", "--save_dir", type=Path, help="(default: out/quickstart for the sample, else out)")
     add("--tokenizer_path", type=Path, help="use this tokenizer instead of training one")
     parser.add_switch("--restart", default=None, help="discard earlier runs of this shape, and start over")
@@ -68,7 +74,12 @@ def parse_flags() -> argparse.Namespace:
     add("--text_key", help="the field that holds a document's text")
     add("--encoding", help="of files that are not UTF-8")
     add("--skip_bad_records", nargs="?", const="1", metavar="0|1", help="count bad records, and go on")
-    return parser.parse_args()
+    args = parser.parse_args()
+    if args.minutes is not None and not 0 < args.minutes < math.inf:
+        raise InputError(f"--minutes must be above 0, not {args.minutes:g}.")
+    if args.minutes and args.max_minutes:
+        raise InputError("--minutes is for all the stages, and --max_minutes for each. Give one of them.")
+    return args
 
 
 def given(args: argparse.Namespace, *names: str) -> list[str]:
@@ -139,9 +150,13 @@ def fetch_full_data(args: argparse.Namespace) -> None:
 def train(args: argparse.Namespace, words: Path | None) -> Path:
     """Run the stages, and return the final weights. Only the sample has `words` for the tokenizer."""
     from dataset.read.reader import find_files
+    from trainer.report.status import read_status
+    from trainer.run.auto_shape import earlier_choice
 
     text, chats = args.pretrain_data or args.sft_data, args.sft_data or []
-    find_files([*text, *chats])
+    text_bytes, chat_bytes = (
+        sum(path.stat().st_size for path in find_files(p)) if p else 0 for p in (text, chats)
+    )
     tuned = SAMPLE_FLAGS if words else {}
     common = ["--out_dir", args.out_dir, *given(args, *READ_FLAGS)]
     if not args.tokenizer_path and (args.restart or not (args.out_dir / "tokenizer.json").exists()):
@@ -160,16 +175,35 @@ def train(args: argparse.Namespace, words: Path | None) -> Path:
             *given(args, "max_seq_len"),
         )
 
-    shape = LMConfig(**PRESETS[args.preset])
-    pretrained, tuned_for_chat = (
-        args.out_dir / f"{weight_name(n, shape)}.pth" for n in ("pretrain", "full_sft")
-    )
     common += ["--recipe", "fast"]
     own = given(args, *TRAIN_FLAGS, "restart")
-    run("pretrain", "--data_path", *text, "--preset", args.preset, *common, *tuned.get("pretrain", []), *own)
-    if chats:
-        run("sft", "--data_path", *chats, "--from_weight", pretrained, *common, *tuned.get("sft", []), *own)
-    return Path(tuned_for_chat if chats else pretrained)
+
+    # Time goes where the text is, but neither stage is starved. What pretraining leaves, SFT may have.
+    share = min(0.8, max(0.3, text_bytes / max(1, text_bytes + chat_bytes))) if chats else 1
+    budget = ["--max_minutes", f"{share * args.minutes:.3g}"] if args.minutes else []
+    shape_flags = ["--preset", args.preset, *tuned.get("pretrain", [])]
+    run("pretrain", "--data_path", *text, *common, *shape_flags, *own, *budget)
+    chosen = earlier_choice(args.out_dir, "pretrain") if args.preset == "auto" else PRESETS[args.preset]
+    pretrained, tuned_for_chat = (
+        args.out_dir / f"{weight_name(name, LMConfig(**chosen or {}))}.pth"
+        for name in ("pretrain", "full_sft")
+    )
+    if not chats:
+        return Path(pretrained)
+    if args.minutes and (status := read_status(pretrained.with_suffix(""))):
+        budget[1] = f"{args.minutes - min(share * args.minutes, status.elapsed_s / 60):.3g}"
+    run(
+        "sft",
+        "--data_path",
+        *chats,
+        "--from_weight",
+        pretrained,
+        *common,
+        *tuned.get("sft", []),
+        *own,
+        *budget,
+    )
+    return Path(tuned_for_chat)
 
 
 def main() -> None:
@@ -177,7 +211,8 @@ def main() -> None:
     if in_checkout() and not args.no_venv:
         enter_venv()
     on_sample = not (args.full or args.pretrain_data or args.sft_data)
-    args.preset = args.preset or ("small" if args.full else "tiny")
+    usual = "tiny" if on_sample else "auto" if args.minutes else "small" if args.full else "tiny"
+    args.preset = args.preset or usual
     args.out_dir = args.out_dir or (home() / "out" / "quickstart" if on_sample else home() / "out")
     words, held_out = None, []
     if args.full:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from model.console import say
 from model.errors import InputError
 from trainer.cli.command import Parser, home, run_command
 
@@ -66,9 +67,12 @@ def main() -> None:
     if output.suffix.lower() not in (".html", ".htm") or output.is_dir():
         raise InputError(f"--output {output} must name an .html file.")
 
-    from trainer.run.html_report import write_report
+    from trainer.report.history import read_histories
+    from trainer.report.page import write_report
+    from trainer.report.standing import text_table
 
     write_report(runs, output)
+    say(text_table(read_histories(runs)))
     print(output)
 
 

@@ -1,6 +1,7 @@
 """A small tokenizer, data of each kind, and a way to train on them in a fraction of a second."""
 
 import gc
+import json
 import random
 from types import SimpleNamespace
 
@@ -88,7 +89,9 @@ def train(stage_flags, tmp_path):
             weights=torch.load(folder.with_suffix(".pth"), weights_only=True),
             lines=[line for line in lines if "loss" in line],
             losses=[line["loss"] for line in lines if "loss" in line],
-            validation=[line for line in lines if "val_loss" in line],
+            validation=[line for line in lines if "val_loss" in line and line["step"]],
+            val_losses={line["step"]: line["val_loss"] for line in lines if "val_loss" in line},
+            status=json.loads((folder / "status.json").read_text()),
             events=[event for event in read_jsonl(folder / "events.jsonl") if event["kind"] != "sample"],
         )
 

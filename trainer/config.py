@@ -10,6 +10,8 @@ from model.config import PRESETS, LMConfig
 from trainer.cli.command import DTYPES, switch
 
 MB = 2**20
+MOST_PASSES = 4  # up to here, repeated text is worth nearly as much as new (Muennighoff et al., 2023)
+LENGTH_SETTINGS = ("epochs", "max_steps", "max_minutes")
 
 
 def parse_memory(value: object) -> int:
@@ -54,13 +56,14 @@ class TrainConfig:
     encoding: str | None = _setting("Files", None, str, "of files that are not UTF-8, such as gb18030")
     skip_bad_records: bool = _setting("Files", False, switch, "count and list bad records, and go on")
 
-    preset: str | None = _setting("Model", None, str, "a named shape (default: small)", choices=tuple(PRESETS))
+    preset: str | None = _setting("Model", None, str, "a named shape (default: small); auto suits it to the data and the time", choices=(*PRESETS, "auto"))
     inference_rope_scaling: bool = _setting("Model", False, switch, "extend the starting weights with YaRN")
     dropout: float = _setting("Model", 0.0, float, "fraction of activations dropped", least=0, below=1)
 
     epochs: int = _setting("Length of run", 1, int, "passes over the data", least=1)
     max_steps: int | None = _setting("Length of run", None, int, "overrides --epochs", least=1)
-    max_minutes: float | None = _setting("Length of run", None, float, "fit the schedule into this time", above=0)
+    max_minutes: float | None = _setting("Length of run", None, float, "fit the schedule into this time; alone, it fills it, with up to 4 passes", above=0)
+    patience: int | None = _setting("Length of run", None, int, "end after this many validations with no gain", least=1)
 
     batch_size: int | None = _setting("Batches", 32, int, "samples at once, on each process", least=1)
     accumulation_steps: int | None = _setting("Batches", 8, int, "batches in one step", least=1)
@@ -119,6 +122,7 @@ class TrainConfig:
     shape: Mapping[str, Any] = field(default_factory=dict)  # those fields of LMConfig that were set
     given: frozenset[str] = frozenset()  # the settings that the user chose, by flag or by --config
     restart: bool = False
+    extend: bool = False
 
     def settings(self) -> dict[str, Any]:
         """Every setting by its flag's name."""
@@ -163,7 +167,11 @@ RESULT_SETTINGS: dict[str, str] = {
     name: about.get("stored_as", name)
     for name, about in _OWN.items()
     if name == "dropout"
-    or (about["group"] not in ("Files", "Model", "Execution", "Reporting") and "teacher" not in name)
+    or (
+        about["group"] not in ("Files", "Model", "Execution", "Reporting")
+        and "teacher" not in name
+        and name != "patience"
+    )
 }
 
 

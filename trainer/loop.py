@@ -17,7 +17,7 @@ from model.moe import balance_loss
 from trainer.config import TrainConfig
 from trainer.objectives import Objective
 from trainer.optimizers import lr_schedule
-from trainer.run import recovery
+from trainer.run import divergence, recovery
 from trainer.run.checkpoints import save_checkpoint
 from trainer.run.start import open_run
 from trainer.run.state import Diverged, Run
@@ -43,15 +43,15 @@ def train(
             run.advance(samples)
 
             try:
-                recovery.check_finite(run, metrics)
-                log_step(run, metrics)
+                if divergence.check_step(run, metrics, samples):
+                    log_step(run, metrics)
                 if run.is_due(run.eval_interval):
                     validate(run)
                 recovery.check_memory(run)
                 if run.is_due(run.config.save_interval) or run.stop_signal:
                     save_checkpoint(run)
             except Diverged:
-                recovery.roll_back(run)  # to the last checkpoint, at half the learning rate
+                divergence.roll_back(run)  # to the last checkpoint, at half the learning rate
         return log_ending(run)
 
 
@@ -64,7 +64,7 @@ def train_step(run: Run, samples: list[Sample]) -> Metrics | None:
     batches = collate_fn(run.processes.my_part(samples), run.plan.token_budget, config.max_batch_size)
     # The loss is a mean over the whole step, so that how the step is cut does not change the gradient.
     # It is a mean over tokens, except in DPO, where it is over pairs.
-    count = sum(sample.n_targets for sample in samples) if run.stage.per_token else len(samples)
+    count = run.stage.count(samples)
     n_tokens = sum(sample.length for sample in samples)
 
     # 2. Forward and backward. Each backward() adds its micro-batch's part to every weight's .grad.
@@ -86,7 +86,7 @@ def train_step(run: Run, samples: list[Sample]) -> Metrics | None:
                     loss = loss + config.balance_weight * balance
                     sums.append(metrics)
                 # Small gradients would round to zero in float16, so there the scaler multiplies the loss.
-                scaler.scale(loss / max(count, 1)).backward()
+                scaler.scale(loss / count).backward()
     if recovery.shrink_if_out_of_memory(run, guard, batches):
         return None
 
@@ -95,15 +95,15 @@ def train_step(run: Run, samples: list[Sample]) -> Metrics | None:
     scaler.unscale_(optimizer)
     grad_norm = clip_grad_norm_(optimizer.parameters, config.grad_clip or math.inf)
     totals = run.processes.add_up(sums)  # the host first waits for the GPU here
-    result: Metrics = {name: (total / max(count, 1)).tolist() for name, total in totals.items()}
+    result: Metrics = {name: (total / count).tolist() for name, total in totals.items()}
     result["grad_norm"] = run.parallel.item(grad_norm)
     if recovery.adjust_loss_scale(run, result):  # scaler.update(); if float16 overflowed, redo the step
         return None
 
-    # 4. Update the weights, unless something overflowed: one NaN would spread to them all.
+    # 4. Update the weights, unless the loss has blown up: one NaN would spread to them all.
     lr_fraction = lr_schedule(config, run.step, run.total_steps, run.time_used)
-    result["lr"] = optimizer.set_lr(lr_fraction * run.lr_backoff)
-    if recovery.is_finite(result):
+    result["lr"] = optimizer.set_lr(run.limit_lr(lr_fraction))
+    if divergence.is_sound(run, result, samples):
         with run.meter.watch("update"):
             with recovery.OutOfMemoryGuard() as guard:
                 optimizer.step()

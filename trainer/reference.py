@@ -20,7 +20,7 @@ _PAIRS_AT_ONCE = 1024
 class PairsWithReference:
     def __init__(self, run: Run) -> None:
         self.files = run.files
-        if "reference" not in run.kept:
+        if "reference" not in run.kept or run.config.extend:
             run.kept["reference"] = _score_pairs(run)
         self.reference = run.kept["reference"].numpy()  # [samples, chosen and rejected]
 
@@ -41,8 +41,13 @@ def _score_pairs(run: Run) -> torch.Tensor:
     for step in range(1, run.total_steps + 1):
         if len(reached) < len(files.train):
             reached.update(files.indices(step))
-    ids, total = sorted(reached), len(reached) + len(held_out)
     reference = torch.zeros(len(files.train) + len(held_out), 2)
+    known = run.kept.get("reference", reference.clone())  # an extended run has scored a part already
+    is_known = known.any(1).tolist()
+    ids = [i for i in sorted(reached) if not is_known[i]]
+    held_out = [pair for pair in held_out if not is_known[pair.id]]
+    if not (total := len(ids) + len(held_out)):
+        return known
 
     def score(batch: Batch) -> tuple[list[int], torch.Tensor]:
         return batch.sample_ids, batch.sum_by_sequence(log_probs(run.model, batch)).view(-1, 2).cpu()
@@ -59,4 +64,4 @@ def _score_pairs(run: Run) -> torch.Tensor:
             if bar.disable and time.monotonic() - said_at > 30:  # a log file shows no bar
                 run.processes.say(f"Scored {first + len(pairs) + len(held_out):,} of {total:,} pairs.")
                 said_at = time.monotonic()
-    return torch.stack(run.processes.gather(reference)).sum(0)  # each process scored its part
+    return known + torch.stack(run.processes.gather(reference)).sum(0)  # each process scored its part

@@ -1,10 +1,14 @@
 """What tells one stage of training from another, beside the objective that its script hands to the loop."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from dataset.encoding import Encoder
 from trainer.config import TrainConfig
+
+if TYPE_CHECKING:
+    from dataset.batches import Sample
 
 
 @dataclass(frozen=True)
@@ -14,7 +18,12 @@ class Stage:
     encoder: Encoder  # how a record becomes token ids and a loss mask
     per_token: bool = True  # the loss is a mean over the tokens that carry it; otherwise, over samples
     makes_chat_model: bool = True
+    loss_noise: float = 1.0  # how far a healthy step's loss can stray, in multiples of a language model's
     fast_lr_scale: float = 1.0  # under --recipe fast, its learning rate as a fraction of pretraining's
     gentle_lr: float = 1e-5  # its learning rate for weights that were trained elsewhere
     flag_group: str | None = None  # its own group of flags in trainer/config.py
     aliases: Mapping[str, str] = field(default_factory=dict)  # more spellings of a setting
+
+    def count(self, samples: "Sequence[Sample]") -> int:
+        """What the summed loss is divided by."""
+        return max(1, sum(sample.n_targets for sample in samples) if self.per_token else len(samples))

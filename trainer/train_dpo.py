@@ -26,6 +26,7 @@ STAGE = Stage(
     ),
     encoder=PAIRS,  # two sequences to a sample: the chosen conversation, then the rejected one
     per_token=False,
+    loss_noise=5,  # a pair's loss grows with the length of its answers
     fast_lr_scale=0.01,
     gentle_lr=5e-7,
     flag_group="DPO",

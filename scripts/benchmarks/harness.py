@@ -44,14 +44,15 @@ class Bench:
         return [str(flag) for flag in (*given, "--device", self.device, "--dtype", self.dtype_name, *more)]
 
     def train(self, stage: str, name: str, *flags: object) -> list[dict[str, Any]]:
-        """Run a training command in this process, quietly. Returns the lines of its metrics.jsonl."""
+        """Run a training command in this process, quietly. Returns its metrics.jsonl, from step 1 on."""
         with redirect_stderr(StringIO()):
             SCRIPTS[stage].main(self.flags(name, *flags))
         gc.collect()
         newest = max(self.folder.glob(f"{name}_*/metrics.jsonl"), key=lambda path: path.stat().st_mtime)
         for checkpoint in newest.parent.glob("checkpoint_*.pt"):
             checkpoint.unlink()
-        return [json.loads(line) for line in newest.read_text(encoding="utf-8").splitlines()]
+        lines = map(json.loads, newest.read_text(encoding="utf-8").splitlines())
+        return [line for line in lines if line["step"]]
 
 
 @contextmanager

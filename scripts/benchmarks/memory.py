@@ -171,7 +171,12 @@ def _against_resident(bench: Bench) -> dict[str, float]:
             command + full_length_data(bench, "pretrain", 512), capture_output=True, check=True
         )
         metrics = next(bench.folder.glob(f"resident{len(peaks)}_*/metrics.jsonl")).read_text()
-        peaks.append((json.loads(metrics.splitlines()[0])["peak_memory_mb"], int(output.stdout) / 1024))
+        peaks.append(
+            (
+                json.loads(next(x for x in metrics.splitlines() if "peak" in x))["peak_memory_mb"],
+                int(output.stdout) / 1024,
+            )
+        )
     return {"meter_growth_mb": peaks[1][0] - peaks[0][0], "resident_growth_mb": peaks[1][1] - peaks[0][1]}
 
 

@@ -37,6 +37,8 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
             "2",
             "--accumulation_steps",
             "1",
+            "--val_fraction",
+            "1e-9",
             "--use_compile",
             "0",
         ]

@@ -1,4 +1,4 @@
-"""Memory that runs out, and numbers that stop being finite."""
+"""Memory that runs out, and numbers that stop being finite. test_divergence.py has the finite blow-ups."""
 
 import itertools
 import json

@@ -13,7 +13,7 @@ import yaml
 from dataset.standard_files import advised_length, default_file
 from model.errors import InputError
 from trainer.cli.command import Parser, home, nearest, switch
-from trainer.config import SETTINGS, SHAPE, STAGE_GROUPS, TrainConfig
+from trainer.config import MOST_PASSES, SETTINGS, SHAPE, STAGE_GROUPS, TrainConfig
 from trainer.recipes import FAST
 from trainer.stage import Stage
 
@@ -68,6 +68,7 @@ def training_parser(stage: Stage, description: str | None, show_all: bool = Fals
     parser.add_argument("--help_all", action="store_const", const=True, help="list every flag, and exit")
     parser.add_argument("--config", type=Path, help="a YAML file of settings; flags override it")
     parser.add_switch("--restart", help="discard the run of this name, and start over")
+    parser.add_switch("--extend", help="go on with the run of this name, to a larger total")
     for accepted in ("--from_resume", "--ddp", "--local_rank", "--local-rank"):  # all automatic here
         parser.add_argument(accepted, nargs="?", help=argparse.SUPPRESS)
     groups: dict[str, Any] = {}
@@ -100,6 +101,8 @@ def read_config(stage: Stage, args: argparse.Namespace) -> TrainConfig:
         "data_path": files,
         "max_seq_len": advised_length(chosen.get("data_path", files)) or stage.defaults.max_seq_len,
     }
+    if "max_minutes" in chosen and "max_steps" not in chosen:
+        defaults["epochs"] = MOST_PASSES
     own = {name: value for name, value in chosen.items() if name not in SHAPE}
     config = replace(
         stage.defaults,
@@ -107,6 +110,7 @@ def read_config(stage: Stage, args: argparse.Namespace) -> TrainConfig:
         shape={**stage.defaults.shape, **{name: chosen[name] for name in SHAPE if name in chosen}},
         given=frozenset(chosen),
         restart=args.restart,
+        extend=args.extend,
     )
     if not config.save_weight or Path(config.save_weight).name != config.save_weight:
         raise InputError(

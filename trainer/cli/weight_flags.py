@@ -60,8 +60,10 @@ def shape_of(flags: object) -> dict[str, Any]:
     """The LMConfig fields that the user has set, through --preset or one by one."""
     names = ("d_model", "n_layers", "n_heads", "kv_heads", "use_moe")
     given = {name: value for name in names if (value := getattr(flags, name, None)) is not None}
-    preset = getattr(flags, "preset", None)
-    of_preset = {name: getattr(LMConfig(**PRESETS[preset]), name) for name in names} if preset else {}
+    preset = getattr(flags, "preset", "")
+    of_preset = (
+        {name: getattr(LMConfig(**PRESETS[preset]), name) for name in names} if preset in PRESETS else {}
+    )
     return {**of_preset, **given}
 
 
@@ -77,7 +79,7 @@ def check_shape(path: Path, config: LMConfig, shape: Mapping[str, Any]) -> None:
 def add_weight_flags(parser: Parser, several: bool = False, runs: bool = True) -> None:
     """The flags of a command that reads one model or `several`, and perhaps `runs` them."""
     add = parser.add_argument
-    about = "a name in --out_dir, a .pth file, or a transformers folder"
+    about = "a name in --out_dir, a .pth file, a checkpoint, or a transformers folder"
     add(
         "--weight",
         nargs="+" if several else None,

@@ -1,16 +1,18 @@
-"""Saving a run (the weight file, the checkpoint and the report), and putting it back."""
+"""Saving a run (the weight file and the checkpoint), and putting it back."""
 
 import math
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from model.lora import POSITION_SETTINGS, Adapter
+from model.lora import Adapter
 from model.weights import Weights
 from trainer.run.folder import RunFolder
-from trainer.run.html_report import write_report
 from trainer.run.state import Diverged, Run
 from trainer.run.stored import store_plan, store_progress
 from trainer.speed.parallel import gathered, sharded_like
@@ -32,22 +34,35 @@ def save_checkpoint(run: Run) -> None:
         raise Diverged
     if progress.step > progress.furthest_saved:
         progress.furthest_saved, progress.rollbacks_unsaved = progress.step, 0
-    reached = {"step": progress.step, "tokens": progress.tokens, "val_loss": progress.val_loss}
     optimizer = run.optimizer.tensors if progress.step else {}
     state = {
         **run.record,
         "weights": weights,
         "optimizer": {name: gathered(tensor).cpu() for name, tensor in optimizer.items()},
         "scaler": run.scaler.state_dict(),
-        "model": replace(run.description, origin={**run.description.origin, **reached}).describe(),
+        "model": _description(run),
         "progress": store_progress(progress),
         "plan": store_plan(run.plan),
         "first_plan": store_plan(run.first_plan),
         "kept": dict(run.kept),
     }
+    _in_background(run, partial(_write, state, run.folder))
+
+
+def save_weights_as(run: Run, path: Path) -> None:
+    state = {**run.record, "weights": _weights_on_host(run), "model": _description(run)}
+    _in_background(run, partial(write_weights, state, path))
+
+
+def _description(run: Run) -> dict[str, Any]:
+    reached = {"step": run.progress.step, "tokens": run.progress.tokens, "val_loss": run.progress.val_loss}
+    return replace(run.description, origin={**run.description.origin, **reached}).describe()
+
+
+def _in_background(run: Run, write: Callable[[], None]) -> None:
     wait_for_writer(run)
     if run.processes.is_main:
-        run.writing = _WRITER.submit(_write, state, run)
+        run.writing = _WRITER.submit(write)
     # A GPU's tensors were copied, so it trains on meanwhile. A CPU's were not, to spare its memory.
     if run.device.type == "cpu":
         wait_for_writer(run)
@@ -72,21 +87,9 @@ def restore_tensors(run: Run, state: dict[str, Any]) -> None:
         run.scaler.load_state_dict(state["scaler"])
 
 
-def write_weights(state: dict[str, Any], folder: RunFolder) -> None:
+def write_weights(state: dict[str, Any], path: Path) -> None:
     """The file that users take away, from a checkpoint's state: the adapter if there is one, else all."""
-    identity, origin = state["identity"], state["model"]["origin"]
-    if rank := identity["lora_rank"]:
-        Adapter(
-            {name: tensor for name, tensor in state["weights"].items() if ".lora." in name},
-            rank,
-            identity["lora_alpha"] or rank,
-            identity["base"],
-            origin.get("base_weight", origin["from_weight"]),
-            origin,
-            {name: state["model"]["config"][name] for name in POSITION_SETTINGS},
-        ).save(folder.weights_path)
-    else:
-        Weights.from_description(state["weights"], state["model"]).save(folder.weights_path)
+    (Adapter.in_checkpoint(state) or Weights.from_description(state["weights"], state["model"])).save(path)
 
 
 def _weights_on_host(run: Run) -> dict[str, torch.Tensor]:
@@ -96,14 +99,9 @@ def _weights_on_host(run: Run) -> dict[str, torch.Tensor]:
     return {name: copies[tensor] for name, tensor in named.items()}
 
 
-def _write(state: dict[str, Any], run: Run) -> None:
-    step, folder = state["progress"]["step"], run.folder
-    if step:  # the weights go first, so that a finished checkpoint means finished weights
-        write_weights(state, folder)
+def _write(state: dict[str, Any], folder: RunFolder) -> None:
+    if step := state["progress"][
+        "step"
+    ]:  # weights first, so that a finished checkpoint means finished weights
+        write_weights(state, folder.weights_path)
     folder.save(state, step)
-    if step:
-        try:
-            write_report([folder.path], folder.path / "report.html")
-        except Exception as error:  # whatever is wrong there, the run matters more
-            reason = error.__cause__ or error
-            run.processes.say(f"Warning: report.html was not updated ({reason}). Training goes on.")

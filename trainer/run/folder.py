@@ -9,9 +9,10 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from model.console import say
-from model.errors import InputError
+from model.errors import DamagedFile, InputError
 from model.files import remove_partial_writes
-from model.storage import check_version, checksum, load_tensors, save_tensors
+from model.storage import checksum, load_tensors, save_tensors
+from model.weights import checkpoint_state
 from trainer.run.stored import CHECKPOINT_VERSION, upgrade
 
 
@@ -20,6 +21,7 @@ class RunFolder:
         self.name = name
         self.path = out_dir / name
         self.weights_path = out_dir / f"{name}.pth"
+        self.best_path = self.path / "best.pth"
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -27,7 +29,7 @@ class RunFolder:
         lock = FileLock(self.path / ".lock")
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(timeout=0)
+            lock.acquire(timeout=0.2)  # a report that is being drawn holds it for a moment
         except Timeout:
             raise InputError(
                 f"Another run is writing to {self.path}. Wait for it, or give this one its own "
@@ -45,6 +47,12 @@ class RunFolder:
         finally:
             lock.release()
 
+    def forget_earlier_run(self) -> None:
+        """What a new run would not at once replace."""
+        for name in ("events.jsonl", "report.html", "status.json", self.best_path.name):
+            with suppress(OSError):
+                (self.path / name).unlink()
+
     def checkpoints(self) -> list[Path]:
         """Newest first."""
         named = (
@@ -57,14 +65,10 @@ class RunFolder:
         paths = self.checkpoints()[:: -1 if older else 1]
         for path in paths:
             try:
-                stored = load_tensors(path)
-                intact = stored["checksum"] == checksum([stored["format_version"], stored["state"]])
-            except (InputError, KeyError, TypeError, IndexError):
-                intact = False
-            if intact:
-                check_version(path, stored["format_version"], CHECKPOINT_VERSION)
-                return upgrade(stored["state"], stored["format_version"])
-            say(f"Warning: {path} is damaged. Trying the checkpoint before it.")
+                content = load_tensors(path)
+                return upgrade(checkpoint_state(content, path), content["format_version"])
+            except DamagedFile:
+                say(f"Warning: {path} is damaged. Trying the checkpoint before it.")
         if paths:
             raise InputError(
                 f"Every checkpoint in {self.path} is damaged. Copy the folder again, start a new run from "

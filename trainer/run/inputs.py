@@ -67,12 +67,14 @@ def check_flags(stage: Stage, config: TrainConfig) -> None:
         raise InputError("--overlong split would part answers from their questions. Use truncate or drop.")
     if stage.flag_group == "Distillation" and not (config.from_teacher_weight or _teacher_shape(config)):
         raise InputError("Distillation needs a teacher. Give --from_teacher_weight a name or a path.")
+    if config.extend and config.restart:
+        raise InputError("--extend goes on with a run, and --restart discards it. Give one of them.")
     find_files([*config.data_path, *config.val_path])
 
 
 def new_shape(config: TrainConfig, vocab_size: int = 6400) -> LMConfig:
     """The model that the flags describe."""
-    shape = {**PRESETS[config.preset or "small"], **config.shape, "vocab_size": vocab_size}
+    shape = {**PRESETS.get(config.preset or "small", {}), **config.shape, "vocab_size": vocab_size}
     return LMConfig(dropout=config.dropout, max_seq_len=config.max_seq_len, **shape)
 
 
@@ -128,6 +130,16 @@ def with_trained_length(shape: LMConfig, train: FittedCorpus, is_new: bool) -> L
 def came_from_elsewhere(origin: dict[str, Any]) -> bool:
     """Whether these weights, or any that they were tuned from, were trained outside PocketMind."""
     return bool(origin) and ("imported_from" in origin or came_from_elsewhere(origin.get("parent", {})))
+
+
+def shuffle_after(stage: Stage, config: TrainConfig, base: Weights) -> int:
+    """How many runs made these weights. Any of them may have had this data and this seed."""
+
+    def runs(origin: dict[str, Any]) -> int:
+        return 1 + runs(origin.get("adapter") or origin.get("parent", {})) if origin else 0
+
+    first_to_chat = stage.makes_chat_model and not base.is_chat
+    return runs(base.origin) if has_base(config) and not first_to_chat else 0
 
 
 def with_lora_targets(config: TrainConfig, shape: LMConfig) -> TrainConfig:

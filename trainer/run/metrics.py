@@ -29,7 +29,7 @@ class Reporter:
         self.bar = tqdm(
             total=total_steps, initial=step, disable=silent, dynamic_ncols=True, bar_format=layout
         )
-        self.forget_after(step)
+        self.forget_after(step or -1)  # step 0's validation is run again too
         if (folder := self.folder) and config.use_wandb:
             self._try_wandb(lambda: self._start_wandb(folder, config, run_id))
 

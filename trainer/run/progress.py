@@ -12,7 +12,14 @@ class Progress:
     elapsed: float = 0.0
     finished: bool = False
     val_loss: float | None = None
-    skipped: int = 0  # non-finite steps, in all
+    first_val_loss: float | None = None  # before step 1
+    best_val_loss: float | None = None
+    validations_without_gain: int = 0
+    extended: tuple[int, float] | None = (
+        None  # the step of the last --extend, and its fraction of the peak rate
+    )
+    usual_loss: float | None = None  # a running mean, which spikes are measured from
+    skipped: int = 0  # steps that were not finite or were spikes, in all
     recent_skips: list[int] = field(default_factory=list)
     rollbacks: int = 0  # each halves the learning rate
     rollbacks_unsaved: int = 0  # those since the run last saved a step further than ever

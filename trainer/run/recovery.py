@@ -1,4 +1,4 @@
-"""What keeps a run alive when memory runs out, or the numbers stop being finite."""
+"""What keeps a run alive when memory runs out, or float16 overflows."""
 
 import math
 import time
@@ -8,16 +8,12 @@ from dataclasses import replace
 from dataset.batches import Batch
 from model.errors import RunError
 from trainer.config import parse_memory
-from trainer.run.checkpoints import restore_tensors, wait_for_writer
-from trainer.run.state import Diverged, Run
-from trainer.run.stored import read_progress
+from trainer.run.divergence import is_finite
+from trainer.run.state import Run
 from trainer.speed.allocator import is_out_of_memory, release_memory
 from trainer.speed.processes import Metrics
 
 MEMORY_CHECK_INTERVAL = 100
-SKIPS_THAT_MEAN_DIVERGENCE = 3  # within SKIP_WINDOW steps
-SKIP_WINDOW = 20
-MOST_ROLLBACKS = 3
 
 
 class OutOfMemoryGuard:
@@ -116,10 +112,6 @@ def check_memory(run: Run) -> None:
         release_memory(run.device)
 
 
-def is_finite(metrics: Metrics) -> bool:
-    return math.isfinite(metrics["loss"]) and math.isfinite(metrics["grad_norm"])
-
-
 def adjust_loss_scale(run: Run, metrics: Metrics) -> bool:
     """In float16, say whether only the loss scale was too high. It is then halved, for another attempt."""
     scaler = run.scaler
@@ -135,48 +127,3 @@ def adjust_loss_scale(run: Run, metrics: Metrics) -> bool:
         return True
     scaler.load_state_dict({**scaler.state_dict(), "scale": first_scale})  # the scale was not to blame
     return False
-
-
-def check_finite(run: Run, metrics: Metrics) -> None:
-    """Count a step that was not finite, and so was skipped. Too many of them raise Diverged."""
-    if is_finite(metrics):
-        return
-    progress, step = run.progress, run.progress.step
-    progress.skipped += 1
-    progress.recent_skips = [earlier for earlier in progress.recent_skips if step - earlier < SKIP_WINDOW]
-    progress.recent_skips.append(step)
-    message = f"Step {step} was not finite, and was skipped ({progress.skipped} so far)."
-    run.reporter.event(step, "skipped", f"{message} The weights are untouched.")
-    if len(progress.recent_skips) >= min(SKIPS_THAT_MEAN_DIVERGENCE, run.total_steps):
-        raise Diverged
-
-
-def roll_back(run: Run) -> None:
-    """Return to the last checkpoint, and go on at half the learning rate."""
-    now = run.progress
-    wait_for_writer(run)
-    # Weights can be finite and still overflow every pass. If the newest did not help, try the one before.
-    stored = run.processes.from_main(lambda: run.folder.load(older=now.rollbacks_unsaved > 0))
-    assert stored is not None  # every run saves at step 0
-    if now.rollbacks_unsaved >= MOST_ROLLBACKS:
-        raise RunError(
-            f"Training diverged at step {now.step}, again after {MOST_ROLLBACKS} rollbacks to lower learning "
-            f"rates. The checkpoint of step {now.furthest_saved} is intact. Try a lower --learning_rate or "
-            "--dtype float32, with a new --save_weight or with --restart."
-        )
-    restore_tensors(run, stored)
-    run.progress = replace(
-        read_progress(stored["progress"]),
-        elapsed=now.elapsed,
-        skipped=now.skipped,
-        recent_skips=[],
-        furthest_saved=now.furthest_saved,
-        rollbacks=now.rollbacks + 1,
-        rollbacks_unsaved=now.rollbacks_unsaved + 1,
-    )
-    run.reporter.forget_after(run.progress.step)
-    message = (
-        f"Training diverged at step {now.step}. Rolled back to step {run.progress.step}, with the learning "
-        f"rate at {run.lr_backoff:g} of its setting."
-    )
-    run.reporter.event(now.step, "rollback", message)

@@ -13,7 +13,7 @@ from model.errors import InputError
 from model.lora import is_adapter
 from model.weights import Weights
 from trainer.cli.weight_flags import check_shape, find_weights, weight_name
-from trainer.config import RESULT_SETTINGS, SHAPE, TrainConfig, result_settings
+from trainer.config import LENGTH_SETTINGS, RESULT_SETTINGS, SHAPE, TrainConfig, result_settings
 from trainer.recipes import DERIVED
 from trainer.run import inputs
 from trainer.run.folder import RunFolder
@@ -35,6 +35,7 @@ def run_identity(
     data: tuple[FittedCorpus, FittedCorpus],
     teacher: Weights | None,
     processes: int,
+    shuffle: int,
 ) -> dict[str, Any]:
     """Everything that decides the result. Files count by their content, wherever they are."""
     assert config.batch_size and config.accumulation_steps
@@ -42,6 +43,7 @@ def run_identity(
         **asdict(start.weights.config),
         **result_settings(config),
         "step_size": config.batch_size * config.accumulation_steps * processes,
+        "shuffle": shuffle,
         "tokenizer": start.weights.tokenizer.fingerprint,
         "data": data[0].corpus.fingerprint,
         "validation": data[1].corpus.fingerprint if config.val_path else None,
@@ -66,6 +68,8 @@ def with_stored_settings(config: TrainConfig, stored: dict[str, Any]) -> TrainCo
     kept = {}
     for name, key in RESULT_SETTINGS.items():
         to_derive = name in DERIVED and getattr(config, name) is None
+        if config.extend and name in LENGTH_SETTINGS and config.given & {*LENGTH_SETTINGS}:
+            continue
         if (
             key in stored["identity"]
             and name not in config.given
@@ -86,7 +90,8 @@ def with_stored_shape(shape: LMConfig, config: TrainConfig, stored: dict[str, An
     )
 
 
-def differences(stored: dict[str, Any], now: dict[str, Any]) -> list[str]:
+def differences(stored: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
+    """Each key that has changed, and how, in words."""
     # A step's samples may be spread over other batches, or other processes, than they were.
     per_process = [run["batch_size"] * run["accumulation_steps"] for run in (stored, now)]
     same_step = per_process[0] == per_process[1] or stored["step_size"] == now["step_size"]
@@ -96,17 +101,21 @@ def differences(stored: dict[str, Any], now: dict[str, Any]) -> list[str]:
     changed = [name for name in stored if name not in free and stored[name] != now.get(name)]
     if "tokenizer" in changed:  # which changes every token, though the files may be the same
         changed = [name for name in changed if name not in ("data", "validation")]
-    return [_CONTENTS.get(name) or f"{name} (was {stored[name]}, now {now.get(name)})" for name in changed]
+    return {
+        name: _CONTENTS.get(name) or f"{name} (was {stored[name]}, now {now.get(name)})" for name in changed
+    }
 
 
-def refuse_changed_run(folder: RunFolder, changes: list[str]) -> InputError:
+def refuse_changed_run(folder: RunFolder, changes: dict[str, str]) -> InputError:
     way_back = f"use the data and settings that it had (--config {folder.path / 'config.yaml'})"
-    if changes in ([_CONTENTS["base"]], [_CONTENTS["adapter"]]):
+    if changes.keys() <= {*LENGTH_SETTINGS}:
+        way_back = f"add --extend if this is a larger total, or else {way_back}"
+    elif list(changes) in (["base"], ["adapter"]):
         way_back = "restore the file that it started from, or move the new one away"
     return InputError(
-        f"{folder.path} holds a run that differs from this command in {', '.join(changes)}. Nothing was "
-        f"changed. To go on with it, {way_back}. To keep it and train another, give a new --save_weight "
-        "or --out_dir. To discard it, add --restart."
+        f"{folder.path} holds a run that differs from this command in {', '.join(changes.values())}. "
+        f"Nothing was changed. To go on with it, {way_back}. To keep it and train another, give a new "
+        "--save_weight or --out_dir. To discard it, add --restart."
     )
 
 
@@ -134,10 +143,16 @@ def find_start(config: TrainConfig, held: ExitStack) -> tuple[RunFolder, inputs.
 
     folder = RunFolder(out_dir, name)
     for path in paths:
-        if path.resolve() == folder.weights_path.resolve():
+        if path.resolve() == folder.weights_path.resolve() or path.resolve().parent == folder.path.resolve():
             raise InputError(
-                f"This run would overwrite {path}, which it starts from. Give a new --save_weight."
+                f"This run would overwrite {path}, which it starts from. Give a new --save_weight. "
+                "To train the same run for longer, leave --from_weight as it was, and add --extend."
             )
+    if config.extend and not folder.checkpoints():
+        raise InputError(
+            f"There is no run to extend in {folder.path}. Give the flags that it began with, or leave "
+            "--extend out to start one."
+        )
     held.enter_context(folder.locked())
     stored = None if config.restart else folder.load()
     if not stored and not config.restart and folder.weights_path.exists():

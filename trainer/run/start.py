@@ -1,5 +1,6 @@
 """From a command's settings to a Run: a new one, a resumed one, or the news that it has finished."""
 
+import math
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -19,26 +20,31 @@ from model.kernels.fast_attention import varlen_works
 from model.storage import load_tensors
 from model.weights import Weights, read_description
 from trainer.cli.flags import config_yaml
-from trainer.config import RESULT_SETTINGS, TrainConfig, result_settings
+from trainer.config import LENGTH_SETTINGS, RESULT_SETTINGS, TrainConfig, result_settings
 from trainer.objectives import Objective
 from trainer.optimizers import Optimizer
 from trainer.recipes import derive_settings, with_gentle_lr
-from trainer.run import inputs, resume
+from trainer.report.live import LiveReport
+from trainer.run import extension, inputs, resume
+from trainer.run.auto_shape import with_auto_shape
+from trainer.run.best import read_best
 from trainer.run.checkpoints import restore_tensors, save_checkpoint, write_weights
+from trainer.run.divergence import DivergedForGood
 from trainer.run.folder import RunFolder
 from trainer.run.from_adapter import with_adapters_settings
 from trainer.run.metrics import Reporter
 from trainer.run.progress import Progress
 from trainer.run.state import Diverged, Run
 from trainer.run.stored import read_plan, read_progress
-from trainer.run.summary import log_start
-from trainer.run.validation import affordable_interval
+from trainer.run.summary import log_start, status_now
+from trainer.run.validation import affordable_interval, validate
 from trainer.speed.allocator import is_out_of_memory, release_memory, tune_cpu_memory
-from trainer.speed.execution import choose_dtype, execution_flags, token_limit
+from trainer.speed.execution import choose_dtype, execution_flags
 from trainer.speed.memory_estimate import Workload
 from trainer.speed.memory_meter import MemoryMeter
 from trainer.speed.parallel import Parallel
 from trainer.speed.planner import Planner
+from trainer.speed.probe import tokens_in_time
 from trainer.speed.processes import Processes, join_processes
 from trainer.stage import Stage
 
@@ -61,6 +67,22 @@ def open_run(
             ) from error
 
 
+@contextmanager
+def _reported(run: Run) -> Iterator[None]:
+    """status.json and report.html follow the run, and say how it ended, whatever the way."""
+    live = LiveReport(run.folder.path, partial(status_now, run))
+    try:
+        yield
+    except KeyboardInterrupt:
+        live.end("stopped")
+        raise
+    except BaseException as error:
+        said = str(error) if isinstance(error, RunError | InputError) else f"{type(error).__name__}: {error}"
+        live.end("diverged" if isinstance(error, DivergedForGood) else "failed", said)
+        raise
+    live.end("finished" if run.progress.finished else "stopped")
+
+
 @dataclass
 class _Setup:
     """All that decides a run's result, with nothing left to derive."""
@@ -70,6 +92,7 @@ class _Setup:
     teacher: Weights | None
     files: FileSource
     identity: dict[str, Any]
+    token_limit: float  # about what --max_minutes leaves time for
 
     @property
     def total_steps(self) -> int:
@@ -86,27 +109,33 @@ def _start(
 ) -> Run | None:
     """Nothing that was there is touched until every check has passed."""
     dtype = choose_dtype(config, processes)
+    config = with_auto_shape(stage, config, dtype, processes)
     folder, start, stored = processes.from_main(lambda: resume.find_start(config, held))
     asked = with_adapters_settings(config, start)
     gentle = "learning_rate" not in config.given and inputs.came_from_elsewhere(start.weights.origin)
     asked = with_gentle_lr(asked, stage) if gentle else asked
 
-    setup = _settle(stage, asked, start, stored, processes)
+    setup, before_extension = _settle(stage, asked, start, stored, processes, dtype), None
     if stored and (changes := resume.differences(stored["identity"], setup.identity)):
         base_is_gone = inputs.has_base(config) and not start.weights.tensors
-        if stored["progress"]["step"] or base_is_gone:
+        if not stored["progress"]["step"] and not base_is_gone:  # no step was made, so none is lost
+            setup, stored = _settle(stage, asked, start, None, processes, dtype), None
+        elif config.extend and changes.keys() <= {*LENGTH_SETTINGS}:
+            extension.check_longer(setup.config, stored, setup.files.steps_per_epoch)
+            if base_is_gone and "reference" in stored["kept"]:
+                raise InputError(f"To extend, this run needs {config.from_weight} again, as its reference.")
+            before_extension = extension.with_length_of(setup.config, stored["identity"])
+            given = {*stored["given"]} - {*LENGTH_SETTINGS} | config.given & {*LENGTH_SETTINGS}
+            stored |= {"identity": stored["identity"] | _lengths(setup.identity), "given": sorted(given)}
+        else:
             raise resume.refuse_changed_run(folder, changes)
-        setup, stored = (
-            _settle(stage, asked, start, None, processes),
-            None,
-        )  # no step was made, so none is lost
     if stored:
         _say_what_is_kept(asked, setup.config, processes)
-    if stored and stored["progress"]["finished"]:
+    if stored and stored["progress"]["finished"] and not before_extension:
         processes.from_main(partial(_mend_weights, stored, folder, processes))
         processes.say(
-            f"This run has already finished: {folder.weights_path}. Add --restart to train it again, "
-            "as you must after editing the code."
+            f"This run has already finished: {folder.weights_path}. Add --extend and a larger total to "
+            "train it further; or --restart to train it again, as you must after editing the code."
         )
         return None
     if gentle and setup.config.learning_rate == stage.gentle_lr:
@@ -117,25 +146,48 @@ def _start(
 
     run = _build(stage, setup, objective, folder, stored, processes, dtype)
     held.enter_context(closing(run.reporter))
+    if source:  # while the model still has its starting weights
+        run.source = source(run)
     if stored:
         restore_tensors(run, stored)
-    if source:
-        run.source = source(run)
-    if not stored:
-        try:
-            save_checkpoint(run)  # step 0: something to roll back to, and a record of what was asked
-        except Diverged:
-            raise InputError(
-                f"The weights in {config.from_weight} are not finite. Start from an earlier file."
-            ) from None
-    processes.from_main(partial(_write_config, run, setup.start, is_new=not stored))
-    del stored, setup, start  # the run has its own copies
+        run.best = processes.from_main(partial(read_best, folder))
+    if before_extension:
+        extension.extend(run, before_extension)
+    limit, start = setup.token_limit, replace(setup.start, weights=run.description, adapter=None)
+    is_new, needs_saving = not stored, not stored or before_extension
+    del stored, setup  # the run has its own copies
+    try:
+        if needs_saving:  # something to roll back to, and a record of what was asked
+            save_checkpoint(run)
+        _begin(run, start, limit, is_new, held)
+    except Diverged:
+        raise InputError(
+            f"The weights in {config.from_weight} are not finite. Start from an earlier file."
+        ) from None
+    if before_extension:
+        message = f"Extended at step {run.progress.step}. The learning rate warms up again."
+        run.reporter.event(run.progress.step, "extend", message)
+    return run
+
+
+def _lengths(identity: dict[str, Any]) -> dict[str, Any]:
+    return {name: identity[name] for name in LENGTH_SETTINGS}
+
+
+def _begin(run: Run, start: inputs.Start, token_limit: float, is_new: bool, held: ExitStack) -> None:
+    """From here on the folder is this run's."""
+    if is_new:
+        run.processes.from_main(run.folder.forget_earlier_run)
+    run.processes.from_main(partial(_write_config, run, start))
     release_memory(run.device)
     run.reporter.begin(run.config, run.record["id"], run.progress.step, run.total_steps)
-    log_start(run)
+    if run.processes.is_main:
+        held.enter_context(_reported(run))
+    log_start(run, token_limit)
+    if not run.progress.step:
+        validate(run)
     held.enter_context(run.signals)
     run.clock.start(run.progress, run.config.max_minutes)
-    return run
 
 
 def _settle(
@@ -144,6 +196,7 @@ def _settle(
     start: inputs.Start,
     stored: dict[str, Any] | None,
     processes: Processes,
+    dtype: torch.dtype,
 ) -> _Setup:
     shape = start.weights.config
     if stored:
@@ -159,12 +212,17 @@ def _settle(
     fingerprints = [part.corpus.fingerprint for part in data]
     if any(other != fingerprints for other in processes.gather(fingerprints)):
         raise InputError("The machines of this run hold different data. Copy the same files to each.")
-    limit = token_limit(config, shape, processes)
+    if stored and stored["progress"]["step"]:
+        speed = stored["progress"]["tokens"] / max(1e-9, stored["progress"]["elapsed"])
+        limit = 60 * config.max_minutes * speed if config.max_minutes else math.inf
+    else:
+        limit = tokens_in_time(config, shape, dtype, processes)
+    shuffle = stored["identity"]["shuffle"] if stored else inputs.shuffle_after(stage, config, start.weights)
     config = derive_settings(config, stage, shape, data[0].lengths, processes.count, limit)
-    identity = resume.run_identity(config, start, data, teacher, processes.count)
+    identity = resume.run_identity(config, start, data, teacher, processes.count, shuffle)
     step_size = (stored["identity"] if stored else identity)["step_size"]
-    files = FileSource(*data, step_size, config.seed, config.drop_last, config.curriculum)
-    return _Setup(config, start, teacher, files, identity)
+    files = FileSource(*data, step_size, config.seed, config.drop_last, config.curriculum, shuffle)
+    return _Setup(config, start, teacher, files, identity, limit)
 
 
 def _build(
@@ -263,7 +321,7 @@ def _mend_weights(stored: dict[str, Any], folder: RunFolder, processes: Processe
         processes.say(f"{path} was damaged, and is written again from the run's checkpoint.")
     except InputError:
         return
-    write_weights(stored, folder)
+    write_weights(stored, path)
 
 
 def _origin(stage: Stage, setup: _Setup, folder: RunFolder) -> dict[str, Any]:
@@ -280,7 +338,7 @@ def _origin(stage: Stage, setup: _Setup, folder: RunFolder) -> dict[str, Any]:
     }
 
 
-def _write_config(run: Run, start: inputs.Start, is_new: bool) -> None:
+def _write_config(run: Run, start: inputs.Start) -> None:
     def anywhere(path: Any) -> Any:  # so that --config works from any folder
         return str(Path(path).absolute()) if path and Path(path).exists() else path
 
@@ -291,5 +349,3 @@ def _write_config(run: Run, start: inputs.Start, is_new: bool) -> None:
     paths |= {name: tuple(map(anywhere, getattr(config, name))) for name in ("data_path", "val_path")}
     with atomic_write(run.folder.path / "config.yaml") as file:
         file.write(config_yaml(run.stage, replace(config, **paths)).encode())
-    if is_new:
-        (run.folder.path / "events.jsonl").unlink(missing_ok=True)

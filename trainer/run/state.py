@@ -1,5 +1,6 @@
 """The one object that holds a run's state."""
 
+import math
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,7 +28,7 @@ from trainer.stage import Stage
 
 
 class Diverged(Exception):
-    """The numbers have stopped being finite, and skipping a step will not mend it."""
+    """The loss has blown up, and skipping a step will not mend it."""
 
 
 @dataclass
@@ -63,6 +64,8 @@ class Run:
     signals: StopRequest = field(default_factory=StopRequest)
     stop_signal: int = 0  # the one that all the processes have agreed to stop for
     writing: Future[None] | None = None  # a checkpoint on its way to the disk
+    best: tuple[float, int] = (math.inf, 0)  # the lowest held-out loss, and its step
+    last_learned: list[Sample] = field(default_factory=list)  # the samples of the latest update
     scale_before_retry: float | None = None  # float16's loss scale, while lower ones are being tried
 
     @property
@@ -79,9 +82,16 @@ class Run:
         return hash((self.config.seed, self.step, self.processes.rank)) % 2**63
 
     @property
-    def lr_backoff(self) -> float:
-        """1, halved by each rollback."""
-        return 0.5**self.progress.rollbacks
+    def lr_ceiling(self) -> float:
+        """As a fraction of the peak. After --extend, the rate climbs back over a second warm-up."""
+        if self.progress.extended is None or self.step <= self.progress.extended[0]:
+            return 1.0
+        step, fraction = self.progress.extended
+        return fraction + (self.step - step) / max(1, self.config.warmup_steps or 0, min(100, step // 10))
+
+    def limit_lr(self, fraction: float) -> float:
+        """The schedule's own, unless the run was extended or rolled back. Each rollback halves it."""
+        return min(fraction, self.lr_ceiling) * 0.5**self.progress.rollbacks
 
     @property
     def time_used(self) -> float:

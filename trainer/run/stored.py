@@ -16,10 +16,11 @@ A setting's key is the first name that its flag had (`stored_as` in trainer/conf
 from collections.abc import Mapping
 from typing import Any
 
+from model.weights import FORMAT_VERSIONS
 from trainer.run.progress import Progress
 from trainer.speed.plan import Plan
 
-CHECKPOINT_VERSION = 2
+CHECKPOINT_VERSION = FORMAT_VERSIONS["checkpoint"]
 
 
 def store_progress(progress: Progress) -> dict[str, Any]:
@@ -34,6 +35,11 @@ def store_progress(progress: Progress) -> dict[str, Any]:
         "rollbacks": progress.rollbacks,
         "rollbacks_unsaved": progress.rollbacks_unsaved,
         "furthest_saved": progress.furthest_saved,
+        "usual_loss": progress.usual_loss,
+        "first_val_loss": progress.first_val_loss,
+        "best_val_loss": progress.best_val_loss,
+        "validations_without_gain": progress.validations_without_gain,
+        "extended": progress.extended,
     }
 
 
@@ -49,6 +55,11 @@ def read_progress(stored: Mapping[str, Any]) -> Progress:
         rollbacks=stored["rollbacks"],
         rollbacks_unsaved=stored["rollbacks_unsaved"],
         furthest_saved=stored["furthest_saved"],
+        usual_loss=stored["usual_loss"],
+        first_val_loss=stored["first_val_loss"],
+        best_val_loss=stored["best_val_loss"],
+        validations_without_gain=stored["validations_without_gain"],
+        extended=stored["extended"],
     )
 
 
@@ -68,7 +79,16 @@ def read_plan(stored: Mapping[str, Any]) -> Plan:
 
 def upgrade(state: dict[str, Any], version: int) -> dict[str, Any]:
     """An older checkpoint's state, as today's version would have stored it."""
-    return _from_version_1(state) if version == 1 else state
+    for step in (_from_version_1, _from_version_2)[version - 1 :]:
+        state = step(state)
+    return state
+
+
+def _from_version_2(state: dict[str, Any]) -> dict[str, Any]:
+    state["identity"] |= {"shuffle": 0}
+    unknown = dict.fromkeys(("usual_loss", "first_val_loss", "best_val_loss", "extended"))
+    state["progress"] |= {**unknown, "validations_without_gain": 0}
+    return state
 
 
 def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:

@@ -3,14 +3,16 @@
 import math
 
 from trainer.config import MB
+from trainer.report.status import Status
+from trainer.run.best import end_with_best
 from trainer.run.checkpoints import wait_for_writer
-from trainer.run.recovery import is_finite
+from trainer.run.coverage import data_seen, data_to_be_seen
 from trainer.run.state import Run
 from trainer.speed.flops import device_peak_tflops
 from trainer.speed.processes import Metrics
 
 
-def log_start(run: Run) -> None:
+def log_start(run: Run, token_limit: float) -> None:
     config, plan, shape, files, say = run.config, run.plan, run.model.config, run.files, run.reporter.say
     in_adapter = sum(p.numel() for p in run.optimizer.parameters) if config.lora_rank else 0
     adapter = f", and an adapter of {in_adapter:,}" if in_adapter else ""
@@ -30,14 +32,14 @@ def log_start(run: Run) -> None:
         f"{config.learning_rate:g}; micro-batches of up to {plan.token_budget:,} tokens, activation "
         f"checkpointing {plan.checkpointing}, {'compiled' if plan.compiled else 'not compiled'}{int8}"
     )
+    say(data_to_be_seen(run, token_limit))
+    say(f"Report: {run.folder.path / 'report.html'}")
     if run.progress.step:
         run.reporter.event(run.progress.step, "resume", f"Resuming from step {run.progress.step}.")
 
 
 def log_step(run: Run, metrics: Metrics) -> None:
     progress = run.progress
-    if not is_finite(metrics):  # it was skipped, and an event says so
-        return
     run.reporter.advance(progress.step, metrics["loss"], run.clock.seconds_left(progress, run.total_steps))
     if progress.step == 1 or run.is_due(run.config.log_interval):
         perplexity = {"perplexity": math.exp(min(metrics["loss"], 700))} if run.stage.per_token else {}
@@ -57,6 +59,12 @@ def log_step(run: Run, metrics: Metrics) -> None:
         run.reporter.training(line)
 
 
+def status_now(run: Run) -> Status:
+    progress = run.progress
+    left = run.clock.seconds_left(progress, run.total_steps) or None  # unknown until a step has been timed
+    return Status("running", progress.step, run.total_steps, progress.tokens, progress.elapsed, left)
+
+
 def log_ending(run: Run) -> int:
     """Returns the exit code, once the last checkpoint is on the disk."""
     wait_for_writer(run)
@@ -65,6 +73,8 @@ def log_ending(run: Run) -> int:
         return 128 + run.stop_signal
     run.reporter.bar.close()
     skipped = f", {progress.skipped} of them skipped" if progress.skipped else ""
+    run.reporter.say(data_seen(run))
+    end_with_best(run)
     run.reporter.say(
         f"Finished {progress.step} steps{skipped} in {progress.elapsed:.0f} s: {run.folder.weights_path}"
     )

@@ -1,6 +1,7 @@
 """Looking at the model without training it: the held-out metrics, and a few generated texts."""
 
 import math
+import re
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -13,6 +14,8 @@ from model.generation.generator import generate_replies
 from model.generation.sampling import Sampling
 from model.hardware import mixed_precision
 from model.loading import LoadedModel
+from trainer.run.best import note_validation
+from trainer.run.divergence import is_spike
 from trainer.run.recovery import OutOfMemoryGuard, largest_failure
 from trainer.run.state import Diverged, Run
 from trainer.speed.allocator import release_memory
@@ -65,33 +68,40 @@ def evaluate(run: Run, samples: Sequence[Sample], score: Callable[[Batch], T], b
 
 
 def validate(run: Run) -> None:
-    """Log the objective's means over the held-out samples. Raises Diverged if its loss is not finite."""
+    """Log the objective's means over the held-out samples. Raises Diverged if the weights are ruined."""
     samples, progress = run.source.held_out(), run.progress
-    if not samples:
-        return
-
-    def score(batch: Batch) -> dict[str, torch.Tensor]:
-        loss, metrics = run.objective(run.model, batch, run.config)
-        return {"loss": loss, **metrics}
-
     try:
-        totals = run.processes.add_up(evaluate(run, samples, score))
+        means = _means(run, samples) if samples else {}
+        # A high held-out loss may be mere overfitting. Ruined weights also fail on what they just learned.
+        in_doubt = run.last_learned and (not means or is_spike(run, means["loss"], samples))
+        if in_doubt and is_spike(run, _means(run, run.last_learned)["loss"], run.last_learned):
+            raise Diverged
     except NoRoomToEvaluate:  # training may still fit, and matters more
         message = f"Out of memory: step {progress.step} has no validation. Training is not affected."
         run.reporter.event(progress.step, "out_of_memory", message)
         return
-    count = sum(sample.n_targets for sample in samples) if run.stage.per_token else len(samples)
-    line = {"step": progress.step, **{f"val_{name}": float(total) / count for name, total in totals.items()}}
-    if not math.isfinite(line["val_loss"]):
+    if not means:
+        return
+    if not math.isfinite(means["loss"]):
         raise Diverged
+    line = {"step": progress.step, **{f"val_{name}": mean for name, mean in means.items()}}
     if run.stage.per_token:  # bits per byte of text, unlike loss per token, compare across tokenizers
         sizes = run.description.tokenizer.token_bytes()
         text_bytes = sum(int(sizes[ids[mask]].sum()) for sample in samples for ids, mask in sample.sequences)
-        line["val_bpb"] = float(totals["loss"]) / math.log(2) / max(1, text_bytes)
-    progress.val_loss = line["val_loss"]
+        line["val_bpb"] = means["loss"] * run.stage.count(samples) / math.log(2) / max(1, text_bytes)
     run.reporter.validation(line)
-    if progress.finished or run.clock.may_generate(progress, run.total_steps):
+    note_validation(run, means["loss"])
+    if progress.finished or (progress.step and run.clock.may_generate(progress, run.total_steps)):
         _generate_for_report(run, samples[:2])
+
+
+def _means(run: Run, samples: Sequence[Sample]) -> dict[str, float]:
+    def score(batch: Batch) -> dict[str, torch.Tensor]:
+        loss, metrics = run.objective(run.model, batch, run.config)
+        return {"loss": loss, **metrics}
+
+    totals = run.processes.add_up(evaluate(run, samples, score))
+    return {name: float(total) / run.stage.count(samples) for name, total in totals.items()}
 
 
 def _generate_for_report(run: Run, samples: Sequence[Sample]) -> None:
@@ -107,7 +117,15 @@ def _generate_for_report(run: Run, samples: Sequence[Sample]) -> None:
         with OutOfMemoryGuard(), uncompiled(run.plan.compiled):
             # So few tokens would not repay recording a graph, which empties the allocator's cache.
             for reply in generate_replies(loaded, prompts, Sampling(48, seed=0), cuda_graphs=False):
-                prompt = about.tokenizer.decode(reply.prompt, skip_markers=True)
-                run.reporter.sample(run.progress.step, prompt, reply.text)
+                run.reporter.sample(run.progress.step, _as_turns(run, reply.prompt), reply.text)
     except RunError:  # not finite: the loop's own checks deal with that
         return
+
+
+def _as_turns(run: Run, prompt: Sequence[int]) -> str:
+    """A chat as `user: ...` lines."""
+    tokenizer = run.description.tokenizer
+    if not run.description.is_chat:
+        return tokenizer.decode(prompt, skip_markers=True)
+    text = tokenizer.decode(prompt).replace(tokenizer.end_token, "")
+    return re.sub(re.escape(tokenizer.start_token) + r"(\w+)\n", r"\1: ", text).strip()

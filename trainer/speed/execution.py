@@ -8,12 +8,11 @@ from typing import Any
 import torch
 
 from dataset.batches import FileSource
-from model.config import LMConfig
 from model.errors import InputError
 from model.hardware import has_native_bfloat16, training_dtype
 from model.torch_builds import find_card, remedy
 from trainer.config import SETTINGS, TrainConfig, parse_memory
-from trainer.speed.flops import flops_per_token, typical_flops
+from trainer.speed.flops import flops_per_token
 from trainer.speed.memory_estimate import Workload, fit_plan
 from trainer.speed.memory_meter import gpu_room
 from trainer.speed.plan import Plan, compile_pays, fastest_plan
@@ -56,10 +55,10 @@ def execution_flags(config: TrainConfig, processes: Processes) -> dict[str, Any]
     return {**flags, "device": processes.device.type, "cards": processes.gather(card)}
 
 
-def token_limit(config: TrainConfig, model: LMConfig, processes: Processes) -> float:
-    """Roughly how many tokens --max_minutes leaves time for."""
-    rate = processes.count * typical_flops(processes.device.type) / flops_per_token(model)
-    return 60 * config.max_minutes * rate if config.max_minutes else math.inf
+def memory_limit(config: TrainConfig, device: torch.device) -> float:
+    if config.max_memory:
+        return parse_memory(config.max_memory)
+    return gpu_room(device, config.memory_threshold) if device.type == "cuda" else math.inf
 
 
 def choose_plan(work: Workload, files: FileSource, total_steps: int, processes: Processes) -> Plan:

@@ -1,19 +1,17 @@
 """report.html: the curves, events, samples and settings of one run or several, in one file."""
 
-import json
+import base64
+import hashlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from datetime import timedelta
+from collections.abc import Iterable, Sequence
 from html import escape
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import yaml
-
-from model.errors import InputError
 from model.files import atomic_write
-from trainer.run.svg_chart import Line, Point, line_chart, short_number
+from trainer.report.history import History, differing_settings, read_histories
+from trainer.report.standing import figures, labels, standing
+from trainer.report.svg_chart import Line, line_chart
 
 _T = TypeVar("_T")
 
@@ -31,20 +29,37 @@ _CHARTS = (
     ("peak_memory_mb", "Peak memory, MB", True),
     ("balance_loss", "Balance loss", False),
 )
+# In a comparison, a line this many times as high as the lowest leaves the chart, to not flatten the rest.
+_MOST_APART = {"loss": 3, "bpb": 3, "margin": 30, "grad_norm": 30, "lr": 100}
 _NOT_CHARTED = {"step", "tokens", "elapsed_s", "perplexity", "padding"}
 _MOST_EVENTS = 200
 _MOST_SAMPLES = 8  # for each prompt
 
-# The policy forbids scripts and requests, so even a slip in the escaping could run nothing.
-_HEAD = """<!doctype html>
+# A killed run cannot write that it is dead. So its page knows when the next one was due.
+_WATCH = """for (const run of document.querySelectorAll("[data-stale-at]"))
+  if (Date.now() / 1000 > run.dataset.staleAt) {
+    run.className = "stale";
+    run.querySelector("b").textContent = "Stale";
+    run.querySelector("span").textContent = run.dataset.stale;
+  }"""
+# The policy forbids requests and any other script, so even a slip in the escaping could run nothing.
+_WATCH_HASH = base64.b64encode(hashlib.sha256(_WATCH.encode()).digest()).decode()
+_POLICY = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{_WATCH_HASH}'"
+_HEAD = f"""<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width,initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<style>
+<meta http-equiv="Content-Security-Policy" content="{_POLICY}">
+"""
+_HEAD += """<style>
 :root { color-scheme: light dark; --faint: #8883; --dim: #7b8089 }
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 1280px; margin: 24px auto; padding: 0 20px }
 h1 { font-size: 24px; margin: 0 0 12px; overflow-wrap: anywhere }
 h2 { font-size: 18px; margin: 28px 0 8px } h3 { font-size: 14px; margin: 0 0 4px; overflow-wrap: anywhere }
-p, th, figcaption { color: var(--dim) } p { margin: 6px 0 }
+p, th, dt, figcaption { color: var(--dim) } p { margin: 6px 0 }
+h3, .error { white-space: pre-wrap }
+section { border-left: 4px solid var(--dim); padding-left: 12px; margin: 0 0 16px; overflow-wrap: anywhere }
+section p { color: CanvasText } .running { border-color: #2b7bba } .finished { border-color: #1b9e77 }
+.stale, .stopped { border-color: #e07b12 } .diverged, .failed { border-color: #d94848 }
+dl { display: flex; flex-wrap: wrap; gap: 4px 24px; margin: 0 } dt { font-size: 13px } dd { margin: 0 }
 .charts { display: grid; gap: 14px; grid-template-columns: repeat(auto-fill, minmax(min(340px, 100%), 1fr)) }
 figure { margin: 0; padding: 10px 12px; border: 1px solid var(--faint); border-radius: 8px }
 figcaption { display: flex; flex-wrap: wrap; gap: 0 14px; font-size: 13px; overflow-wrap: anywhere }
@@ -62,87 +77,16 @@ th { font-size: 13px; font-weight: 500 } td { white-space: pre-wrap; overflow-wr
 """
 
 
-@dataclass
-class _Run:
-    name: str
-    settings: dict[str, str]
-    series: dict[str, list[Point]]
-    events: list[dict[str, Any]]
-    samples: list[dict[str, Any]]
-
-    def last(self, metric: str) -> float | None:
-        return self.series[metric][-1][1] if metric in self.series else None
-
-
 def write_report(run_dirs: Sequence[Path], output: Path) -> None:
     """Draw the runs in `run_dirs`, finished or not, on shared charts."""
-    runs = [_read_run(folder, name) for folder, name in zip(run_dirs, _names(run_dirs), strict=True)]
+    runs = read_histories(run_dirs)
     title = escape(" · ".join(run.name for run in runs))
-    sections = (_summary(runs), _charts(runs), _events(runs), _samples(runs), _settings(runs))
+    sections = [*map(_summary, runs), _charts(runs), _events(runs), _samples(runs), _settings(runs)]
+    if any(run.status and run.status.state == "running" for run in runs):
+        sections.append(f'<meta http-equiv="refresh" content="10"><script>{_WATCH}</script>')
     page = f"{_HEAD}<title>{title}</title>\n<h1>{title}</h1>\n" + "\n".join(sections) + "\n</html>\n"
     with atomic_write(output) as file:
         file.write(page.encode("utf-8", "replace"))
-
-
-def _names(folders: Sequence[Path]) -> list[str]:
-    """The ends of the paths, as short as will tell the runs apart."""
-    paths = [folder.resolve().parts for folder in folders]
-    depth = 1
-    while len({path[-depth:] for path in paths}) < len(set(paths)):
-        depth += 1
-    return [Path(*path[-depth:]).as_posix() for path in paths]
-
-
-def _read_run(folder: Path, name: str) -> _Run:
-    by_step: dict[str, dict[float, float]] = defaultdict(dict)
-    for line in _read_lines(folder / "metrics.jsonl"):
-        if isinstance(line.get("expert_load"), list):
-            line.update({f"expert {i}": share for i, share in enumerate(line["expert_load"])})
-        for metric, value in line.items():
-            if _is_drawable(value):
-                by_step[metric][line["step"]] = value
-    events = list(_read_lines(folder / "events.jsonl"))
-    return _Run(
-        name,
-        _read_settings(folder / "config.yaml"),
-        series={metric: sorted(values.items()) for metric, values in by_step.items()},
-        events=[event for event in events if event.get("kind") != "sample"],
-        samples=[event for event in events if event.get("kind") == "sample"],
-    )
-
-
-def _is_drawable(value: object) -> bool:
-    return isinstance(value, int | float) and abs(value) < 1e100  # NaN fails every comparison
-
-
-def _read_bytes(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except FileNotFoundError:  # a run that has only just begun
-        return b""
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-
-
-def _read_lines(path: Path) -> Iterator[dict[str, Any]]:
-    for text in _read_bytes(path).splitlines():
-        try:
-            line = json.loads(text)
-        except ValueError:  # the trainer is writing this line now, or was killed while it did
-            continue
-        if isinstance(line, dict) and _is_drawable(line.get("step")):
-            yield line
-
-
-def _read_settings(path: Path) -> dict[str, str]:
-    try:
-        settings = yaml.safe_load(_read_bytes(path))
-    except yaml.YAMLError:
-        return {"config.yaml": "is not valid YAML"}
-    return {
-        str(name): value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-        for name, value in (settings.items() if isinstance(settings, dict) else ())
-    }
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]], style: str = "") -> str:
@@ -152,27 +96,30 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[object]], style: str =
     return f'<div class="table {style}"><table><tr>{head}</tr>\n{body}</table></div>'
 
 
-def _summary(runs: Sequence[_Run]) -> str:
-    def row(run: _Run) -> list[str]:
-        latest = map(run.last, ("tokens", "loss", "val_loss", "val_bpb"))
-        best = min(run.series.get("val_loss", []), key=lambda point: point[1], default=None)
-        seconds = run.last("elapsed_s")
-        return [
-            run.name,
-            f"{run.last('step') or 0:,.0f}",
-            *("–" if value is None else short_number(value) for value in latest),
-            f"{short_number(best[1])} at step {best[0]:,.0f}" if best else "–",
-            "–" if seconds is None else str(timedelta(seconds=round(seconds))),
-        ]
+def _summary(run: History) -> str:
+    """Its figures wrap, where a table's would leave a phone's screen."""
+    state, rest = standing(run)
+    deadline, status = "", run.status
+    if status and state == "running":
+        deadline = f' data-stale-at="{status.written_at + status.stale_after_s:.0f}"'
+        deadline += f' data-stale="{escape(standing(run, "stale")[1])}"'
+    line = f"<b>{escape(state.capitalize())}</b> <span>{escape(rest)}</span>"
+    error = (
+        f'<p class="error">{escape(run.without_folders(status.error))}</p>' if status and status.error else ""
+    )
+    cells = "".join(
+        f"<div><dt>{name}</dt><dd>{escape(value)}</dd></div>" for name, value in figures(run).items()
+    )
+    return (
+        f'<section class="{escape(state)}"{deadline}><p class="state">{line}</p>{error}'
+        f"<dl><div><dt>Run</dt><dd>{escape(run.name)}</dd></div>{cells}</dl></section>"
+    )
 
-    header = ("Run", "Step", "Tokens", "Loss", "Validation loss", "Bits per byte", "Best validation", "Time")
-    return _table(header, map(row, runs))
 
-
-def _charts(runs: Sequence[_Run]) -> str:
-    several = len(runs) > 1
+def _charts(runs: Sequence[History]) -> str:
+    several, names = len(runs) > 1, labels(runs)
     marks = [
-        (event["step"], f"{run.name}, step {event['step']}: {event.get('message', '')}")
+        (event["step"], f"{run.name}, step {event['step']}: {run.without_folders(event.get('message', ''))}")
         for run in runs
         for event in run.events
     ]
@@ -181,27 +128,28 @@ def _charts(runs: Sequence[_Run]) -> str:
     experts = {metric for metric in metrics if metric.startswith("expert ")}
     others = sorted(metrics - experts - _NOT_CHARTED - {metric for metric, _, _ in _CHARTS})
 
-    figures = []
+    charts = []
     for metric, title, from_zero in (*_CHARTS, *((name, name, False) for name in others)):
         lines = []
         for index, run in enumerate(runs):
-            prefix = f"{run.name} " if several else ""
+            prefix = f"{names[index]}: " if several else ""
             if points := run.series.get(metric):
                 lines.append(Line(prefix + "training", points, index))
             if points := run.series.get(f"val_{metric}"):
                 lines.append(Line(prefix + "validation", points, index if several else 1, dotted=True))
         if lines:
-            figures.append(line_chart(title, lines, marks, last_step, from_zero))
+            cut = _MOST_APART.get(metric) if several else None
+            charts.append(line_chart(title, lines, marks, last_step, from_zero, cut, peak=metric == "lr"))
     for run in runs:
         loads = [(name, points) for name, points in run.series.items() if name in experts]
         if loads:
             lines = [Line(name, points, index) for index, (name, points) in enumerate(loads)]
-            figures.append(line_chart(f"Expert load, {run.name}", lines, marks, last_step, from_zero=True))
-    if not figures:
+            charts.append(line_chart(f"Expert load, {run.name}", lines, marks, last_step, from_zero=True))
+    if not charts:
         return "<p>No step has been logged yet.</p>"
     note = "Steps run from left to right, and a legend gives the latest value."
     note += " Red rules mark the events below." if marks else ""
-    return f'<div class="charts">{"".join(figures)}</div><p>{note}</p>'
+    return f'<div class="charts">{"".join(charts)}</div><p>{note}</p>'
 
 
 def _spread(items: Sequence[_T], most: int) -> list[_T]:
@@ -211,9 +159,14 @@ def _spread(items: Sequence[_T], most: int) -> list[_T]:
     return [items[i * (len(items) - 1) // (most - 1)] for i in range(most)]
 
 
-def _events(runs: Sequence[_Run]) -> str:
+def _events(runs: Sequence[History]) -> str:
     rows = [
-        (run.name, event["step"], str(event.get("kind", "")).replace("_", " "), event.get("message", ""))
+        (
+            run.name,
+            event["step"],
+            str(event.get("kind", "")).replace("_", " "),
+            run.without_folders(event.get("message", "")),
+        )
         for run in runs
         for event in run.events
     ]
@@ -224,7 +177,7 @@ def _events(runs: Sequence[_Run]) -> str:
     return f"<h2>Events</h2>{note if len(rows) > _MOST_EVENTS else ''}{table}"
 
 
-def _samples(runs: Sequence[_Run]) -> str:
+def _samples(runs: Sequence[History]) -> str:
     rows_of_prompt: dict[str, list[tuple[object, ...]]] = defaultdict(list)
     for run in runs:
         texts: dict[str, dict[float, object]] = defaultdict(dict)  # a resume may repeat a step
@@ -241,10 +194,10 @@ def _samples(runs: Sequence[_Run]) -> str:
     return "<h2>Samples</h2>" + ("".join(tables) or "<p>None yet.</p>")
 
 
-def _settings(runs: Sequence[_Run]) -> str:
+def _settings(runs: Sequence[History]) -> str:
     names = dict.fromkeys(name for run in runs for name in run.settings)
-    rows = [(name, *(run.settings.get(name, "–") for run in runs)) for name in names]
-    differing = [row for row in rows if len(set(row[1:])) > 1]
+    rows, differ = [(name, *(run.setting(name) for run in runs)) for name in names], differing_settings(runs)
+    differing = [row for row in rows if row[0] in differ]
     common = _table(("Setting", "Value"), (row[:2] for row in rows if row not in differing), "text")
     if not differing:
         return f"<h2>Settings</h2>{common}"

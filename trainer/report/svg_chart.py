@@ -31,6 +31,7 @@ class _Axis:
     end: float
 
     def pixel(self, value: float) -> float:
+        value = min(max(value, self.low), self.high)  # what is off the chart runs along its edge
         return round(self.start + (value - self.low) / (self.high - self.low) * (self.end - self.start), 1)
 
     def ticks(self, least_gap: float = 0.0) -> list[float]:
@@ -57,10 +58,21 @@ def short_number(value: float) -> str:
 
 
 def line_chart(
-    title: str, lines: Sequence[Line], marks: Sequence[tuple[float, str]], last_step: float, from_zero: bool
+    title: str,
+    lines: Sequence[Line],
+    marks: Sequence[tuple[float, str]],
+    last_step: float,
+    from_zero: bool,
+    most_apart: float | None = None,
+    peak: bool = False,
 ) -> str:
-    """A <figure> of `lines` over the steps, with an upright rule at each (step, text) of `marks`."""
-    values = [value for line in lines for _, value in line.points] + [0.0] * from_zero
+    """A <figure> of `lines` over the steps, with an upright rule at each (step, text) of `marks`.
+
+    Values over `most_apart` times the lowest line's top are left off. The legend has the last, or the `peak`.
+    """
+    tops = [top for line in lines if not line.dotted and (top := max(abs(v) for _, v in line.points))]
+    limit = most_apart * min(tops) if most_apart and tops else math.inf
+    values = [value for line in lines for _, value in line.points if abs(value) <= limit] + [0.0] * from_zero
     low, high = min(values), max(values)
     margin = 0.05 * max(high - low, 0.01 * abs(high)) or 1.0
     x = _Axis(0, max(last_step, 1), _LEFT, _RIGHT)
@@ -77,9 +89,14 @@ def line_chart(
         )
     shapes += [_draw(line, x, y) for line in lines]
 
+    def figure(line: Line) -> str:
+        highest = max(value for _, value in line.points)
+        said = f"peak {short_number(highest)}" if peak else short_number(line.points[-1][1])
+        return said + (", leaves the chart" if highest > limit else "")
+
     legend = "".join(
         f'<span><b style="color:{_color(line.color)}">{"•••" if line.dotted else "━"}</b> '
-        f"{escape(line.label)} <i>{short_number(line.points[-1][1])}</i></span>"
+        f"{escape(line.label)} <i>{figure(line)}</i></span>"
         for line in lines
     )
     return (

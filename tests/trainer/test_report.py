@@ -7,8 +7,8 @@ import yaml
 
 from tests.browser import open_browser, watched_page
 from tests.helpers import run, write_jsonl
-from trainer.run.html_report import write_report
-from trainer.run.svg_chart import Line, line_chart
+from trainer.report.page import write_report
+from trainer.report.svg_chart import Line, line_chart
 
 MARKUP = '</td></title></svg><script>alert(1)</script><img src="x" onerror="alert(2)">&amp;'
 
@@ -50,7 +50,8 @@ def test_in_a_browser_everything_shows_and_text_stays_text(tmp_path):
         short, long = (line.bounding_box() for line in page.locator("figure").first.locator(".solid").all())
         assert short["height"] > 50 and long["width"] == pytest.approx(short["width"] * 39 / 19, rel=0.05)
         rows = [row.locator("td").all_text_contents() for row in page.locator("tr").all()]
-        assert ["a&b", "20", "–", "2.3", "2.75", "1.25", "2.75 at step 20", "1:06:40"] in rows
+        summary = page.locator("section").first.locator("dd").all_text_contents()
+        assert summary == ["a&b", "20", "2.3", "2.75", "1.25", "2.75 at step 20", "1:06:40"]
         assert ["a&b", "5", "out of memory", MARKUP] in rows and ["a&b", "9", MARKUP] in rows
         assert ["note", MARKUP, "plain"] in rows and ["seed", "1"] in rows
         assert page.locator("script, img").count() == 0

@@ -1,0 +1,76 @@
+"""--preset auto."""
+
+import math
+
+import pytest
+import yaml
+
+from model import InputError, load_model
+from tests.trainer.interference import assert_identical, run_stage, stop_at
+from trainer import scaling
+from trainer.speed.flops import flops_per_token
+
+
+def width_for(flops=math.inf, data=1e12):
+    def in_time(width):
+        return flops / flops_per_token(scaling.LMConfig(**scaling.SHAPES[width]))
+
+    return scaling.best_width(scaling.SHAPES, data, data, in_time)[0]
+
+
+def test_more_time_or_more_data_never_gives_a_smaller_model():
+    by_time = [width_for(flops=10.0**power) for power in range(10, 20)]
+    by_data = [width_for(data=10.0**power) for power in range(3, 11)]
+    for widths in (by_time, by_data):
+        assert widths == sorted(widths) and widths[0] <= 64 and widths[-1] >= 512
+
+
+def test_it_says_its_choice_and_a_resume_keeps_it(toy, tmp_path, capsys, monkeypatch):
+    def flags(name, *more):
+        files = ["--out_dir", tmp_path / name, "--data_path", toy.text, "--tokenizer_path", toy.folder]
+        return [
+            *files,
+            "--preset",
+            "auto",
+            "--recipe",
+            "fast",
+            "--device",
+            "cpu",
+            "--dtype",
+            "float32",
+            *more,
+        ]
+
+    def weights(name):
+        (path,) = (tmp_path / name).glob("*.pth")
+        return load_model(path).model.state_dict()
+
+    assert run_stage("pretrain", flags("whole")) == 0
+    said = capsys.readouterr().err
+    assert "auto chose 32 x 2" in said and "extrapolation" in said
+    assert run_stage("pretrain", flags("parts"), stop_at(2)) == 143
+    monkeypatch.setattr(scaling, "best_width", lambda *_: (96, 1e6))  # as after an update, or on another card
+    assert run_stage("pretrain", flags("parts")) == 0
+    assert_identical(weights("parts"), weights("whole"))
+    assert run_stage("pretrain", ["--config", tmp_path / "parts/pretrain_32/config.yaml"]) == 0
+    assert "already finished" in capsys.readouterr().err
+    assert run_stage("pretrain", flags("parts", "--restart", "--max_steps", 1)) == 0
+    assert yaml.safe_load((tmp_path / "parts/pretrain_96/config.yaml").read_text())["n_layers"] == 3
+    with pytest.raises(InputError, match="chooses d_model itself"):
+        run_stage("pretrain", flags("other", "--d_model", 64))
+
+
+def test_it_keeps_within_a_memory_budget(toy, tmp_path):
+    flags = [
+        "--out_dir",
+        tmp_path,
+        "--data_path",
+        toy.text,
+        "--tokenizer_path",
+        toy.folder,
+        "--device",
+        "cpu",
+    ]
+    flags += ["--preset", "auto", "--epochs", 10**6, "--batch_size", 1, "--max_memory", "16MB"]
+    assert run_stage("pretrain", flags, stop_at(1)) == 143
+    assert [path.name for path in tmp_path.glob("*.pth")] == ["pretrain_96.pth"]

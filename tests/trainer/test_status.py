@@ -1,0 +1,96 @@
+"""What status.json and the top of the report say of real runs, in every state."""
+
+import json
+import shutil
+import time
+from dataclasses import replace
+
+import pytest
+
+from tests.browser import open_browser, watched_page
+from tests.helpers import read_jsonl, write_jsonl
+from tests.trainer.interference import stop_at
+from trainer.report.history import read_histories
+from trainer.report.page import write_report
+from trainer.report.standing import text_table
+from trainer.report.status import read_status
+
+
+def text_of(folder):
+    return (folder / "report.html").read_text(encoding="utf-8")
+
+
+def test_running_killed_stopped_and_finished_in_a_browser(train, tmp_path):
+    def copy_as_if_killed(run):
+        deadline = time.monotonic() + 60
+        while read_status(run.folder.path).step < 3 and time.monotonic() < deadline:  # the thread's next page
+            time.sleep(0.1)
+        while "at step 3" not in text_of(run.folder.path) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        shutil.copytree(run.folder.path, tmp_path / "killed")
+
+    flags = ["--max_steps", 20, "--log_interval", 5, "--learning_rate", 0.01]
+    stopped = train("dpo", "预 a", *flags, expect=143, before_step={4: copy_as_if_killed, **stop_at(7)})
+    assert (stopped.status["state"], stopped.status["step"], stopped.status["total_steps"]) == (
+        "stopped",
+        7,
+        20,
+    )
+    with open_browser() as browser:
+        page, _, surprises = watched_page(browser)
+        page.set_viewport_size({"width": 360, "height": 700})
+
+        def top_line(folder):
+            page.goto((folder / "report.html").as_uri())
+            assert str(tmp_path) not in page.content() and "预 a" not in page.content()
+            return page.locator(".state").inner_text(), page.locator("meta[http-equiv=refresh]").count()
+
+        line, refreshes = top_line(stopped.folder)
+        assert line.startswith("Stopped at step 7 of 20") and not refreshes
+        line, refreshes = top_line(train("dpo", "预 a", *flags).folder)
+        assert (
+            line.startswith("Finished at step 20 of 20") and "model beat its start" in line and not refreshes
+        )
+        assert {"Validation accuracy", "Validation margin"} <= set(page.locator("dt").all_text_contents())
+        boxes = [cell.bounding_box() for cell in page.locator("dd").all()]
+        assert all(box["x"] + box["width"] <= 360 for box in boxes)
+        prompt = page.locator("h3", has_text="user: ").first.inner_text()
+        assert [turn.partition(":")[0] for turn in prompt.splitlines()] == ["system", "user", "assistant"]
+
+        line, refreshes = top_line(tmp_path / "killed")
+        assert line.startswith("Running at step 3 of 20, with 0:") and refreshes
+        page.clock.set_fixed_time(time.time() + 600)
+        assert top_line(tmp_path / "killed")[0].startswith("Stale at step 3 of 20. Written")
+        assert not surprises
+    write_report([tmp_path / "killed"], tmp_path / "killed/report.html")  # which need not wait to know
+    assert "<b>Stale</b>" in text_of(tmp_path / "killed")
+
+
+def test_a_failure_is_reported_and_a_restart_removes_it(train, tmp_path):
+    def fail(run):
+        raise OSError(f"cannot read {tmp_path}/a/<b>.txt or /elsewhere/on/disk.txt")
+
+    folder, pages = tmp_path / "a/run_32", []
+    with pytest.raises(OSError):
+        train("pretrain", "a", before_step={3: fail})
+    assert json.loads((folder / "status.json").read_text())["state"] == "failed"
+    assert "OSError: cannot read &lt;b&gt;.txt or disk.txt" in text_of(folder)
+    train("pretrain", "a", "--restart", before_step={1: lambda run: pages.append(text_of(folder))})
+    assert "<b>Running</b>" in pages[0] and "OSError" not in pages[0]
+
+
+def test_a_comparison_names_what_differs_and_is_not_flattened(train, tmp_path):
+    runs = [
+        train("pretrain", name, "--learning_rate", rate).folder for name, rate in [("a", 0.01), ("b", 0.001)]
+    ]
+    write_report(runs, tmp_path / "two.html")
+    ruined = shutil.copytree(runs[0], tmp_path / "c/run_32")
+    lines = read_jsonl(ruined / "metrics.jsonl")
+    write_jsonl(ruined / "metrics.jsonl", [{"step": x["step"], "loss": 7722} for x in lines if x["step"] > 1])
+    replace(read_status(ruined), state="diverged").save(ruined)
+    write_report([*runs, ruined], tmp_path / "three.html")
+    two, three = ((tmp_path / f"{name}.html").read_text(encoding="utf-8") for name in ("two", "three"))
+    assert two.split("<polyline")[1] == three.split("<polyline")[1] and "7722, leaves the chart" in three
+    assert "a/run_32 (learning_rate 0.01): training <i>peak 0.01" in two
+    table = text_table(read_histories([*runs, ruined])).splitlines()
+    assert [line.split()[3] for line in table[1:]] == ["finished", "finished", "diverged"]

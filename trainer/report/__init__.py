@@ -1,0 +1,1 @@
+"""What a run shows of itself: status.json and report.html."""

@@ -1,0 +1,127 @@
+"""What a run's folder holds, read back. It may be half written, and is read as far as it is whole."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import yaml
+
+from model.errors import InputError
+from trainer.report.status import Status, read_status
+from trainer.report.svg_chart import Point
+
+_FOLDERS = re.compile(r"(?<![^\s(\[\"'])(?:[A-Za-z]:)?[/\\](?:[^\s/\\]+[/\\])+")
+
+
+@dataclass
+class History:
+    name: str
+    status: Status | None
+    settings: dict[str, Any]
+    series: dict[str, list[Point]]
+    events: list[dict[str, Any]]
+    samples: list[dict[str, Any]]
+    folder: Path
+
+    def last(self, metric: str) -> float | None:
+        return self.series[metric][-1][1] if metric in self.series else None
+
+    def setting(self, name: str) -> str:
+        """As a report shows it. A shared page should not reveal anyone's folders."""
+        value = self.settings.get(name, "–")
+        if isinstance(value, list):
+            return ", ".join(map(_without_folder, value))
+        return _without_folder(value)
+
+    def without_folders(self, message: object) -> str:
+        values = [
+            v for value in self.settings.values() for v in (value if isinstance(value, list) else [value])
+        ]
+        known = {Path(v).parent for v in [*values, str(self.folder.absolute())] if _is_absolute(v)}
+        text = str(message)
+        for folder in sorted((f for f in known if f.name), key=lambda path: -len(str(path))):
+            text = re.sub(re.escape(str(folder)) + r"[/\\]", "", text)  # these may hold spaces
+        return _FOLDERS.sub("", text)
+
+
+def _is_absolute(value: object) -> bool:
+    return isinstance(value, str) and bool(PureWindowsPath(value).root)  # which knows both sorts of slash
+
+
+def _without_folder(value: object) -> str:
+    if isinstance(value, str):
+        return PureWindowsPath(value).name if _is_absolute(value) else value
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def read_histories(folders: Sequence[Path]) -> list[History]:
+    """Each is named by the end of its path, as short as will tell the runs apart."""
+    paths = [folder.resolve().parts for folder in folders]
+    depth = 1
+    while len({path[-depth:] for path in paths}) < len(set(paths)):
+        depth += 1
+    return [
+        _read(folder, Path(*path[-depth:]).as_posix()) for folder, path in zip(folders, paths, strict=True)
+    ]
+
+
+def differing_settings(runs: Sequence[History]) -> list[str]:
+    names = dict.fromkeys(name for run in runs for name in run.settings)
+    return [
+        name for name in names if any(run.settings.get(name) != runs[0].settings.get(name) for run in runs)
+    ]
+
+
+def _read(folder: Path, name: str) -> History:
+    by_step: dict[str, dict[float, float]] = defaultdict(dict)
+    for line in _read_lines(folder / "metrics.jsonl"):
+        if isinstance(line.get("expert_load"), list):
+            line.update({f"expert {i}": share for i, share in enumerate(line["expert_load"])})
+        for metric, value in line.items():
+            if _is_drawable(value):
+                by_step[metric][line["step"]] = value
+    events = list(_read_lines(folder / "events.jsonl"))
+    return History(
+        name,
+        read_status(folder),
+        _read_settings(folder / "config.yaml"),
+        series={metric: sorted(values.items()) for metric, values in by_step.items()},
+        events=[event for event in events if event.get("kind") != "sample"],
+        samples=[event for event in events if event.get("kind") == "sample"],
+        folder=folder,
+    )
+
+
+def _is_drawable(value: object) -> bool:
+    return isinstance(value, int | float) and abs(value) < 1e100  # NaN fails every comparison
+
+
+def _read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except FileNotFoundError:  # a run that has only just begun
+        return b""
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def _read_lines(path: Path) -> Iterator[dict[str, Any]]:
+    for text in _read_bytes(path).splitlines():
+        try:
+            line = json.loads(text)
+        except ValueError:  # the trainer is writing this line now, or was killed while it did
+            continue
+        if isinstance(line, dict) and _is_drawable(line.get("step")):
+            yield line
+
+
+def _read_settings(path: Path) -> dict[str, Any]:
+    try:
+        settings = yaml.safe_load(_read_bytes(path))
+    except yaml.YAMLError:
+        return {"config.yaml": "is not valid YAML"}
+    return {str(name): value for name, value in settings.items()} if isinstance(settings, dict) else {}

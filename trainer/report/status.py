@@ -1,0 +1,49 @@
+"""status.json: how a run stands. Every quoted key is on users' disks, and in their scripts."""
+
+import json
+import time
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from model.files import atomic_write
+
+_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Status:
+    state: str  # running, stopped, finished, diverged or failed; a reader may also find it stale
+    step: int
+    total_steps: int
+    tokens: int = 0
+    elapsed_s: float = 0.0
+    seconds_left: float | None = None
+    error: str | None = None
+    written_at: float = 0.0  # in Unix time
+    stale_after_s: float = 60.0  # a running one that is silent for longer has been killed
+
+    def save(self, folder: Path) -> None:
+        content = {"format_version": _VERSION, **asdict(replace(self, written_at=time.time()))}
+        with atomic_write(folder / "status.json") as file:
+            file.write(json.dumps(content).encode())
+
+
+def read_status(folder: Path) -> Status | None:
+    """None for a run from before there was such a file."""
+    try:
+        content = json.loads((folder / "status.json").read_bytes())
+        status = Status(**{f.name: content[f.name] for f in fields(Status) if f.name in content})
+    except (OSError, ValueError, TypeError):
+        return None
+    return replace(status, state="stale") if status.state == "running" and _is_deserted(folder) else status
+
+
+def _is_deserted(folder: Path) -> bool:
+    """A run holds its folder's lock for as long as it lives."""
+    try:
+        with FileLock(folder / ".lock", timeout=0):
+            return True
+    except (Timeout, OSError):
+        return False

@@ -1,0 +1,98 @@
+"""--preset auto: from the data's size and this device's speed to a shape, once for each run."""
+
+import math
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+
+from model.building import skeleton
+from model.config import LMConfig
+from model.errors import InputError
+from trainer import scaling
+from trainer.config import TrainConfig
+from trainer.recipes import STEP_SCALE
+from trainer.run import inputs
+from trainer.speed.execution import memory_limit
+from trainer.speed.memory_estimate import Workload, fit_plan
+from trainer.speed.plan import Plan
+from trainer.speed.probe import tokens_in_time
+from trainer.speed.processes import Processes
+from trainer.stage import Stage
+
+_CHOSEN = ("d_model", "n_layers", "n_heads")
+
+
+def with_auto_shape(
+    stage: Stage, config: TrainConfig, dtype: torch.dtype, processes: Processes
+) -> TrainConfig:
+    """The choice goes into `shape`, and so into config.yaml, where a resume finds it."""
+    if config.preset != "auto" or inputs.has_base(config) or config.shape.keys() >= {*_CHOSEN}:
+        return config
+    if given := [name for name in _CHOSEN if name in config.shape]:
+        raise InputError(f"--preset auto chooses {given[0]} itself. Leave out one of the two flags.")
+    assert config.save_weight is not None
+    folder, name = inputs.out_dir(config), config.save_weight
+    earlier = None if config.restart else processes.from_main(lambda: earlier_choice(folder, name))
+    return replace(config, shape={**config.shape, **(earlier or _choose(stage, config, dtype, processes))})
+
+
+def earlier_choice(out_dir: Path, name: str) -> dict[str, Any] | None:
+    """That of the latest run of this name that --preset auto began."""
+    pattern = re.escape(name) + r"_\d+(_moe)?"
+    paths = [path for path in out_dir.glob("*/config.yaml") if re.fullmatch(pattern, path.parent.name)]
+    for path in sorted(paths, key=lambda path: -path.stat().st_mtime):
+        with suppress(OSError, yaml.YAMLError, KeyError, TypeError):
+            settings = yaml.safe_load(path.read_bytes())
+            if settings["preset"] == "auto":
+                return {key: settings[key] for key in _CHOSEN}
+    return None
+
+
+def _choose(stage: Stage, config: TrainConfig, dtype: torch.dtype, processes: Processes) -> dict[str, int]:
+    blank = processes.from_main(lambda: inputs.blank_weights(config, None))
+    lengths = inputs.read_data(stage, config, blank)[0].lengths
+    data_tokens, longest = float(lengths.sum()), int(lengths.max())
+    planned = config.epochs * data_tokens
+    if config.max_steps and config.batch_size:
+        step_size = config.batch_size * (config.accumulation_steps or 1) * processes.count
+        planned = config.max_steps * min(step_size, len(lengths)) * float(lengths.mean())
+    elif config.max_steps:
+        planned = (STEP_SCALE * config.max_steps) ** 2
+
+    def shape(width: int) -> LMConfig:
+        chosen = replace(config, shape={**config.shape, **scaling.SHAPES[width]})
+        return inputs.new_shape(chosen, blank.tokenizer.vocab_size)
+
+    def widths_that_fit() -> Iterator[int]:
+        limit = min(processes.gather(memory_limit(config, processes.device)))
+        for index, width in enumerate(scaling.SHAPES):
+            work = Workload(shape(width), config, processes.device.type, dtype.itemsize, processes.count)
+            try:
+                if index and limit < math.inf:  # if the smallest cannot fit, the run itself says so
+                    fit_plan(work, Plan(longest), longest, int(limit))
+            except InputError:
+                return
+            yield width
+
+    width, tokens = scaling.best_width(
+        widths_that_fit(), planned, data_tokens, lambda w: tokens_in_time(config, shape(w), dtype, processes)
+    )
+    model = shape(width)
+    reason = f"{config.max_minutes:g} minutes on this device" if tokens < planned else "this data"
+    processes.say(
+        f"--preset auto chose {width} x {model.n_layers} ({skeleton(model).count_parameters():,} parameters) "
+        f"for {reason}, which is about {tokens:,.0f} tokens."
+    )
+    if scaling.is_extrapolation(width, tokens):
+        (narrowest, widest), (fewest, most) = scaling.FITTED_WIDTHS, scaling.FITTED_TOKENS
+        processes.say(
+            f"That is an extrapolation: its law was fitted on widths of {narrowest} to {widest}, and "
+            f"{fewest:,.0f} to {most:,.0f} tokens."
+        )
+    return scaling.SHAPES[width]
