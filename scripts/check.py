@@ -6,6 +6,7 @@ Other arguments go to pytest:  python scripts/check.py tests/model -k rope
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 if sys.version_info < (3, 10):  # noqa: UP036 - an older Python would only fail in the imports below
@@ -42,16 +43,14 @@ def main() -> int:
     if not args.no_venv:
         enter_venv(dev=True)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    results = {
-        "ruff check": passes("ruff", "check"),
-        "ruff format": passes("ruff", "format", "--check"),
-        "mypy": passes("mypy"),
-        "import direction": imports_go_one_way(),
+    workers = ["-n", str(min(cores, MAX_WORKERS)), "--dist=worksteal"]
+    with ThreadPoolExecutor() as beside:  # mypy keeps only one core busy, and its first run takes a minute
+        results = {"ruff check": passes("ruff", "check"), "ruff format": passes("ruff", "format", "--check")}
+        types = beside.submit(passes, "mypy")
+        one_way = imports_go_one_way()
         # One thread a worker: torch's threads would otherwise fight over the same cores.
-        "pytest": passes(
-            "pytest", "-n", str(min(cores, MAX_WORKERS)), "--dist=worksteal", *for_pytest, OMP_NUM_THREADS="1"
-        ),
-    }
+        tests = passes("pytest", *workers, *for_pytest, OMP_NUM_THREADS="1")
+        results |= {"mypy": types.result(), "import direction": one_way, "pytest": tests}
     failed = [name for name, passed in results.items() if not passed]
     say(f"\nFailed: {', '.join(failed)}" if failed else "\nAll checks passed.")
     return 1 if failed else 0
