@@ -7,7 +7,7 @@ import random
 import pytest
 
 from model.errors import RunError
-from tests.helpers import run, write_jsonl
+from tests.helpers import read_jsonl, run, write_jsonl
 from tests.trainer.interference import STAGES, after_decoder
 
 
@@ -38,21 +38,43 @@ def test_a_lasting_blow_up_is_rolled_back(train):
 
 
 def test_a_rate_of_five_ends_as_diverged(stage_flags, tmp_path):
-    said = run(
-        "trainer/train_pretrain.py", *stage_flags("pretrain", tmp_path, "--learning_rate", 5), expect=1
-    )
+    flags = stage_flags("pretrain", tmp_path, "--learning_rate", 5, "--d_model", 128)
+    said = run("trainer/train_pretrain.py", *flags, expect=1)
     assert "diverged" in said.stderr and "--learning_rate" in said.stderr and "Finished" not in said.stderr
-    assert json.loads((tmp_path / "run_32/status.json").read_text())["state"] == "diverged"
-    assert "<b>Diverged</b>" in (tmp_path / "run_32/report.html").read_text(encoding="utf-8")
+    assert json.loads((tmp_path / "run_128/status.json").read_text())["state"] == "diverged"
+    assert "<b>Diverged</b>" in (tmp_path / "run_128/report.html").read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.parametrize("more", ["--max_steps 30", "--max_steps 1", "--max_steps 2 --val_fraction 0"])
-def test_no_ruined_run_finishes(train, stage, more):
-    if stage in ("dpo", "lora") and more != "--max_steps 30":
-        pytest.skip("its first update does not ruin the loss")
+def test_a_run_that_only_rollbacks_saved_says_so(train, capsys):
+    saved = train("pretrain", "a", "--learning_rate", 5)  # so narrow a model survives an eighth of that
+    assert saved.val_losses[6] < saved.val_losses[0]
+    assert "only at 0.125 of its learning rate" in capsys.readouterr().err
+
+
+@pytest.fixture
+def noisy_pairs(toy, tmp_path):
+    """Like real preferences, and unlike the toy ones, no model can get them all right."""
+
+    def flags(reversed_pairs):
+        pairs = read_jsonl(toy.pairs)
+        pairs += [{"chosen": pair["rejected"], "rejected": pair["chosen"]} for pair in pairs[:reversed_pairs]]
+        return ["--data_path", write_jsonl(tmp_path / "noisy.jsonl", pairs), "--max_seq_len", 256]
+
+    return flags
+
+
+RUINED_AT_ONCE = itertools.product(  # the first update of DPO or LoRA does not ruin the loss
+    ["pretrain", "sft", "distill"], ["--max_steps 1", "--max_steps 2 --val_fraction 0"]
+)
+
+
+@pytest.mark.parametrize(
+    ("stage", "more"), [*((stage, "--max_steps 30") for stage in STAGES), *RUINED_AT_ONCE]
+)
+def test_no_ruined_run_finishes(train, noisy_pairs, stage, more):
+    data = noisy_pairs(20) if stage == "dpo" else []
     with pytest.raises(RunError, match="diverged"):
-        train(stage, "a", "--learning_rate", 500 if stage == "lora" else 50, *more.split())
+        train(stage, "a", *data, "--learning_rate", 500 if stage == "lora" else 50, *more.split())
 
 
 @pytest.mark.parametrize("flags", ["--batch_size 1", "--batch_size 4", "--batch_size 16 --curriculum"])
@@ -65,10 +87,8 @@ def test_memorised_text_among_noise_is_healthy(train, tmp_path, flags):
     assert not healthy.events and min(healthy.losses) < 0.3 and max(healthy.losses[40:]) > 5
 
 
-def test_dpo_on_contradictory_pairs_is_healthy(train, toy, tmp_path):
-    pairs = [json.loads(line) for line in toy.pairs.read_text(encoding="utf-8").splitlines()]
-    pairs += [{"chosen": pair["rejected"], "rejected": pair["chosen"]} for pair in pairs[:3]]
-    data = ["--data_path", write_jsonl(tmp_path / "noisy.jsonl", pairs), "--max_seq_len", 256]
+def test_dpo_on_contradictory_pairs_is_healthy(train, noisy_pairs):
+    data = noisy_pairs(3)
     healthy = train(
         "dpo", "a", *data, "--batch_size", 1, "--max_steps", 80, "--learning_rate", 0.01, "--beta", 0.5
     )

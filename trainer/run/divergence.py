@@ -27,18 +27,16 @@ def is_finite(metrics: Metrics) -> bool:
 def is_spike(run: Run, loss: float, samples: Sequence[Sample]) -> bool:
     """Whether the loss is further above the usual than any choice of samples could explain.
 
-    A mean's noise falls with the root of its size. One sample gets 14 nats of room, and 256 get under 3.
+    A mean's noise falls with the root of its size. One sample gets 26 nats of room, and 256 get 3.5.
     """
     usual = run.progress.usual_loss
     if usual is None:
         return not math.isfinite(loss)
-    if run.config.curriculum:  # sorted, the data itself may change all at once
-        usual = max(usual, _loss_of_guessing(run))
     weights = [sample.n_targets if run.stage.per_token else 1 for sample in samples]
-    size = max(
-        1.0, sum(weights) ** 2 / max(1, sum(w * w for w in weights))
-    )  # a long sample outweighs the rest
-    return not loss <= usual + run.stage.loss_noise * (2 + 12 / math.sqrt(size))  # a NaN is one too
+    size = sum(weights) ** 2 / max(1, sum(w * w for w in weights))  # a long sample outweighs the rest
+    if run.config.curriculum:  # sorted, a step's samples may all be alike, and all unlike those before
+        size = 1
+    return not loss <= usual + run.stage.loss_noise * (2 + 24 / math.sqrt(max(1, size)))  # a NaN is one too
 
 
 def is_sound(run: Run, metrics: Metrics, samples: Sequence[Sample]) -> bool:

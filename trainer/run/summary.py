@@ -18,6 +18,8 @@ def log_start(run: Run, token_limit: float) -> None:
     adapter = f", and an adapter of {in_adapter:,}" if in_adapter else ""
     parameters = run.model.count_parameters() - in_adapter
     say(f"Model: {parameters:,} parameters ({shape.d_model} x {shape.n_layers}){adapter}")
+    if shape.architecture == "plus":
+        say("With --architecture plus it runs only in PocketMind: no format that we export to can hold it.")
     say(f"Training data: {files.train.summary()}")
     say(f"Held out: {files.validation.summary() if len(files.validation) else 'nothing'}")
     for warning in files.train.warnings(run.description.tokenizer):
@@ -75,6 +77,11 @@ def log_ending(run: Run) -> int:
     skipped = f", {progress.skipped} of them skipped" if progress.skipped else ""
     run.reporter.say(data_seen(run))
     end_with_best(run)
+    if progress.rollbacks:
+        run.reporter.say(
+            f"Warning: this run diverged, and got to its end only at {0.5**progress.rollbacks:g} of its "
+            "learning rate. One that starts with a lower --learning_rate may well end better."
+        )
     run.reporter.say(
         f"Finished {progress.step} steps{skipped} in {progress.elapsed:.0f} s: {run.folder.weights_path}"
     )
