@@ -32,7 +32,7 @@ class Layout(Protocol):
     def previous(self, x: Tensor) -> Tensor:
         """x [tokens, width] -> each token's predecessor in its sequence; zeros where there is none.
 
-        The stock model does not call it. It is for a new layer that mixes tokens, such as a convolution.
+        The stock model does not call it. It is for other layers that mix tokens, as in plus.py.
         Apply it twice to look two back. In chat it remembers the last token, which is no longer in x.
         """
 

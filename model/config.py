@@ -5,6 +5,8 @@ from typing import Any
 
 from .errors import InputError
 
+ARCHITECTURES = ("minimind", "plus")
+
 
 class _Derived(int):
     """A size that was worked out, not given. `replace` passes both sorts on alike, so it needs the mark."""
@@ -42,6 +44,8 @@ class LMConfig:
     active_experts: int = 2
     shared_experts: int = 1
 
+    architecture: str = "minimind"  # or "plus": see plus.py
+
     _replacing: InitVar[bool] = False
 
     def __post_init__(self, _replacing: bool) -> None:
@@ -68,6 +72,10 @@ class LMConfig:
             self.n_heads % self.kv_heads == 0,
             f"n_heads ({self.n_heads}) must be a multiple of kv_heads ({self.kv_heads}).",
         )
+        _require(
+            self.architecture in ARCHITECTURES,
+            f"architecture must be {' or '.join(ARCHITECTURES)}, not {self.architecture!r}.",
+        )
         _require(0 <= self.dropout < 1, f"dropout must be at least 0 and under 1, not {self.dropout}.")
         _require(self.shared_experts >= 0, f"shared_experts must be 0 or more, not {self.shared_experts}.")
         _require(self.yarn_factor >= 1, f"yarn_factor must be at least 1, not {self.yarn_factor}.")
@@ -82,7 +90,7 @@ class LMConfig:
         return int(self.max_seq_len * self.yarn_factor)
 
     def count_parameters(self, active_only: bool = False) -> int:
-        """The stock model's, by formula. `Transformer.count_parameters` also sees layers that you add."""
+        """MiniMind's architecture's, by formula. `Transformer.count_parameters` sees any other layer too."""
         attention = 2 * self.d_model * self.head_dim * (self.n_heads + self.kv_heads)
         feed_forward = 3 * self.d_model * self.ffn_dim
         if self.use_moe:

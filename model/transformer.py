@@ -1,7 +1,8 @@
 """The model: embeddings, a stack of blocks, and an output layer that scores every possible next token.
 
 Its attribute names are MiniMind's, and so are the saved keys. To change the model, edit this file:
-the trainer finds whatever weights it has. docs/how-it-works.md has a worked example.
+the trainer finds whatever weights it has. docs/how-it-works.md has a worked example. On a first reading,
+skip the lines that mention `plus` or `lookups`: MiniMind's architecture never runs them.
 
 There is no batch dimension. Sequences lie end to end in one row, so shapes start with [tokens], and a
 `Layout` (attention.py) knows where each sequence begins.
@@ -24,6 +25,7 @@ from .errors import InputError
 from .kernels.matmul import Linear, matmul_together  # Linear: nn.Linear with no bias, starting at N(0, 0.02)
 from .kernels.output_layer import OutputLayer
 from .moe import MixtureOfExperts, Router
+from .plus import BigramEmbedding, BlockExtras, Lookups
 
 Rotation = tuple[Tensor, Tensor]  # RoPE's cosines and sines, each [tokens, 1, head_dim]
 
@@ -122,9 +124,12 @@ class Block(nn.Module):
         self.self_attn = Attention(config)
         self.post_attention_layernorm = RMSNorm(config.d_model, config.norm_eps)
         self.mlp = MixtureOfExperts(config, FeedForward) if config.use_moe else FeedForward(config)
+        self.plus = BlockExtras(config) if config.architecture == "plus" else None
 
-    def forward(self, x: Tensor, rotation: Rotation, layout: Layout) -> Tensor:
+    def forward(self, x: Tensor, rotation: Rotation, layout: Layout, lookups: Lookups | None) -> Tensor:
+        x = self.plus.add_bigrams(x, lookups) if self.plus and lookups else x
         q, k, v = self.before_attention(x, rotation)
+        v = self.plus.add_values(v, lookups) if self.plus and lookups else v
         # The only place where one token learns of another. -> [tokens, n_heads * head_dim]
         attended = layout.attend(q, k, v, self.dropout if self.training else 0.0).flatten(1)
         if self.recompute_ffn and torch.is_grad_enabled():
@@ -139,6 +144,7 @@ class Block(nn.Module):
     def after_attention(self, x: Tensor, attended: Tensor, layout: Layout) -> Tensor:
         x = x + F.dropout(self.self_attn.o_proj(attended), self.dropout, self.training)
         normed = self.post_attention_layernorm(x)
+        normed = self.plus.convolve(normed, layout) if self.plus else normed
         update = self.mlp(normed, layout) if isinstance(self.mlp, MixtureOfExperts) else self.mlp(normed)
         return x + F.dropout(update, self.dropout, self.training)
 
@@ -154,23 +160,25 @@ class Decoder(nn.Module):
         nn.init.normal_(self.embed_tokens.weight, std=0.02)
         self.layers = nn.ModuleList(Block(config) for _ in range(config.n_layers))
         self.norm = RMSNorm(config.d_model, config.norm_eps)
+        self.plus = BigramEmbedding(config) if config.architecture == "plus" else None
 
     def forward(self, tokens: Tensor, layout: Layout) -> Tensor:
         x = F.dropout(self.embed_tokens(tokens), self.config.dropout, self.training)  # [tokens, d_model]
         rotation = rotation_at(layout.positions, self.config)
+        lookups = self.plus(tokens, layout) if self.plus else None
         if self.recompute_layers and torch.is_grad_enabled():
             for first in range(0, len(self.layers), self.recompute_layers):
                 segment = list(self.layers)[first : first + self.recompute_layers]
-                x = checkpoint(_run_layers, segment, x, rotation, layout, use_reentrant=False)
+                x = checkpoint(_run_layers, segment, x, rotation, layout, lookups, use_reentrant=False)
         else:
-            x = _run_layers(self.layers, x, rotation, layout)
+            x = _run_layers(self.layers, x, rotation, layout, lookups)
         hidden: Tensor = self.norm(x)
         return hidden
 
 
-def _run_layers(layers: Iterable[nn.Module], x: Tensor, rotation: Rotation, layout: Layout) -> Tensor:
+def _run_layers(layers: Iterable[nn.Module], x: Tensor, *shared: Any) -> Tensor:
     for layer in layers:
-        x = layer(x, rotation, layout)
+        x = layer(x, *shared)
     return x
 
 
@@ -217,6 +225,15 @@ class Transformer(nn.Module):
         for name, linear in self.hidden_linears().items():
             if name.endswith((".o_proj", ".down_proj")):
                 nn.init.zeros_(linear.weight)
+
+    @torch.no_grad()
+    def alternate_final_gains(self, size: float) -> None:
+        """--final_gain: start the last norm's gains at size, -size, size, ...
+
+        Early on, a token's hidden state is about its own embedding. With tied weights and equal gains, the
+        model must then expect each token to repeat, and score "a b" as it does "b a". Mixed signs free it.
+        """
+        self.model.norm.weight[0::2], self.model.norm.weight[1::2] = size, -size
 
     def gradient_checkpointing_enable(self, grain: str | int = "block") -> None:
         """Save memory by keeping only a part's input, and running the part again in the backward pass.

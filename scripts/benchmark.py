@@ -7,6 +7,7 @@
   race      wall-clock time to the padded baseline's final held-out bits per byte
   recipes   the share of the tokens that the fast recipe needs, against a tuned classic one
   fast      the fast recipe with one thing changed at a time
+  scaling   small runs of several sizes, and the law for --preset auto that fits them
   memory    the planner against measured peaks;  budgets: the memory table;  activations: checkpointing
   context   loss by position past the trained length, with and without YaRN
   startup   time to the first step on a small and a large corpus
@@ -37,6 +38,7 @@ SUITES = (
     "race",
     "recipes",
     "fast",
+    "scaling",
     "memory",
     "budgets",
     "activations",

@@ -3,6 +3,7 @@
 fixtures/v1 holds a model of width 8, an adapter for it, and a run of each kind, stopped after step 2.
 Its text is model-written. expected.json and runs.json have what that release gave, undisturbed.
 fixtures/v2 holds the formats that have a second version: an adapter, and its run's checkpoint.
+fixtures/v3 holds the third checkpoint, of a stopped run of --architecture plus, and its status.json.
 """
 
 import json
@@ -22,9 +23,10 @@ from trainer.cli.flags import read_flags
 from trainer.config import TrainConfig
 from trainer.objectives import next_token_loss
 from trainer.optimizers import lr_schedule
+from trainer.report.status import read_status
 from trainer.train_full_sft import STAGE as SFT
 
-V1, V2 = FIXTURES / "v1", FIXTURES / "v2"
+V1, V2, V3 = (FIXTURES / name for name in ("v1", "v2", "v3"))
 V1_RUNS = json.loads((V1 / "runs.json").read_text())
 
 
@@ -88,9 +90,10 @@ def test_no_stored_key_is_renamed_or_dropped(train):
             return {path}
         return {key for name, inner in value.items() for key in keys(inner, f"{path}/{name}")}
 
-    released = torch.load(V2 / "adapter_8/checkpoint_0000002.pt")["state"]
     today = torch.load(train("lora", "a").folder / "checkpoint_0000006.pt")["state"]
-    assert len(keys(released)) > 90 and keys(released) - keys(today) == set()
+    for run in (V2 / "adapter_8", V3 / "plus_8"):
+        released = torch.load(run / "checkpoint_0000002.pt")["state"]
+        assert len(keys(released)) > 90 and keys(released) - keys(today) == set()
 
 
 def test_version_2s_adapter_and_checkpoint(tmp_path, monkeypatch):
@@ -105,6 +108,16 @@ def test_version_2s_adapter_and_checkpoint(tmp_path, monkeypatch):
     assert losses(tmp_path / "v2/adapter_8") == pytest.approx(then["losses"][2:], abs=1e-4)
 
 
+def test_version_3s_checkpoint_and_status(tmp_path, monkeypatch):
+    then, status = json.loads((V3 / "expected.json").read_text()), read_status(V3 / "plus_8")
+    assert (status.state, status.step, status.total_steps) == ("stopped", 2, 5)
+    monkeypatch.chdir(shutil.copytree(V3, tmp_path / "v3"))
+    for name in ("tokenizer.json", "chats.jsonl"):
+        shutil.copy(V1 / name, name)
+    assert run_stage("pretrain", then["flags"].split()) == 0
+    assert losses(tmp_path / "v3/plus_8") == pytest.approx(then["losses"][2:], abs=1e-4)
+
+
 def golden_run(out_dir, *more):
     flags = ["--out_dir", out_dir, "--from_weight", V1 / "pretrain_8.pth", "--data_path", V1 / "chats.jsonl"]
     flags += ["--max_steps", 12, "--log_interval", 1, "--device", "cpu", "--dtype", "float32", *more]
@@ -115,7 +128,8 @@ def golden_run(out_dir, *more):
 @pytest.mark.parametrize("recipe", ["classic", "fast"])
 def test_the_golden_loss_curve(tmp_path, recipe):
     """No speed-up may change what is learned."""
-    assert golden_run(tmp_path, "--recipe", recipe) == pytest.approx(expected(f"golden_{recipe}"), abs=2e-4)
+    curve = golden_run(tmp_path, "--recipe", recipe, "--adam_beta1", 0.9)  # as both recipes had it then
+    assert curve == pytest.approx(expected(f"golden_{recipe}"), abs=2e-4)
 
 
 def test_the_classic_curve_is_that_of_a_textbook_loop_on_transformers(tmp_path):

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from model.config import PRESETS, LMConfig
+from model.config import ARCHITECTURES, PRESETS, LMConfig
 from trainer.cli.command import DTYPES, switch
 
 MB = 2**20
@@ -77,6 +77,7 @@ class TrainConfig:
     optimizer: str = _setting("Optimizer", "adamw", str, "muon covers the hidden matrices", choices=("adamw", "muon"))
     learning_rate: float | None = _setting("Optimizer", 5e-4, float, "at its peak", above=0)
     adamw_learning_rate: float | None = _setting("Optimizer", None, float, "with muon, that of the other weights", above=0, alias="adamw_rate", stored_as="adamw_rate")
+    adam_beta1: float = _setting("Optimizer", 0.9, float, "how long AdamW remembers a gradient", least=0, below=1)
     adam_beta2: float = _setting("Optimizer", 0.999, float, "how long AdamW remembers a gradient's size", least=0, below=1)
     muon_momentum: float = _setting("Optimizer", 0.9, float, "how long Muon remembers a gradient", least=0, below=1)
     schedule: str = _setting("Optimizer", "cosine", str, "after warm-up", choices=("cosine", "hold_decay"))
@@ -86,6 +87,7 @@ class TrainConfig:
     grad_clip: float = _setting("Optimizer", 1.0, float, "largest gradient norm; 0 is no limit", least=0)
     balance_weight: float = _setting("Optimizer", 0.01, float, "weight of the MoE balance loss", least=0)
     zero_init: bool = _setting("Optimizer", False, switch, "start each block's output projections at zero")
+    final_gain: float | None = _setting("Optimizer", 0.0, float, "start the last norm's gains at plus and minus this; 0 leaves them at 1", least=0)
     seed: int = _setting("Optimizer", 1337, int, "for weights, order and dropout", least=0, below=2**32)
 
     lora_rank: int = _setting("LoRA", 0, int, "rank of the correction", least=1)
@@ -146,6 +148,10 @@ _SHAPE_FLAGS: dict[str, dict[str, Any]] = {
     "n_experts": {"help": "routed experts in each mixture", "least": 1},
     "active_experts": {"help": "those that a token goes through", "least": 1},
     "shared_experts": {"help": "more, that every token goes through", "least": 0},
+    "architecture": {
+        "help": "plus learns from fewer tokens, but cannot be exported",
+        "choices": ARCHITECTURES,
+    },
 }
 
 

@@ -51,7 +51,7 @@ class Optimizer(torch.optim.Optimizer):
             {"params": [p for p in rest.values() if p.dim() > 1], "weight_decay": config.weight_decay},
             {"params": [p for p in rest.values() if p.dim() <= 1], "weight_decay": 0.0},
         ]
-        self.adamw = torch.optim.AdamW(groups, betas=(0.9, config.adam_beta2), fused=True)
+        self.adamw = torch.optim.AdamW(groups, betas=(config.adam_beta1, config.adam_beta2), fused=True)
         self._groups_done = 0
 
         # All the state exists from the start, so a run that begins has room for it. Checkpoints keep these.

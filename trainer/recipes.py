@@ -21,9 +21,11 @@ DERIVED = (
     "adamw_learning_rate",
     "weight_decay",
     "warmup_steps",
+    "final_gain",
 )
 FAST: dict[str, Any] = {
     "optimizer": "muon",
+    "adam_beta1": 0.8,  # embeddings learn sooner with a short memory; by 0.5 wide ones oscillate
     "adam_beta2": 0.95,
     "schedule": "hold_decay",
     "zero_init": True,
@@ -33,6 +35,7 @@ FAST: dict[str, Any] = {
 STEP_SCALE = 3.5
 MUON_LR = 0.003  # at width 128 and small steps; a wider model takes less
 ADAMW_OVER_MUON = 6.0  # an embedding row is updated rarely, so it needs longer strides
+FIRST_LOGITS_STD = 0.64  # with larger gains, a small change in the output layer does more
 
 
 def best_step_tokens(run_tokens: float) -> float:
@@ -79,6 +82,7 @@ def derive_settings(
         "adamw_learning_rate": _round(ADAMW_OVER_MUON * lr / growth) if config.optimizer == "muon" else None,
         "weight_decay": 0.1,
         "warmup_steps": min(100, steps // (50 if config.recipe == "fast" else 10)),
+        "final_gain": _round(FIRST_LOGITS_STD / (0.02 * math.sqrt(d_model))),  # embeddings start at 0.02
     }
     return replace(
         config, **{name: value for name, value in derived.items() if getattr(config, name) is None}

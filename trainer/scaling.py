@@ -30,20 +30,23 @@ _WORTH_A_LARGER_MODEL = 0.03  # in loss, when time is no limit. Each step up cos
 
 @dataclass(frozen=True)
 class ScalingLaw:
-    """floor + a / parameters^alpha + b / tokens^beta, both in millions (Hoffmann et al., 2022)."""
+    """scale x (a / parameters^alpha + 1 / tokens)^beta, both in millions (Kaplan et al., 2020).
 
-    floor: float
+    The scarcer of the two decides the loss, so on few tokens a larger model gains little.
+    """
+
+    scale: float
     a: float
     alpha: float
-    b: float
     beta: float
 
     def loss(self, width: int, tokens: float) -> float:
         size, data = parameters(width) / 1e6, max(1.0, tokens) / 1e6
-        return self.floor + self.a * math.pow(size, -self.alpha) + self.b * math.pow(data, -self.beta)
+        loss: float = self.scale * (self.a / size**self.alpha + 1 / data) ** self.beta
+        return loss
 
 
-LAW = ScalingLaw(floor=2, a=0.7, alpha=0.34, b=2.8, beta=0.28)
+LAW = ScalingLaw(scale=5.3, a=0.3, alpha=1, beta=0.1)
 FITTED_WIDTHS, FITTED_TOKENS = (32, 256), (2.5e5, 3e6)
 
 

@@ -42,6 +42,12 @@ def check_architecture(weights: Weights) -> None:
 
     The real ones can hide an edit: early in training a block adds almost nothing, whatever it computes.
     """
+    if weights.config.architecture == "plus":
+        raise InputError(
+            "This model was trained with --architecture plus, whose layers no other tool has, so nothing "
+            "was written. Run it with eval_model.py or scripts/serve_openai_api.py. For a model that can be "
+            "exported, pretrain without that flag."
+        )
     if misfit := first_misfit(weights.tensors, _stock_shapes(weights.config)):
         raise InputError(f"These weights are not those of the stock architecture: {misfit}. {_REMEDY}")
     config = replace(weights.config, vocab_size=256, ffn_dim=64)  # most of the cost, and only sizes

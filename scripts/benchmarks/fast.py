@@ -27,6 +27,8 @@ VARIANTS = {
     "AdamW alone": Variant(("--optimizer", "adamw")),
     "cosine schedule": Variant(("--schedule", "cosine")),
     "normal initial weights": Variant(("--zero_init", 0)),
+    "final gains at 1": Variant(("--final_gain", 0)),
+    "AdamW's beta1 at 0.9": Variant(("--adam_beta1", 0.9)),
     "rates / 2": Variant(lr=0.5, adamw_lr=0.5),
     "rates x 2": Variant(lr=2, adamw_lr=2),
     "Muon's alone x 2": Variant(lr=2),

@@ -32,6 +32,7 @@ GRID = [
     ("pretrain", "tiny", 4, 512, "--use_checkpoint block"),
     ("pretrain", "tiny", 2, 512, "--dropout 0.1"),
     ("pretrain", "tiny", 4, 512, "--use_moe 1"),
+    ("pretrain", "tiny", 4, 512, "--architecture plus"),
     ("pretrain", "small", 2, 512, ""),
     ("pretrain", "small", 2, 512, "--dtype float32"),
     ("pretrain", "small", 2, 512, "--use_compile 1"),

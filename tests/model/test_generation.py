@@ -14,7 +14,9 @@ from model.generation.sampling import choose_token, is_looping
 from model.loading import LoadedModel
 
 
-@pytest.fixture(params=[{}, {"use_moe": True, "qk_norm": True}], ids=["dense", "moe"])
+@pytest.fixture(
+    params=[{}, {"use_moe": True, "qk_norm": True}, {"architecture": "plus"}], ids=["dense", "moe", "plus"]
+)
 def loaded(request, toy):
     torch.manual_seed(0)
     model = Transformer(LMConfig(toy.tokenizer.vocab_size, 32, 2, 4, **request.param)).eval()

@@ -86,9 +86,11 @@ def loaded_on_card(toy, change=None, **shape):
     return LoadedModel(model.to(CUDA), toy.tokenizer, MINIMIND2)
 
 
-@pytest.mark.parametrize("moe", [False, True])
-def test_a_token_is_one_replay_and_one_wait(toy, moe):
-    generator = Generator(loaded_on_card(toy, use_moe=moe), slots=4, length=64)
+@pytest.mark.parametrize(
+    "shape", [{}, {"use_moe": True, "architecture": "plus"}], ids=["stock", "moe and plus"]
+)
+def test_a_token_is_one_replay_and_one_wait(toy, shape):
+    generator = Generator(loaded_on_card(toy, **shape), slots=4, length=64)
     for length in (3, 9, 5):
         generator.start(range(3, 3 + length), Sampling(9, temperature=0))
     generator.step()

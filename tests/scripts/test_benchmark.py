@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import signal
 import time
+from dataclasses import astuple
 from functools import partial
 from pathlib import Path
 
@@ -13,8 +14,10 @@ import pytest
 import torch
 
 from scripts.benchmarks.recipes import climb, share_needed
+from scripts.benchmarks.scaling import fit
 from scripts.benchmarks.turns import Rounds, take_short_turns, take_turns
 from tests.helpers import run
+from trainer.scaling import ScalingLaw
 
 CPU = torch.device("cpu")
 can_pause = pytest.mark.skipif(not hasattr(signal, "SIGSTOP"), reason="needs SIGSTOP")
@@ -108,7 +111,21 @@ def test_parts_compares_a_variant_with_the_default(benchmark):
 
 def test_each_variant_of_the_fast_recipe_changes_the_run(benchmark):
     rows = benchmark("fast", "--widths", 16, "--tokens", 2000, "--use_compile", 0)["rows"]
-    assert len({row["loss"] for row in rows}) == len(rows) == 10
+    assert len({row["loss"] for row in rows}) == len(rows) == 12
+
+
+def test_the_scaling_fit_recovers_a_known_law():
+    law = ScalingLaw(scale=6.0, a=0.2, alpha=0.7, beta=0.12)
+    points = [
+        (width, tokens, law.loss(width, tokens)) for width in (32, 64, 256) for tokens in (3e5, 1e6, 4e6)
+    ]
+    assert astuple(fit(points)) == pytest.approx(astuple(law), rel=0.01)
+
+
+def test_scaling_fits_the_runs_that_it_made(benchmark):
+    result = benchmark("scaling", "--widths", 32, 64, "--tokens", 500, 3000, "--use_compile", 0)
+    losses = {(row["width"], row["tokens"]): row["loss"] for row in result["rows"]}
+    assert losses[32, 3000] < losses[32, 500] and result["worst_miss"] < 0.3
 
 
 def test_recipes_reports_the_best_classic_setting_that_it_tried(benchmark, toy):

@@ -7,7 +7,9 @@ from model import LMConfig, Transformer
 from trainer.speed.flops import peak_tflops, sequence_flops
 
 
-@pytest.mark.parametrize("shape", [{}, {"tie_embeddings": False}, {"use_moe": True}], ids=str)
+@pytest.mark.parametrize(
+    "shape", [{}, {"tie_embeddings": False}, {"use_moe": True}, {"architecture": "plus"}], ids=str
+)
 def test_the_count_is_torchs_but_for_the_masked_half_of_attention(shape):
     config, length = LMConfig(300, 64, 2, 4, **shape), 90
     model = Transformer(config)

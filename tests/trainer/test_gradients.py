@@ -22,6 +22,7 @@ from trainer.optimizers import Optimizer, orthogonalize
 from trainer.speed.plan import Plan
 
 CONFIG = TrainConfig(grad_clip=0, balance_weight=0, alpha=0.3, temperature=2.0, beta=0.5)
+PLUS = {"architecture": "plus"}
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
 
 
@@ -66,7 +67,9 @@ def assert_same(found, expected, tolerance=1e-5):
     assert (found - expected).norm() / expected.norm() < tolerance
 
 
-@pytest.mark.parametrize("kind", [{}, {"use_moe": True}, {"lora": True}, {"tie_embeddings": False}], ids=str)
+@pytest.mark.parametrize(
+    "kind", [{}, {"use_moe": True}, {"lora": True}, {"tie_embeddings": False}, PLUS], ids=str
+)
 @pytest.mark.parametrize("plan", [Plan(1), Plan(150, "ffn"), Plan(200, "2"), Plan(4096, "block")], ids=str)
 def test_every_plan_gives_the_plain_gradient(kind, plan):
     model = make_model(**kind)
@@ -85,7 +88,7 @@ def test_recomputation_draws_the_same_dropout(kind, grain):
 
 
 @needs_compiler
-@pytest.mark.parametrize("kind", [{}, {"use_moe": True, "lora": True}], ids=str)
+@pytest.mark.parametrize("kind", [{}, {"use_moe": True, "lora": True}, PLUS], ids=str)
 def test_compiled_gives_the_plain_gradient(kind):
     torch._dynamo.reset()
     model = make_model(**kind)

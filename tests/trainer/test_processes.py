@@ -71,7 +71,10 @@ def test_every_stage_under_ddp_and_fsdp_follows_one_process(stage_flags, train, 
     moe = ["--use_moe", "--balance_weight", 0, "--optimizer", "muon"]
     cases = [(stage, []) for stage in ("sft", "lora", "dpo", "distill")]
     cases += [
-        ("pretrain", ["--recipe", "fast", "--use_checkpoint", "--max_batch_size", 3]),
+        (
+            "pretrain",
+            ["--recipe", "fast", "--use_checkpoint", "--max_batch_size", 3, "--architecture", "plus"],
+        ),
         ("pretrain", moe),
     ]
     jobs = {

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
-from model import LMConfig
+from model import LMConfig, Transformer
 from trainer.recipes import FAST, derive_settings
 from trainer.train_pretrain import STAGE
 
@@ -33,6 +34,17 @@ def test_the_documented_rules(records, width, samples, muon, adamw, warmup):
     config = derived(records, width=width)
     assert (step_size(config), config.learning_rate, config.adamw_learning_rate) == (samples, muon, adamw)
     assert config.warmup_steps == warmup
+
+
+@pytest.mark.parametrize("width", [128, 512])
+def test_a_new_model_starts_with_logits_of_one_size_and_expects_no_repeat(width):
+    torch.manual_seed(0)
+    model, ids = Transformer(LMConfig(d_model=width, n_layers=1)), torch.arange(500)[None]
+    model.zero_output_projections()
+    assert (model(ids).argmax(-1) == ids).all()  # with equal gains
+    model.alternate_final_gains(derived(1_000, width=width).final_gain)
+    assert (model(ids).argmax(-1) == ids).float().mean() < 0.05
+    assert model(ids).std().item() == pytest.approx(0.64, abs=0.03)
 
 
 def test_more_processes_share_the_same_step():

@@ -226,7 +226,8 @@ def full(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "flags", ["", "--use_checkpoint ffn", "--use_checkpoint", "--use_moe", "--optimizer muon"]
+    "flags",
+    ["", "--use_checkpoint ffn", "--use_checkpoint", "--use_moe", "--optimizer muon", "--architecture plus"],
 )
 def test_the_planner_is_within_a_tenth_of_the_measured_peak(train, toy, full, flags):
     shape = [*full[0], *flags.split()]

@@ -59,7 +59,11 @@ def read_flags(stage: Stage, description: str | None, argv: Sequence[str] | None
 
 def _is_common(stage: Stage, name: str) -> bool:
     own = SETTINGS[name]["group"] == stage.flag_group and not name.startswith("teacher_")
-    return own or name in _COMMON or (name == "preset" and stage.defaults.from_weight == "none")
+    return (
+        own
+        or name in _COMMON
+        or (name in ("preset", "architecture") and stage.defaults.from_weight == "none")
+    )
 
 
 def training_parser(stage: Stage, description: str | None, show_all: bool = False) -> Parser:

@@ -161,6 +161,8 @@ def make_model(start: Start, config: TrainConfig, device: torch.device, warn: bo
         model = Transformer(start.weights.config).to(device)  # made on the CPU, so every device starts alike
         if config.zero_init:
             model.zero_output_projections()
+        if config.final_gain:
+            model.alternate_final_gains(config.final_gain)
     check_model(model, warn)
     if config.lora_rank:
         add_lora(model, config.lora_rank, config.lora_alpha or config.lora_rank, config.lora_targets)

@@ -85,7 +85,7 @@ def upgrade(state: dict[str, Any], version: int) -> dict[str, Any]:
 
 
 def _from_version_2(state: dict[str, Any]) -> dict[str, Any]:
-    state["identity"] |= {"shuffle": 0}
+    state["identity"] |= {"shuffle": 0, "adam_beta1": 0.9, "final_gain": 0.0, "architecture": "minimind"}
     unknown = dict.fromkeys(("usual_loss", "first_val_loss", "best_val_loss", "extended"))
     state["progress"] |= {**unknown, "validations_without_gain": 0}
     return state

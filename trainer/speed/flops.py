@@ -29,9 +29,17 @@ def device_peak_tflops(device: torch.device, dtype: torch.dtype) -> float | None
 
 
 @lru_cache(maxsize=4)
+def added_tables(model: LMConfig) -> list[int]:
+    """The size of each embedding table but the stock model's own."""
+    decoder = skeleton(model).model
+    tables = (m for m in decoder.modules() if isinstance(m, torch.nn.Embedding))
+    return [table.weight.numel() for table in tables if table is not decoder.embed_tokens]
+
+
+@lru_cache(maxsize=4)
 def flops_per_token(model: LMConfig) -> int:
-    """Two for each weight in the forward pass, and four in the backward."""
-    return 6 * skeleton(model).count_parameters(active_only=True)
+    """Two for each weight in the forward pass, and four in the backward. A lookup is no arithmetic."""
+    return 6 * (skeleton(model).count_parameters(active_only=True) - sum(added_tables(model)))
 
 
 def sequence_flops(model: LMConfig, length: int, targets: int, frozen: bool = False) -> float:

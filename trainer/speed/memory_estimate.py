@@ -14,6 +14,7 @@ from model.config import LMConfig
 from model.errors import InputError
 from model.kernels.fast_attention import BLOCK, LONGEST_IN_BLOCKS
 from trainer.config import MB, TrainConfig
+from trainer.speed.flops import added_tables
 from trainer.speed.plan import MUON_GROUP_ELEMENTS, Plan
 
 CUDA_WORKSPACES = 66 * MB  # cuBLAS keeps one for the forward thread and one for the backward
@@ -56,6 +57,8 @@ def estimate_training(work: Workload, plan: Plan) -> dict[str, float]:
 
     kept, rebuilt = _activations(work, plan)
     head_gradient = 0 if config.lora_rank else 4 * embedding
+    # A lookup's gradient is made as a whole table, and then added to the one that is kept.
+    table_gradient = 0 if config.lora_rank else 4 * max(added_tables(model), default=0)
     final_norm = tokens * width * (8 if work.device_type == "cpu" else 4)
     loss = head_gradient + _loss_scratch(work, plan)
     # The moments that can be the fullest: (activations, loss, the optimizer's scratch space).
@@ -63,6 +66,7 @@ def estimate_training(work: Workload, plan: Plan) -> dict[str, float]:
         (kept + final_norm, loss, 0.0),
         (kept + rebuilt + _backward_scratch(work, plan), head_gradient, 0.0),
         (0.0, 2 * head_gradient, 0.0),
+        (table_gradient, head_gradient, 0.0),
         (0.0, 0.0, _muon_scratch(work, muon)),
     ]
     activations, loss_at_peak, scratch = max(moments, key=sum)
@@ -131,6 +135,9 @@ def _activations(work: Workload, plan: Plan) -> tuple[float, float]:
         ffn += one_ffn * (model.active_experts + model.shared_experts) + model.active_experts * width * p
     else:
         ffn += one_ffn
+
+    if model.architecture == "plus" and not frozen:  # the convolution's two shifted inputs, and the bigrams
+        ffn += (0 if fused_ffn_norm else 8 * width) + 4 * width // model.n_layers
 
     # A layer that the stock model lacks is taken to keep its input and its output, and a copy of its weight.
     added = [sides for name, sides in _hidden_matrices(model) if name not in _block_matrices(model)]

@@ -1,0 +1,60 @@
+"""--architecture plus. The tests of gradients, generation, memory and processes also run it."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from model import InputError, LMConfig, Transformer, load_model
+from model.attention import Packed
+from model.plus import BigramEmbedding, BlockExtras
+from scripts import convert_model
+from scripts.plan_memory import plan_memory
+
+CONFIG, CPU = LMConfig(50, 32, 2, 4, architecture="plus"), torch.device("cpu")
+PLUS = ["--architecture", "plus"]
+
+
+def test_it_starts_as_the_stock_model():
+    plus, stock, ids = Transformer(CONFIG), Transformer(LMConfig(50, 32, 2, 4)), torch.randint(50, (2, 9))
+    assert not stock.load_state_dict(plus.state_dict(), strict=False).missing_keys
+    assert torch.equal(plus(ids), stock(ids))
+
+
+def test_the_convolution_is_torchs_on_each_sample():
+    extras, x = BlockExtras(CONFIG), torch.randn(9, 32)
+    for parameter in extras.parameters():
+        parameter.data.normal_()
+    kernel = torch.stack([extras.two_back, extras.one_back, torch.ones(32)], dim=1)[:, None]
+    expected = [F.conv1d(F.pad(sample.T, (2, 0)), kernel, groups=32).T for sample in x.split([5, 1, 3])]
+    torch.testing.assert_close(extras.convolve(x, Packed([5, 1, 3], CPU)), torch.cat(expected))
+
+
+def test_a_pair_keeps_the_row_that_stored_weights_have_for_it():
+    bigrams = BigramEmbedding(LMConfig(d_model=8, n_heads=2))
+    bigrams.table.weight.data[:, 0] = torch.arange(32_000)
+    rows = bigrams(torch.tensor([1, 6399, 7, 1, 7]), Packed([3, 2], CPU)).bigrams[:, 0]
+    assert rows.tolist() == [1, 26_176, 25_030, 1, 19_784]
+
+
+def test_every_stage_trains_it_and_no_format_takes_it(train, tmp_path, capsys):
+    base = train("pretrain", "a", *PLUS, "--recipe", "fast")
+    assert "runs only in PocketMind" in capsys.readouterr().err.partition("step 0")[0]
+    start = Transformer(load_model(base.path).model.config).state_dict()
+    added = [name for name in start if ".plus." in name]
+    assert len(added) == 9 and not any(torch.equal(base.weights[name], start[name]) for name in added)
+    count = sum(tensor.numel() for name, tensor in base.weights.items() if name != "lm_head.weight")
+    assert plan_memory(["--from_weight", str(base.path)])[0]["parameters"] == count
+
+    for stage in ("sft", "dpo", "distill", "lora"):
+        tuned = train(stage, stage, "--from_weight", base.path, "--learning_rate", 0.003)
+        assert tuned.val_losses[6] < tuned.val_losses[0]
+    for form in ("transformers", "gguf", "pth", "peft"):
+        flags = ["--weight", base.path, "--lora_name", tuned.path, "--to", form, "--output", tmp_path / form]
+        with pytest.raises(InputError, match="--architecture plus"):
+            convert_model.main(list(map(str, flags)))
+        assert not (tmp_path / form).exists()
+
+
+def test_stock_weights_cannot_be_tuned_into_it(train):
+    with pytest.raises(InputError, match="has architecture minimind"):
+        train("sft", "a", *PLUS)
