@@ -84,6 +84,7 @@ class TrainConfig:
     decay_fraction: float = _setting("Optimizer", 0.6, float, "the part of the run in which hold_decay decays", above=0, most=1)
     warmup_steps: int | None = _setting("Optimizer", None, int, "(default: 100, or a tenth of a short run)", alias="warmup_iters", least=0)
     weight_decay: float | None = _setting("Optimizer", 0.01, float, "decoupled weight decay", least=0)
+    table_decay: float | None = _setting("Optimizer", None, float, "that of --architecture plus's tables (default: a new model's forget within a pass)", least=0)
     grad_clip: float = _setting("Optimizer", 1.0, float, "largest gradient norm; 0 is no limit", least=0)
     balance_weight: float = _setting("Optimizer", 0.01, float, "weight of the MoE balance loss", least=0)
     zero_init: bool = _setting("Optimizer", False, switch, "start each block's output projections at zero")

@@ -47,9 +47,12 @@ class Optimizer(torch.optim.Optimizer):
         self.peak_lr = config.learning_rate
         self.adamw_peak_lr = (config.adamw_learning_rate if hidden else None) or self.peak_lr
         self.muon = Muon(list(matrices.values()), config.muon_momentum, config.weight_decay, matmul_dtype)
+        decayed = {name: p for name, p in rest.items() if p.dim() > 1}
+        tables = [decayed.pop(n) for n in list(decayed) if ".plus." in n and config.table_decay is not None]
         groups = [  # weight decay pulls matrices towards zero, which is no place for a norm's gains
-            {"params": [p for p in rest.values() if p.dim() > 1], "weight_decay": config.weight_decay},
+            {"params": list(decayed.values()), "weight_decay": config.weight_decay},
             {"params": [p for p in rest.values() if p.dim() <= 1], "weight_decay": 0.0},
+            {"params": tables, "weight_decay": config.table_decay or 0.0},  # only in --architecture plus
         ]
         self.adamw = torch.optim.AdamW(groups, betas=(config.adam_beta1, config.adam_beta2), fused=True)
         self._groups_done = 0

@@ -22,6 +22,7 @@ DERIVED = (
     "weight_decay",
     "warmup_steps",
     "final_gain",
+    "table_decay",
 )
 FAST: dict[str, Any] = {
     "optimizer": "muon",
@@ -84,9 +85,22 @@ def derive_settings(
         "warmup_steps": min(100, steps // (50 if config.recipe == "fast" else 10)),
         "final_gain": _round(FIRST_LOGITS_STD / (0.02 * math.sqrt(d_model))),  # embeddings start at 0.02
     }
+    if model.architecture == "plus" and config.from_weight.lower() == "none":
+        table_lr = (config.optimizer == "muon" and config.adamw_learning_rate) or derived[
+            "adamw_learning_rate"
+        ]
+        derived["table_decay"] = forgetful_decay(table_lr or lr, samples / step_samples)
     return replace(
         config, **{name: value for name, value in derived.items() if getattr(config, name) is None}
     )
+
+
+def forgetful_decay(lr: float, steps_per_pass: float) -> float:
+    """The weight decay under which a table's row fades within a fifth of a pass, unless it is used again.
+
+    A rare bigram's row would otherwise store the token that followed it, and a second pass recite that.
+    """
+    return _round(1 / (lr * max(10, steps_per_pass / 5)))
 
 
 def with_gentle_lr(config: TrainConfig, stage: Stage) -> TrainConfig:

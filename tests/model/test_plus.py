@@ -55,6 +55,20 @@ def test_every_stage_trains_it_and_no_format_takes_it(train, tmp_path, capsys):
         assert not (tmp_path / form).exists()
 
 
+def test_a_row_that_is_not_used_again_fades_within_a_pass(train):
+    def mark(run):
+        run.model.model.layers[0].plus.values.weight.data[0] = 1  # no text holds the padding token
+
+    def left_after_a_pass(stage, *flags):
+        steps = ["--batch_size", 1, "--max_steps", 59, "--schedule", "hold_decay", "--decay_fraction", 0.01]
+        run = train(stage, stage, *PLUS, "--recipe", "fast", *steps, *flags, before_step={1: mark})
+        return run.weights["model.layers.0.plus.values.weight"][0].mean(), run.path
+
+    left, pretrained = left_after_a_pass("pretrain")
+    assert 0.002 < left < 0.02  # about exp(-5)
+    assert left_after_a_pass("sft", "--from_weight", pretrained)[0] > 0.9  # fine-tuning must not erase them
+
+
 def test_stock_weights_cannot_be_tuned_into_it(train):
     with pytest.raises(InputError, match="has architecture minimind"):
         train("sft", "a", *PLUS)
