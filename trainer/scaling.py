@@ -46,7 +46,7 @@ class ScalingLaw:
         return loss
 
 
-LAW = ScalingLaw(scale=5.3, a=0.3, alpha=1, beta=0.1)
+LAW = ScalingLaw(scale=5.205, a=0.304, alpha=0.975, beta=0.123)
 FITTED_WIDTHS, FITTED_TOKENS = (32, 256), (2.5e5, 3e6)
 
 

@@ -195,7 +195,7 @@ def _samples(runs: Sequence[History]) -> str:
 
 
 def _settings(runs: Sequence[History]) -> str:
-    names = dict.fromkeys(name for run in runs for name in run.settings)
+    names = dict.fromkeys(name for run in runs for name in run.settings if name != "out_dir")
     rows, differ = [(name, *(run.setting(name) for run in runs)) for name in names], differing_settings(runs)
     differing = [row for row in rows if row[0] in differ]
     common = _table(("Setting", "Value"), (row[:2] for row in rows if row not in differing), "text")
