@@ -55,6 +55,8 @@ def _integer_matmul(a: Tensor, b: Tensor) -> Tensor:
     (m, k), n = a.shape, len(b)
     if a.is_cuda and (m <= 16 or k % 16 or n % 16):  # sizes that cuBLAS refuses; zeros change no sum
         a, b = F.pad(a, (0, -k % 16, 0, max(0, 32 - m))), F.pad(b, (0, -k % 16, 0, -n % 16))
+    elif 1 in (m, k, n):  # such a dimension may have any stride, and oneDNN then reads the wrong numbers
+        a, b = (F.pad(x, (0, 1, 0, 1)) for x in (a, b))
     return torch._int_mm(a, b.T)[:m, :n].contiguous()
 
 

@@ -1,5 +1,6 @@
 """int8 training on a CPU. tests/test_gpu.py has CUDA's side, and its limits on shapes."""
 
+import itertools
 import shutil
 import time
 
@@ -58,6 +59,22 @@ def test_compiled_it_gives_the_same_for_any_size():
     assert 1e-3 < (ours(model, Plan(150, compiled=True, int8=True))[1] - plain).norm() / plain.norm() < 0.05
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_same(ours(model, Plan(1, compiled=True, int8=True))[1], plain, 0.05)
+
+
+def test_the_integer_matmul_is_exact_for_every_layout_of_a_single_row():
+    for m, k, n, *transposed in itertools.product([1, 2, 40], [1, 2, 33], [1, 2, 48], [0, 1], [0, 1]):
+        a, b = (
+            torch.randint(-64, 64, (k, rows), dtype=torch.int8).T
+            if is_transposed
+            else torch.randint(-64, 64, (rows, k), dtype=torch.int8)
+            for rows, is_transposed in zip((m, n), transposed, strict=True)
+        )
+        assert torch.equal(torch.ops.pocketmind.integer_matmul(a, b), a.int() @ b.int().T), (
+            m,
+            k,
+            n,
+            transposed,
+        )
 
 
 def test_a_run_resumes_bit_for_bit_and_may_switch(train, cpu_with_int8):
