@@ -60,7 +60,8 @@ def test_it_says_its_choice_and_a_resume_keeps_it(toy, tmp_path, capsys, monkeyp
         run_stage("pretrain", flags("other", "--d_model", 64))
 
 
-def test_it_keeps_within_a_memory_budget(toy, tmp_path):
+def test_it_keeps_within_a_memory_budget(toy, tmp_path, monkeypatch):
+    monkeypatch.setattr(scaling, "fresh_worth", lambda tokens, _: tokens)  # as if the data were ample
     flags = [
         "--out_dir",
         tmp_path,
@@ -73,4 +74,5 @@ def test_it_keeps_within_a_memory_budget(toy, tmp_path):
     ]
     flags += ["--preset", "auto", "--epochs", 10**6, "--batch_size", 1, "--max_memory", "16MB"]
     assert run_stage("pretrain", flags, stop_at(1)) == 143
-    assert [path.name for path in tmp_path.glob("*.pth")] == ["pretrain_96.pth"]
+    # At 16 bytes a parameter, width 128 takes 13 MB, and the next one 25.
+    assert [path.name for path in tmp_path.glob("*.pth")] == ["pretrain_128.pth"]
