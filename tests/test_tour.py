@@ -113,6 +113,6 @@ def test_the_new_stage_trains_and_logs_its_metric(stage_flags, train, tmp_path):
     script = copy_source(tmp_path / "tree") / "trainer/train_focal.py"
     script.write_text(block("python"), encoding="utf-8")
     run(script, *stage_flags("sft", tmp_path / "focal"))
-    first, *_, last = read_jsonl(tmp_path / "focal/run_32/metrics.jsonl")
+    _, first, *_, last = read_jsonl(tmp_path / "focal/run_32/metrics.jsonl")
     assert first["loss"] < first["cross_entropy"] == pytest.approx(train("sft", "plain").losses[0], abs=1e-5)
     assert last["val_loss"] < last["val_cross_entropy"]

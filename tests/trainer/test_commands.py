@@ -136,7 +136,7 @@ def test_help_is_short_and_help_all_is_whole(stage, capsys):
 
     common, every = flags_in("--help"), flags_in("--help_all")
     assert {"data_path", "recipe", "help_all"} < common < every and len(common) <= 20
-    assert every == {*setting_names(STAGES[stage]), "help_all", "config", "restart"}
+    assert every == {*setting_names(STAGES[stage]), "help_all", "config", "restart", "extend"}
 
 
 def test_every_field_of_the_models_config_is_a_flag(train):

@@ -31,7 +31,8 @@ def test_an_adapter_trains_on_from_where_it_was_and_needs_only_its_first_base(tr
     first = train("lora", "a", *own, "--learning_rate", 0.03)
     second = train("lora", "b", "--from_weight", first.path)
     merged = train("sft", "c", "--from_weight", first.path)
-    assert first.losses[0] - 0.01 > second.losses[0] == pytest.approx(merged.losses[0], abs=1e-5)
+    assert first.val_losses[0] - 0.01 > second.val_losses[0] == pytest.approx(first.val_losses[6], abs=1e-5)
+    assert second.losses[0] == pytest.approx(merged.losses[0], abs=1e-5)
     assert second.weights.keys() == first.weights.keys()
     assert not torch.allclose(logits(toy.base, lora_path=second.path), logits(toy.base, lora_path=first.path))
 
@@ -62,7 +63,7 @@ def test_miniminds_flags_choose_the_teacher_and_the_student(train, toy, tmp_path
     with pytest.raises(InputError, match="n_layers 2"):
         run_stage("distill", [*flags, "--teacher_num_layers", 16])
     assert run_stage("distill", [*flags, "--teacher_num_layers", 2]) == 0
-    assert read_jsonl(tmp_path / "full_dist_16/metrics.jsonl")[0]["kl"] > 1e-4
+    assert read_jsonl(tmp_path / "full_dist_16/metrics.jsonl")[1]["kl"] > 1e-4
 
 
 @pytest.fixture
