@@ -3,6 +3,7 @@
 python eval_model.py                     type messages; the model sees the earlier turns
 python eval_model.py --prompt "你好"     one reply, and only that, on stdout
 python eval_model.py --examples          the built-in prompts
+python eval_model.py --tools calculator  let it call tools
 python eval_model.py < questions.txt     one turn a line
 """
 
@@ -16,6 +17,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parent))
 from model.console import say
 from model.errors import InputError
 from model.generation.sampling import Sampling
+from model.generation.thinking import NEVER_LEARNED, learned_to_think
+from model.generation.tools import Toolbox
 from scripts.chat.minimind_flags import add_minimind_flags, apply_minimind_flags
 from scripts.chat.terminal import Terminal, decode_input
 from trainer.cli.command import Parser, run_command
@@ -46,7 +49,10 @@ def parse_flags() -> argparse.Namespace:
     )
     add("--seed", type=int, help="makes replies repeatable")
     parser.add_switch("--stop_loops", default=True, help="end a reply that only repeats itself")
-    parser.add_switch("--open_thinking", help="start each reply inside a <think> block")
+    parser.add_switch(
+        "--open_thinking", default=None, help="1 starts each reply inside a <think> block, and 0 forbids one"
+    )
+    add("--tools", nargs="+", action="extend", help="calculator, or .py files whose functions it may call")
     parser.add_switch("--show_speed", default=True, help="print tokens/s on stderr")
     parser.add_switch("--use_compile", help="on a CPU: wait for the compiler once, then reply faster")
     add_weight_flags(parser)
@@ -71,7 +77,9 @@ def main() -> None:
         repetition_penalty=args.repetition_penalty,
         seed=args.seed,
         stop_loops=args.stop_loops,
+        may_think=args.open_thinking is not False,
     )
+    tools = Toolbox(args.tools) if args.tools else None
     loaded = open_model(args)
     if args.model_mode == 0:
         loaded = replace(loaded, is_chat=False)
@@ -84,6 +92,12 @@ def main() -> None:
     say(f"{args.weight}: {size} parameters, {config.context_len:,} tokens of context, {loaded.runs_as}")
     if not loaded.is_chat:
         say("These weights are only pretrained: they continue your text, with no history or system prompt.")
+        if tools:
+            raise InputError("Only a chat model can call tools. Give such a --weight, or leave --tools out.")
+    thinking = bool(args.open_thinking)
+    if thinking and learned_to_think(loaded.origin, loaded.chat_format.think_block) is False:
+        say(NEVER_LEARNED)
+        thinking = False
 
     if args.use_compile:
         from model.generation.compiled import compile_for_decoding
@@ -93,9 +107,7 @@ def main() -> None:
     from scripts.chat.session import Session
 
     max_turns = None if args.history_cnt is None else (args.history_cnt + 1) // 2
-    terminal = Terminal(
-        Session(loaded, sampling, args.system, max_turns, args.open_thinking), args.show_speed
-    )
+    terminal = Terminal(Session(loaded, sampling, args.system, max_turns, thinking, tools), args.show_speed)
     if args.prompt is not None:
         text = decode_input(sys.stdin.buffer.read()).rstrip("\r\n") if args.prompt == "-" else args.prompt
         if not terminal.answer(text):

@@ -30,6 +30,7 @@ class Sample:
     sequences: list[tuple[NDArray[np.int64], NDArray[np.bool_]]]  # token ids and loss mask, each [length + 1]
     # What else its objective needs: arrays with a value for each target, or for each sequence.
     extras: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    group: int = 0  # in RL, the replies to one prompt, which are kept side by side
 
     @cached_property
     def length(self) -> int:
@@ -120,7 +121,7 @@ class Batch:
     extras: dict[str, Tensor]  # the samples' extras, joined in the same order
     lengths: list[int]  # each sequence's positions
     n_targets: list[int]  # and its targets
-    filler: int  # unscored tokens at the very end, up to 3%, that round the row's size: see _pack
+    filler: int  # unscored tokens at the very end, up to 3%, that round the row's size: see filler_for
     sample_ids: list[int]
 
     def to(self, device: torch.device) -> "Batch":
@@ -143,7 +144,7 @@ def collate_fn(
     groups: list[list[Sample]] = []
     room = 0
     # By length, because attention is fastest on neighbours that are alike.
-    for sample in sorted(samples, key=lambda sample: -sample.length):
+    for sample in sorted(samples, key=lambda sample: (sample.group, -sample.length)):
         if sample.length > room or len(groups[-1]) == max_batch_size:
             groups.append([])
             room = token_budget
@@ -152,13 +153,16 @@ def collate_fn(
     return [_pack(group, token_budget) for group in groups]
 
 
+def filler_for(total: int, token_budget: int) -> int:
+    """Matmul libraries prepare a kernel for each new size. Rounding up by at most 3% leaves few sizes."""
+    multiple: int = min(128, 2 ** max(0, total.bit_length() - 6))
+    return min(-total % multiple, max(0, token_budget - total))
+
+
 def _pack(samples: Sequence[Sample], token_budget: int) -> Batch:
     sequences = [sequence for sample in samples for sequence in sample.sequences]
     lengths = [len(ids) - 1 for ids, _ in sequences]
-    total = sum(lengths)
-    # Matmul libraries prepare a kernel for each new size. Rounding up by at most 3% leaves few sizes.
-    multiple = min(128, 2 ** max(0, total.bit_length() - 6))
-    filler = min(-total % multiple, max(0, token_budget - total))
+    filler = filler_for(sum(lengths), token_budget)
 
     # Position i reads token i and predicts token i + 1: the same ids, shifted by one.
     inputs = np.concatenate([*(ids[:-1] for ids, _ in sequences), np.zeros(filler, np.int64)])

@@ -59,7 +59,9 @@ def build_corpus(
                     shutil.rmtree(folder)
                 _remove_outdated(cache_dir, encoder, version)
                 reader = Reader(files, options)
-                records = reader.records(lambda f: encoder.render(f, options, chat_format), "Tokenizing")
+                records = reader.records(
+                    lambda f: Rendered(*encoder.render(f, options, chat_format)[:-1], f.place), "Tokenizing"
+                )
                 batches = _encode_in_threads(tokenizer, records, num_workers)
                 write_corpus(partial, batches, encoder, reader, token_dtype(tokenizer))
                 for file, stamp in zip(files, stamps, strict=True):

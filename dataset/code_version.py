@@ -16,6 +16,7 @@ _PATTERNS = (
     "dataset/corpus.py",
     "dataset/cache.py",
     "model/chat.py",
+    "model/generation/answer.py",
     "model/messages.py",
     "model/tokenizer.py",
 )

@@ -25,6 +25,7 @@ _DTYPES = {
     "content_hash": "<u8",
     "split_hash": "<u8",
 }
+_BESIDE = {"places": "<i8", "original_sizes": "<i4", "originals": "u1"}  # what is known besides the tokens
 
 
 class Corpus:
@@ -44,7 +45,7 @@ class Corpus:
         self.skipped = Tally(**about["skipped"])
 
         def mapped(name: str, *shape: int) -> NDArray[Any]:
-            dtype = {**_DTYPES, "tokens": about["token_dtype"]}[name]
+            dtype = {**_DTYPES, **_BESIDE, "tokens": about["token_dtype"]}[name]
             return np.asarray(np.memmap(folder / f"{name}.bin", dtype, mode="r")).reshape(shape)
 
         records, tokens = about["records"], about["tokens"]
@@ -53,6 +54,16 @@ class Corpus:
         self.lengths = mapped("lengths", records, self.sequences_per_sample)
         self.needed = mapped("needed", records)
         self.content_hash, self.split_hash = mapped("content_hash", records), mapped("split_hash", records)
+        self.places, self._original_sizes = mapped("places", records, 2), mapped("original_sizes", records)
+
+    def place(self, record: int) -> str:
+        file_index, line = self.places[record]
+        return f"{self.files[file_index]}, line {line}"
+
+    def original(self, record: int) -> bytes:
+        with (self.folder / "originals.bin").open("rb") as file:
+            file.seek(int(self._original_sizes[:record].sum(dtype=np.int64)))
+            return file.read(int(self._original_sizes[record]))
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -64,7 +75,7 @@ class Corpus:
 def write_corpus(
     folder: Path, batches: Iterable[Encoded], encoder: Encoder, reader: Reader, token_dtype: str
 ) -> None:
-    dtypes = {"tokens": token_dtype, **_DTYPES}
+    dtypes = {"tokens": token_dtype, **_DTYPES, **_BESIDE}
     digests = {name: hashlib.sha256() for name in dtypes}
     records = tokens = 0
     with ExitStack() as stack:
@@ -76,8 +87,10 @@ def write_corpus(
                 files[name].write(data)
                 digests[name].update(data)
             records, tokens = records + len(batch.lengths), tokens + len(batch.tokens)
+        identifying = ["tokens", *_DTYPES, *["originals"] * bool(files["originals"].tell())]
         about = {
-            "fingerprint": _fingerprint(digest.hexdigest() for digest in digests.values()),
+            "fingerprint": _fingerprint(digests[name].hexdigest() for name in identifying),
+            "checksum": _fingerprint(digest.hexdigest() for digest in digests.values()),
             "kind": encoder.name,
             "can_split": encoder.can_split,
             "sequences_per_sample": encoder.sequences_per_sample,
@@ -102,8 +115,8 @@ def is_intact(folder: Path) -> bool:
         text = (folder / "corpus.json").read_bytes()
         if _checksum(text) != (folder / "corpus.sha256").read_bytes():
             return False
-        arrays = [folder / f"{name}.bin" for name in ("tokens", *_DTYPES)]
-        written: str = json.loads(text)["fingerprint"]
+        arrays = [folder / f"{name}.bin" for name in ("tokens", *_DTYPES, *_BESIDE)]
+        written: str = json.loads(text)["checksum"]
         # The notes lie beside the folder, which another process may be replacing just now.
         return _fingerprint(file_digests(arrays, folder.with_suffix(".digests"))) == written
     except (OSError, ValueError, TypeError):

@@ -27,6 +27,8 @@ class Rendered(NamedTuple):
 
     sequences: list[list[Piece]]
     prompt: list[Piece] | None = None  # what decides its side of the held-out split, if not all of it
+    original: bytes = b""  # the record itself, for a stage that needs more than its tokens
+    place: tuple[int, int] = (0, 0)  # the number of its file, and its line
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,9 @@ class Encoded(NamedTuple):
     needed: NDArray[np.int64]  # [records] the fewest tokens that a record can be cut to and still teach
     content_hash: NDArray[np.uint64]  # [records]
     split_hash: NDArray[np.uint64]  # [records]
+    places: NDArray[np.int64]  # [records, 2]
+    originals: NDArray[np.uint8]  # [bytes]
+    original_sizes: NDArray[np.int64]  # [records]
 
 
 def token_dtype(tokenizer: Tokenizer) -> str:
@@ -123,7 +128,17 @@ def encode_records(tokenizer: Tokenizer, records: Sequence[Rendered]) -> Encoded
     content = [_hash(list(chain.from_iterable(record.sequences))) for record in records]
     split = [h if r.prompt is None else _hash(r.prompt) for r, h in zip(records, content, strict=True)]
     hashes = (np.frombuffer(b"".join(digests), "<u8") for digests in (content, split))
-    return Encoded(tokens, supervised, lengths.reshape(len(records), -1), needed, *hashes)
+    return Encoded(
+        tokens,
+        supervised,
+        lengths.reshape(len(records), -1),
+        needed,
+        next(hashes),
+        next(hashes),
+        places=np.array([record.place for record in records]),
+        originals=np.frombuffer(b"".join([record.original for record in records]), np.uint8),
+        original_sizes=np.array([len(record.original) for record in records]),
+    )
 
 
 def _hash(pieces: list[Piece]) -> bytes:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from .config import LMConfig
     from .errors import InputError
-    from .generation.generator import generate, respond
     from .generation.sampling import Sampling
+    from .generation.texts import generate, respond
     from .loading import load_model
     from .saving import save_model
     from .transformer import Transformer
@@ -28,9 +28,9 @@ _MODULES = {
     "LMConfig": "config",
     "Sampling": "generation.sampling",
     "Transformer": "transformer",
-    "generate": "generation.generator",
+    "generate": "generation.texts",
     "load_model": "loading",
-    "respond": "generation.generator",
+    "respond": "generation.texts",
     "save_model": "saving",
 }
 

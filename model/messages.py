@@ -1,6 +1,7 @@
 """The messages of a conversation, and reading them from OpenAI's and MiniMind's JSON."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -39,6 +40,19 @@ def parse_messages(messages: Any, tools: Any = None) -> list[Message]:
     if tools:
         parsed[0] = replace(parsed[0], tools=_parse_tools(tools))
     return parsed
+
+
+def with_tools(messages: Sequence[Message], schemas: tuple[str, ...]) -> list[Message]:
+    """A conversation that names no tools of its own is offered these."""
+    if any(message.tools for message in messages):
+        return list(messages)
+    return [replace(messages[0], tools=schemas), *messages[1:]]
+
+
+def tool_name(schema: str) -> str:
+    about = json.loads(schema)
+    function = about.get("function")
+    return str((function if isinstance(function, dict) else about).get("name"))
 
 
 def _parse_message(message: Any) -> Message:

@@ -10,6 +10,7 @@ import re
 import sys
 import tempfile
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from dataset.summary import describe, examples
 from model.chat import MINIMIND2, MINIMIND3
 from model.console import say
 from model.errors import InputError
+from model.generation.tools import Toolbox
 from model.tokenizer import Tokenizer
 from scripts.stages import STAGES
 from trainer.cli.command import Parser, home, run_command
@@ -43,6 +45,7 @@ def parse_flags() -> argparse.Namespace:
     add(
         "--out_dir", "--save_dir", type=Path, default=home() / "out", help="holds the tokenizer and the cache"
     )
+    add("--tools", nargs="+", help="with --stage agent: as there (default: calculator)")
     add("--stage", choices=STAGES, help="read the data as this stage does (default: the one that it suits)")
     add("--chat_format", choices=CHAT_FORMATS, default="minimind2", help="how conversations are rendered")
     add("--max_seq_len", type=int, help="the length to train at (default: what the stage would take)")
@@ -79,6 +82,8 @@ def inspect(args: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     options, cache_dir = ReadOptions.from_flags(args), args.out_dir / "cache"
     fill_in_defaults(args, options)
     encoder = STAGES[args.stage].encoder
+    if tools := args.tools or STAGES[args.stage].defaults.tools:
+        options = replace(options, tools=Toolbox(tools).schemas)
     if args.tokenizer_path or (args.out_dir / "tokenizer.json").exists():
         tokenizer = Tokenizer.load(args.tokenizer_path or args.out_dir)
     else:

@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from dataset.encoding import PAIRS
 from model.config import PRESETS, LMConfig
 from model.errors import InputError
 from scripts.stages import STAGES
@@ -83,8 +82,11 @@ def plan_memory(argv: list[str]) -> tuple[dict[str, Any], bool]:
         dtype = training_dtype(config.dtype, device, native)[0]
         batch_size = config.batch_size or 128  # the most that `fast` derives
         config = replace(with_lora_targets(config, model), batch_size=batch_size)
-        work = Workload(model, config, device, dtype.itemsize, args.gpus, teacher)
-        parts, plan = _plan_training(work, config.max_seq_len * (2 if stage.encoder == PAIRS else 1))
+        work = Workload(
+            model, config, device, dtype.itemsize, args.gpus, teacher, has_critic="PPO" in stage.flag_groups
+        )
+        longest = config.longest_sequence(config.max_seq_len) * stage.encoder.sequences_per_sample
+        parts, plan = _plan_training(work, longest)
     return {
         "stage": args.stage,
         "device": device,

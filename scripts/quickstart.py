@@ -3,6 +3,7 @@
   python scripts/quickstart.py                                     a tiny model on the built-in sample
   python scripts/quickstart.py --pretrain_data A --sft_data B      the same on your own files
   python scripts/quickstart.py --full                              download data and train the 26M model
+  python scripts/quickstart.py --agent                             the tiny model also learns a calculator
 
 Run the same command again to go on after an interruption. Finished stages are skipped.
 """
@@ -36,6 +37,20 @@ TRAIN_FLAGS = ("epochs", "max_steps", "max_minutes", "max_seq_len", "max_memory"
 # The sample's SFT teaches new skills, not just a format, so it needs about pretraining's rate.
 _SHORT = ["--max_seq_len", "128", "--batch_size", "16", "--log_interval", "50"]
 SAMPLE_FLAGS = {"pretrain": _SHORT, "sft": [*_SHORT, "--learning_rate", "0.006"]}
+TOOL_SFT_FLAGS = [
+    "--recipe",
+    "fast",
+    "--batch_size",
+    "16",
+    "--learning_rate",
+    "0.004",
+    "--max_seq_len",
+    "768",
+    "--log_interval",
+    "50",
+]
+AGENT_FLAGS = ["--batch_size", "8", "--num_generations", "6", "--max_gen_len", "48", "--max_seq_len", "640"]
+AGENT_FLAGS += ["--max_total_len", "768", "--learning_rate", "0.0003", "--beta", "0.02", "--max_steps", "40"]
 FULL_DISK_GB = 7
 
 
@@ -49,6 +64,7 @@ def parse_flags() -> argparse.Namespace:
     )
     add("--sft_data", nargs="+", help="conversations; without them, your own run ends after pretraining")
     parser.add_switch("--full", help="the whole 26M recipe; downloads the data that you do not give")
+    parser.add_switch("--agent", help="on the sample: then teach it a calculator, by SFT and by rewards")
     add(
         "--preset",
         choices=[*PRESETS, "auto"],
@@ -79,6 +95,10 @@ def parse_flags() -> argparse.Namespace:
         raise InputError(f"--minutes must be above 0, not {args.minutes:g}.")
     if args.minutes and args.max_minutes:
         raise InputError("--minutes is for all the stages, and --max_minutes for each. Give one of them.")
+    if args.agent and (args.full or args.pretrain_data or args.sft_data):
+        raise InputError("--agent is for the built-in sample. On your own data, run trainer/train_agent.py.")
+    if args.agent and args.minutes:
+        raise InputError("--agent has a length of its own. Leave --minutes out, or give --max_minutes.")
     return args
 
 
@@ -206,6 +226,36 @@ def train(args: argparse.Namespace, words: Path | None) -> Path:
     return Path(tuned_for_chat)
 
 
+def train_agent(args: argparse.Namespace, chat_model: Path) -> Path:
+    """SFT on calculator dialogues, then the agent stage. Returns its weights, after scoring them."""
+    from dataset.sample.generate import write_arithmetic
+    from scripts.chat.showcase import show_arithmetic
+
+    dialogues, prompts, held_out = write_arithmetic(args.out_dir / "sample")
+    taught, agent = (
+        chat_model.with_name(chat_model.name.replace("full_sft", n)) for n in ("tool_sft", "agent")
+    )
+    own = [
+        "--out_dir",
+        args.out_dir,
+        *given(args, *(n for n in TRAIN_FLAGS if n != "max_seq_len"), "restart"),
+    ]
+    run(
+        "sft",
+        "--data_path",
+        dialogues,
+        "--from_weight",
+        chat_model,
+        "--save_weight",
+        "tool_sft",
+        *TOOL_SFT_FLAGS,
+        *own,
+    )
+    run("agent", "--data_path", prompts, "--from_weight", taught, *AGENT_FLAGS, *own)
+    show_arithmetic(taught, agent, held_out, args.device or "auto")
+    return agent
+
+
 def main() -> None:
     args = parse_flags()
     if in_checkout() and not args.no_venv:
@@ -234,7 +284,8 @@ def main() -> None:
         show_score(loaded, held_out)
     else:
         show_examples(loaded)
-    print(f"\nYour turn:  {spelled('chat', '--weight', weights)}")
+    flags = [train_agent(args, weights), "--tools", "calculator"] if args.agent else [weights]
+    print(f"\nYour turn:  {spelled('chat', '--weight', *flags)}")
 
 
 if __name__ == "__main__":

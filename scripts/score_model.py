@@ -3,6 +3,7 @@
 python scripts/score_model.py --weight pretrain --data_path held_out.jsonl   loss and bits per byte
 python scripts/score_model.py --weight full_sft dpo --exam ceval/val         accuracy by subject
 python scripts/score_model.py --weight full_sft                              how its replies end
+python scripts/score_model.py --weight agent --data_path test.jsonl --answers --tools calculator
 """
 
 import argparse
@@ -17,10 +18,12 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from dataset.cache import build_corpus
 from dataset.encoding import DOCUMENTS, Encoder, detect_encoder
+from dataset.prompts import Prompt
 from dataset.read.reader import ReadOptions, add_read_flags
 from model.console import say
 from model.errors import InputError, RunError
 from model.generation.sampling import Sampling
+from model.generation.tools import Toolbox
 from scripts.scoring.questions import Question, read_exam
 from scripts.scoring.table import format_scores
 from trainer.cli.command import Parser, run_command
@@ -38,6 +41,10 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("--data_path", nargs="+", action="extend", help="files, folders or patterns to measure the loss on")
     add("--exam", nargs="+", action="extend", help="multiple-choice files or folders: CSV or JSONL")
+    parser.add_switch(
+        "--answers", help="answer --data_path's questions, and check the answers and tool calls"
+    )
+    add("--tools", nargs="+", action="extend", help="to run for those answers: calculator, or .py files")
     add("--limit", type=int, help="only the first records of the data, and questions of each subject")
     add(
         "--max_seq_len",
@@ -56,7 +63,9 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
         help="replies to write (default: 64 from a chat model, unless only text or an exam is given)",
     )
     add("--max_new_tokens", type=int, default=Sampling.max_new_tokens, help="the longest reply")
-    add("--temperature", type=float, default=Sampling.temperature, help="of the replies")
+    add(
+        "--temperature", type=float, help=f"of the replies (default: {Sampling.temperature}; 0 for --answers)"
+    )
     add("--seed", type=int, default=0, help="of the replies")
     parser.add_switch("--json", help="print one JSON object")
     add_read_flags(parser)
@@ -65,6 +74,11 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     for flag, least in (("limit", 1), ("max_seq_len", 1), ("batch_size", 1), ("replies", 0)):
         if (value := getattr(args, flag)) is not None and value < least:
             raise InputError(f"--{flag} must be at least {least}, not {value}.")
+    args.answers = args.answers or bool(args.tools)
+    if args.answers and not args.data_path:
+        raise InputError("--answers and --tools need --data_path: records with a question and its answer.")
+    if args.temperature is None:
+        args.temperature = 0 if args.answers else Sampling.temperature
     return args
 
 
@@ -81,8 +95,10 @@ def _score(
     name: str,
     encoder: Encoder | None,
     exam: dict[str, list[Question]],
+    questions: list[Prompt],
     sampling: Sampling,
 ) -> dict[str, Any]:
+    from scripts.scoring.answers import attempt_all, score_answers
     from scripts.scoring.exam import score_exam
     from scripts.scoring.loss import score_loss
     from scripts.scoring.replies import built_in_prompts, prompts_of, score_replies
@@ -98,6 +114,13 @@ def _score(
         scores.update(score_loss(loaded, corpus, length, budget, args.limit))
     if exam:
         scores.update(score_exam(loaded, exam, length, budget))
+    if questions:
+        if not loaded.is_chat:
+            raise InputError(f"{name} is only pretrained, and answers no questions. Leave --answers out.")
+        tools = Toolbox(args.tools) if args.tools else None
+        scores.update(
+            score_answers(attempt_all(loaded, questions, tools, sampling, args.batch_size), bool(tools))
+        )
 
     has_chats = encoder not in (None, DOCUMENTS)
     count = args.replies if args.replies is not None else 64 if has_chats or not scores else 0
@@ -118,13 +141,17 @@ def main(argv: Sequence[str] | None = None) -> None:
         find_weights(name, args.out_dir, shape_of(args))
     options = ReadOptions.from_flags(args)
     sampling = Sampling(args.max_new_tokens, args.temperature, seed=args.seed)
-    encoder = detect_encoder(args.data_path, options) if args.data_path else None
+    encoder = detect_encoder(args.data_path, options) if args.data_path and not args.answers else None
     exam = read_exam(args.exam, options, args.limit) if args.exam else {}
 
     import torch
 
+    from scripts.scoring.answers import read_prompts
+
+    tools = Toolbox(args.tools) if args.tools else None
+    questions = read_prompts(args.data_path, options, tools, args.limit) if args.answers else []
     try:
-        results = [_score(args, name, encoder, exam, sampling) for name in args.weight]
+        results = [_score(args, name, encoder, exam, questions, sampling) for name in args.weight]
     except torch.OutOfMemoryError as error:
         raise RunError("Out of memory. Lower --batch_size or --max_seq_len.") from error
     if args.json:

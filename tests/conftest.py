@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.helpers import read_jsonl, write_jsonl
+from tests.helpers import FIXTURES, read_jsonl, write_jsonl
 
 WORDS = ["猫", "狗", "喜欢", "看见", "小鸟", "。", "the", "cat", "dog", "sees", "likes", "a", "bird", "."]
 
@@ -67,6 +67,19 @@ def stage_flags(toy):
         start += ["--from_teacher_weight", toy.base] if stage == "distill" else []
         run = ["--out_dir", out_dir, "--save_weight", "run", "--data_path", data, "--max_seq_len", 96]
         run += ["--batch_size", 8, "--accumulation_steps", 1, "--max_steps", 6, "--log_interval", 1]
+        if stage in ("grpo", "ppo", "agent"):
+            run += [
+                "--max_gen_len",
+                10,
+                "--reward",
+                FIXTURES / "rl" / "fond_of_cats.py",
+                "--learning_rate",
+                1e-3,
+            ]
+            run += ["--num_generations", 3, "--batch_size", 4] if stage != "ppo" else []
+            run += (
+                ["--max_seq_len", 640, "--max_total_len", 700, "--batch_size", 2] if stage == "agent" else []
+            )
         return [str(flag) for flag in (*run, *start, "--device", "cpu", "--dtype", "float32", *more)]
 
     return flags
@@ -91,8 +104,9 @@ def train(stage_flags, tmp_path):
             losses=[line["loss"] for line in lines if "loss" in line],
             validation=[line for line in lines if "val_loss" in line and line["step"]],
             val_losses={line["step"]: line["val_loss"] for line in lines if "val_loss" in line},
+            val_rewards={line["step"]: line["val_reward"] for line in lines if "val_reward" in line},
             status=json.loads((folder / "status.json").read_text()),
-            events=[event for event in read_jsonl(folder / "events.jsonl") if event["kind"] != "sample"],
+            events=[event for event in read_jsonl(folder / "events.jsonl") if "message" in event],
         )
 
     return run

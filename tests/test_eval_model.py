@@ -170,7 +170,7 @@ def test_an_adapter_changes_the_reply(chat, out):
 def test_overflow_forgets_whole_old_turns_and_keeps_the_system_prompt(out):
     loaded = load_model(out / "full_sft_64.pth")
     session = Session(loaded, Sampling(max_new_tokens=4), system="Be brief")
-    session.turns = [(f"q{i}", f"a{i}") for i in range(9)]
+    session.turns = [[Message("user", f"q{i}"), Message("assistant", f"a{i}")] for i in range(9)]
     turns = [("system", "Be brief"), ("user", "q6"), ("assistant", "a6"), ("user", "q7"), ("assistant", "a7")]
     turns += [("user", "q8"), ("assistant", "a8"), ("user", "next")]
     expected = "".join(f"<|im_start|>{role}\n{text}<|im_end|>\n" for role, text in turns)

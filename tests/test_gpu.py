@@ -9,7 +9,7 @@ import torch
 
 from dataset.batches import Sample
 from model import LMConfig, Sampling, Transformer, generate, load_model
-from model.generation.generator import generate_replies
+from model.generation.texts import generate_replies
 from model.hardware import has_flash_attention
 from model.kernels.fast_attention import varlen_works
 from tests.trainer.interference import stop_at
@@ -107,6 +107,14 @@ def test_every_stage_follows_the_cpus_curve(train, stage, dtype):
     assert on_gpu.losses == pytest.approx(train(stage, "cpu", *fast).losses, abs=0.03)
     assert "tflops" in on_gpu.lines[0] and all(0 < line.get("mfu", 0.5) < 1 for line in on_gpu.lines)
     assert all(tensor.device.type == "cpu" for tensor in on_gpu.weights.values())
+
+
+@pytest.mark.parametrize(("stage", "flags"), [("grpo", ["--lora_rank", 2]), ("ppo", [])])
+def test_rl_writes_its_replies_from_the_latest_weights(train, stage, flags):
+    """A graph that kept old weights would leave the replies' log-probabilities far from the policy's."""
+    flags = [*flags, "--max_steps", 3, "--learning_rate", 0.03, "--update_iters", 1, "--max_gen_len", 5]
+    lines = train(stage, "gpu", *flags, "--batch_size", 2, "--device", "cuda", "--dtype", "auto").lines
+    assert max(line["approx_kl"] for line in lines) < 1e-3 < lines[-1]["kl"] / 10
 
 
 @pytest.mark.parametrize(("stage", "flags"), [("pretrain", ["--use_moe", "--use_checkpoint"]), ("lora", [])])

@@ -56,7 +56,7 @@ def tree_with_layer(tmp_path):
 USES_THE_LAYER = """
 import json, sys, torch
 from model import InputError, Sampling, load_model
-from model.generation.generator import generate_replies
+from model.generation.texts import generate_replies
 from scripts import convert_model
 from scripts.plan_memory import plan_memory
 from trainer import train_lora, train_pretrain

@@ -4,6 +4,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any
 
 from model.config import ARCHITECTURES, PRESETS, LMConfig
@@ -36,7 +37,7 @@ def _grain(value: object) -> str:
 
 
 def _setting(group: str, default: Any, kind: Any, help: str, **about: Any) -> Any:
-    """`about` may hold: alias, stored_as, choices, many, and the bounds least, above, most and below."""
+    """`about` may hold: alias, stored_as, of_result, choices, many, and the bounds least, above, most, below."""
     return field(default=default, metadata={"group": group, "kind": kind, "help": help, **about})
 
 
@@ -63,7 +64,7 @@ class TrainConfig:
     epochs: int = _setting("Length of run", 1, int, "passes over the data", least=1)
     max_steps: int | None = _setting("Length of run", None, int, "overrides --epochs", least=1)
     max_minutes: float | None = _setting("Length of run", None, float, "fit the schedule into this time; alone, it fills it, with up to 4 passes", above=0)
-    patience: int | None = _setting("Length of run", None, int, "end after this many validations with no gain", least=1)
+    patience: int | None = _setting("Length of run", None, int, "end after this many validations with no gain", least=1, of_result=False)
 
     batch_size: int | None = _setting("Batches", 32, int, "samples at once, on each process", least=1)
     accumulation_steps: int | None = _setting("Batches", 8, int, "batches in one step", least=1)
@@ -91,7 +92,7 @@ class TrainConfig:
     final_gain: float | None = _setting("Optimizer", 0.0, float, "start the last norm's gains at plus and minus this; 0 leaves them at 1", least=0)
     seed: int = _setting("Optimizer", 1337, int, "for weights, order and dropout", least=0, below=2**32)
 
-    lora_rank: int = _setting("LoRA", 0, int, "rank of the correction", least=1)
+    lora_rank: int = _setting("LoRA", 0, int, "rank of the correction; in RL, 0 trains the whole model", least=0)
     lora_alpha: float | None = _setting("LoRA", None, float, "its scale times the rank (default: the rank)", above=0)
     lora_targets: tuple[str, ...] = _setting("LoRA", (), str, "the matrices to correct", many=True)
 
@@ -103,6 +104,35 @@ class TrainConfig:
     teacher_use_moe: bool | None = _setting("Distillation", None, switch, "chooses among teachers of one name")
     alpha: float = _setting("Distillation", 0.5, float, "weight of cross-entropy; the rest is KL", least=0, most=1)
     temperature: float = _setting("Distillation", 1.0, float, "softens both distributions", above=0)
+
+    reward: tuple[str, ...] = _setting("RL", (), str, "answer, format, length, repetition or FILE.py; several add up (default: what suits the data)", many=True)
+    reward_model_path: str | None = _setting("RL", None, str, "a transformers model whose score is added")
+    trust_remote_code: bool = _setting("RL", False, switch, "let that model run its own code", of_result=False)
+    num_generations: int = _setting("RL", 1, int, "replies to each prompt", least=1)
+    max_gen_len: int = _setting("RL", 0, int, "tokens in a reply; --max_seq_len is the prompt's", least=1)
+    sampling_temperature: float = _setting("RL", 0.8, float, "of the replies", above=0)
+    thinking_ratio: float | None = _setting("RL", 0.0, float, "fraction of prompts that open a <think> block (default: MiniMind's, if the model has learned to think)", least=0, most=1)
+    kl_coef: float = _setting("RL", 0.1, float, "higher keeps closer to the starting weights", least=0)
+    epsilon: float = _setting("RL", 0.2, float, "how far a token's probability ratio may leave 1", above=0, alias="clip_epsilon")
+    update_iters: int = _setting("RL", 1, int, "passes over a step's replies", least=1, alias="ppo_update_iters")
+    mini_batch_size: int | None = _setting("RL", None, int, "replies in one update (default: all of the step's)", least=1)
+    early_stop_kl: float = _setting("RL", 0.25, float, "end a step's updates once the policy has moved this far", above=0)
+    rollout_engine: str = _setting("RL", "torch", str, "what writes the replies", choices=("torch", "sglang"), of_result=False)
+    debug_mode: bool = _setting("RL", False, switch, "print a step's best and worst reply", of_result=False)
+    debug_interval: int = _setting("RL", 20, int, "steps between those", least=1, of_result=False)
+
+    loss_type: str = _setting("GRPO", "cispo", str, "grpo clips a token's update, and cispo only its weight", choices=("cispo", "grpo"))
+    epsilon_high: float = _setting("GRPO", 5.0, float, "cispo's cap on the ratio", above=0)
+
+    critic_learning_rate: float | None = _setting("PPO", None, float, "(default: the policy's)", above=0)
+    vf_coef: float = _setting("PPO", 0.5, float, "weight of the critic's loss", least=0)
+    cliprange_value: float = _setting("PPO", 0.2, float, "how far a value may move in one step", above=0)
+    gamma: float = _setting("PPO", 1.0, float, "the discount for each token", least=0, most=1)
+    lam: float = _setting("PPO", 0.95, float, "GAE's lambda: 1 trusts the rewards, and 0 the critic", least=0, most=1)
+
+    tools: tuple[str, ...] = _setting("Agent", (), str, "calculator, or .py files of functions", many=True)
+    max_turns: int = _setting("Agent", 1, int, "replies in an episode", least=1)
+    max_total_len: int | None = _setting("Agent", None, int, "tokens in an episode, its prompt and results included", least=3)
 
     device: str = _setting("Execution", "auto", str, "auto, cpu, mps, cuda or cuda:N")
     dtype: str = _setting("Execution", "auto", str, "format of the matmuls", choices=DTYPES)
@@ -126,6 +156,10 @@ class TrainConfig:
     given: frozenset[str] = frozenset()  # the settings that the user chose, by flag or by --config
     restart: bool = False
     extend: bool = False
+
+    def longest_sequence(self, longest_record: int) -> int:
+        """In RL a record is only a prompt, and the model writes on from it."""
+        return self.max_total_len or longest_record + self.max_gen_len + 8 * bool(self.max_gen_len)
 
     def settings(self) -> dict[str, Any]:
         """Every setting by its flag's name."""
@@ -166,7 +200,7 @@ def _shape_setting(name: str, default: Any) -> dict[str, Any]:
 _OWN = {setting.name: setting.metadata for setting in fields(TrainConfig) if setting.metadata}
 SHAPE = {f.name: _shape_setting(f.name, f.default) for f in fields(LMConfig) if f.name not in _OWN}
 SETTINGS: dict[str, Mapping[str, Any]] = {**_OWN, **SHAPE}
-STAGE_GROUPS = ("LoRA", "DPO", "Distillation")  # only the stages that ask for them have these flags
+STAGE_GROUPS = ("LoRA", "DPO", "Distillation", "RL", "GRPO", "PPO", "Agent")  # a stage has those it asks for
 
 # The settings that may not change during a run, each with its key in checkpoints. Files, the teacher and
 # the shape are not among them: they are compared by content.
@@ -177,10 +211,13 @@ RESULT_SETTINGS: dict[str, str] = {
     or (
         about["group"] not in ("Files", "Model", "Execution", "Reporting")
         and "teacher" not in name
-        and name != "patience"
+        and about.get("of_result", True)
     )
 }
 
 
 def result_settings(config: TrainConfig) -> dict[str, Any]:
-    return {key: getattr(config, name) for name, key in RESULT_SETTINGS.items()}
+    """A user's code counts by its file's name alone, so that a run which it stopped resumes once it is mended."""
+    names = {name: tuple(Path(path).name for path in getattr(config, name)) for name in ("reward", "tools")}
+    model = {"reward_model_path": config.reward_model_path and Path(config.reward_model_path).name}
+    return {key: getattr(config, name) for name, key in RESULT_SETTINGS.items()} | names | model

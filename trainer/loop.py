@@ -17,6 +17,7 @@ from model.moe import balance_loss
 from trainer.config import TrainConfig
 from trainer.objectives import Objective
 from trainer.optimizers import lr_schedule
+from trainer.rl.updates import has_moved_too_far, updates
 from trainer.run import divergence, recovery
 from trainer.run.checkpoints import save_checkpoint
 from trainer.run.start import open_run
@@ -25,6 +26,7 @@ from trainer.run.summary import log_ending, log_step
 from trainer.run.validation import validate
 from trainer.speed.allocator import release_memory
 from trainer.speed.processes import Metrics
+from trainer.speed.shared_prefixes import share_prefixes
 from trainer.stage import Stage
 
 
@@ -37,12 +39,11 @@ def train(
         if run is None:  # it had already finished
             return 0
         while not (run.progress.finished or run.stop_signal):
-            samples = run.source.samples(run.step)  # once, so that a second attempt sees the same ones
-            while (metrics := train_step(run, samples)) is None:
-                release_memory(run.device)
-            run.advance(samples)
-
             try:
+                samples = run.source.samples(run.step)  # once, so that a second attempt sees the same ones
+                metrics = learn_from(run, samples)
+                run.advance(samples)
+
                 if divergence.check_step(run, metrics, samples):
                     log_step(run, metrics)
                 if run.is_due(run.eval_interval):
@@ -53,6 +54,16 @@ def train(
             except Diverged:
                 divergence.roll_back(run)  # to the last checkpoint, at half the learning rate
         return log_ending(run)
+
+
+def learn_from(run: Run, samples: list[Sample]) -> Metrics:
+    """One update from all the samples. Only RL, whose replies are costly, may take several from them."""
+    for part in updates(samples, run.config, run.step):
+        while (attempt := train_step(run, part)) is None:
+            release_memory(run.device)
+        if has_moved_too_far(metrics := attempt, run.config):
+            break
+    return metrics
 
 
 def train_step(run: Run, samples: list[Sample]) -> Metrics | None:
@@ -75,7 +86,7 @@ def train_step(run: Run, samples: list[Sample]) -> Metrics | None:
         optimizer.zero_grad()
         run.parallel.keep_in_step(len(batches))  # with sharded weights, all must make as many passes
         for batch in batches:
-            batch = batch.to(run.device)
+            batch = share_prefixes(batch, model.config).to(run.device)  # faster, and the same result
             with run.meter.watch_batch(batch):
                 with mixed_precision(run.device, run.dtype):  # autocast: matmuls in half precision
                     loss, metrics = run.objective(model, batch, config)  # a sum, not a mean

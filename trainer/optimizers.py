@@ -35,17 +35,24 @@ class Optimizer(torch.optim.Optimizer):
     Muon does the like for a matrix's directions. The rest (embeddings, norms) are no such matrices.
     """
 
-    def __init__(self, model: Transformer, config: TrainConfig, matmul_dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        model: Transformer,
+        config: TrainConfig,
+        matmul_dtype: torch.dtype,
+        critic: nn.Module | None = None,
+    ) -> None:
         assert config.learning_rate is not None and config.weight_decay is not None
         trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self.parameters = list(trained.values())
+        of_critic = {n: p for n, p in critic.named_parameters("critic") if p.requires_grad} if critic else {}
+        self.parameters = [*trained.values(), *of_critic.values()]
         super().__init__(self.parameters, {})
         hidden = {f"{name}.weight" for name in model.hidden_linears()} if config.optimizer == "muon" else ()
         matrices = {name: p for name, p in trained.items() if name in hidden}
         rest = {name: p for name, p in trained.items() if name not in hidden}
 
         self.peak_lr = config.learning_rate
-        self.adamw_peak_lr = (config.adamw_learning_rate if hidden else None) or self.peak_lr
+        adamw_lr = (config.adamw_learning_rate if hidden else None) or self.peak_lr
         self.muon = Muon(list(matrices.values()), config.muon_momentum, config.weight_decay, matmul_dtype)
         decayed = {name: p for name, p in rest.items() if p.dim() > 1}
         tables = [decayed.pop(n) for n in list(decayed) if ".plus." in n and config.table_decay is not None]
@@ -53,13 +60,15 @@ class Optimizer(torch.optim.Optimizer):
             {"params": list(decayed.values()), "weight_decay": config.weight_decay},
             {"params": [p for p in rest.values() if p.dim() <= 1], "weight_decay": 0.0},
             {"params": tables, "weight_decay": config.table_decay or 0.0},  # only in --architecture plus
+            {"params": list(of_critic.values()), "weight_decay": 0.0},  # only in PPO
         ]
+        self.adamw_peak_lrs = [adamw_lr] * 3 + [config.critic_learning_rate or self.peak_lr]
         self.adamw = torch.optim.AdamW(groups, betas=(config.adam_beta1, config.adam_beta2), fused=True)
         self._groups_done = 0
 
         # All the state exists from the start, so a run that begins has room for it. Checkpoints keep these.
         self.tensors = {f"{name}.momentum": self.muon.momenta[p] for name, p in matrices.items()}
-        for name, p in rest.items():
+        for name, p in (rest | of_critic).items():
             zeros = {"exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
             self.adamw.state[p] = {"step": torch.zeros((), device=p.device), **zeros}
             self.tensors.update({f"{name}.{key}": tensor for key, tensor in self.adamw.state[p].items()})
@@ -67,8 +76,8 @@ class Optimizer(torch.optim.Optimizer):
     def set_lr(self, fraction: float) -> float:
         """Set every learning rate to this fraction of its peak, and return the main one."""
         self.muon.lr = self.peak_lr * fraction
-        for group in self.adamw.param_groups:
-            group["lr"] = self.adamw_peak_lr * fraction
+        for group, peak in zip(self.adamw.param_groups, self.adamw_peak_lrs, strict=True):
+            group["lr"] = peak * fraction
         return self.muon.lr
 
     def step(self, closure: Any = None) -> Any:

@@ -36,6 +36,7 @@ FAST: dict[str, Any] = {
 STEP_SCALE = 3.5
 MUON_LR = 0.003  # at width 128 and small steps; a wider model takes less
 ADAMW_OVER_MUON = 6.0  # an embedding row is updated rarely, so it needs longer strides
+LORA_OVER_FULL = 10  # an adapter starts from zero, and has few weights to move
 FIRST_LOGITS_STD = 0.64  # with larger gains, a small change in the output layer does more
 
 
@@ -105,7 +106,7 @@ def forgetful_decay(lr: float, steps_per_pass: float) -> float:
 
 def with_gentle_lr(config: TrainConfig, stage: Stage) -> TrainConfig:
     """Our defaults suit a small model that is still learning. They would undo a fully trained one."""
-    lr = stage.gentle_lr
+    lr = stage.gentle_lr * (LORA_OVER_FULL if config.lora_rank and stage.is_rl else 1)
     adamw_lr = config.adamw_learning_rate or (lr if config.optimizer == "muon" else None)
     return replace(config, learning_rate=lr, adamw_learning_rate=adamw_lr)
 

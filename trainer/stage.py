@@ -21,8 +21,13 @@ class Stage:
     loss_noise: float = 1.0  # how far a healthy step's loss can stray, in multiples of a language model's
     fast_lr_scale: float = 1.0  # under --recipe fast, its learning rate as a fraction of pretraining's
     gentle_lr: float = 1e-5  # its learning rate for weights that were trained elsewhere
-    flag_group: str | None = None  # its own group of flags in trainer/config.py
+    flag_groups: tuple[str, ...] = ()  # its own groups of flags in trainer/config.py
     aliases: Mapping[str, str] = field(default_factory=dict)  # more spellings of a setting
+    thinking_ratio: float = 0.0  # in RL, that setting's default for a model that has learned to think
+
+    @property
+    def is_rl(self) -> bool:
+        return "RL" in self.flag_groups
 
     def count(self, samples: "Sequence[Sample]") -> int:
         """What the summed loss is divided by."""

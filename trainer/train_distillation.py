@@ -25,7 +25,7 @@ STAGE = Stage(
     encoder=CONVERSATIONS,
     fast_lr_scale=0.3,
     gentle_lr=5e-6,
-    flag_group="Distillation",  # the run loads --from_teacher_weight, and hands it to the objective
+    flag_groups=("Distillation",),  # the run loads --from_teacher_weight, and hands it to the objective
     aliases={
         "from_student_weight": "from_weight",
         "student_hidden_size": "d_model",

@@ -29,7 +29,7 @@ STAGE = Stage(
     loss_noise=5,  # a pair's loss grows with the length of its answers
     fast_lr_scale=0.01,
     gentle_lr=5e-7,
-    flag_group="DPO",
+    flag_groups=("DPO",),
 )
 
 

@@ -28,7 +28,7 @@ STAGE = Stage(
     encoder=CONVERSATIONS,
     fast_lr_scale=0.5,
     gentle_lr=1e-4,
-    flag_group="LoRA",
+    flag_groups=("LoRA",),
     aliases={"lora_name": "save_weight"},
 )
 

@@ -33,6 +33,7 @@ class ReadOptions:
     text_key: str = "text"
     encoding: str | None = None
     skip_bad_records: bool = False
+    tools: tuple[str, ...] | None = None  # for prompts: the schemas of the tools at hand, if calls are wanted
 
     def __post_init__(self) -> None:
         try:
@@ -148,6 +149,7 @@ class Reader:
                         if isinstance(value, BadRecord):
                             raise value
                         fields = as_fields(value, text_key)
+                        fields.place = file_index, line
                         record = convert(fields)
                     except EmptyRecord as empty:
                         self.skipped.add(str(empty), file_index, line)

@@ -12,10 +12,17 @@ from model.tokenizer import END_TOKEN, START_TOKEN
 
 from .problems import BadRecord, EmptyRecord
 
-Fields = dict[str, Any]  # a record, with keys in lower case and no nulls
+
+class Fields(dict[str, Any]):
+    """A record, with keys in lower case and no nulls."""
+
+    __slots__ = ("original", "place")
+    original: Any  # as the file has it
+    place: tuple[int, int]  # the number of its file, and its line
+
 
 _TURN_LISTS = ("conversations", "messages", "conversation")
-_QUESTIONS = ("instruction", "prompt", "question", "query")
+_QUESTIONS = ("instruction", "prompt", "question", "query", "problem")
 _ANSWERS = ("output", "response", "completion", "answer")
 MAIN_FIELDS = frozenset({"text", "chosen", "rejected", *_TURN_LISTS, *_QUESTIONS, *_ANSWERS})
 _SHAREGPT_ROLES = {
@@ -31,16 +38,15 @@ _CHAT_EXAMPLE = '{"conversations": [{"role": "user", "content": ...}, {"role": "
 
 
 def as_fields(value: Any, text_key: str) -> Fields:
-    if isinstance(value, dict):
-        return _tidy(value)
-    if isinstance(value, str):
-        return {text_key.lower(): value}
-    raise BadRecord(
-        "a record is not a JSON object", 'Write it like {"text": ...}.', f"found {repr(value)[:40]}"
-    )
+    if not isinstance(value, dict | str):
+        found = f"found {repr(value)[:40]}"
+        raise BadRecord("a record is not a JSON object", 'Write it like {"text": ...}.', found)
+    fields = Fields(_tidy(value) if isinstance(value, dict) else {text_key.lower(): value})
+    fields.original = value
+    return fields
 
 
-def _tidy(fields: dict[str, Any]) -> Fields:
+def _tidy(fields: dict[str, Any]) -> dict[str, Any]:
     tidy = {key.strip().lower(): value for key, value in fields.items() if value is not None}
     if len(tidy) < len(fields):  # of "text" and "Text", the exact spelling wins
         tidy.update({key: fields[key] for key in tidy if fields.get(key) is not None})
@@ -119,6 +125,15 @@ def as_conversation(fields: Fields, text_key: str) -> list[Message]:
     if not any(map(_is_answer, messages)):
         raise EmptyRecord("the conversation has no answer from the assistant")
     return messages
+
+
+def as_messages(fields: Fields, text_key: str) -> list[Message]:
+    """A record's conversation, which need have no answer. Plain text is a user's message."""
+    if convention(fields, text_key) == "text" and (text_key != "text" or not _first(fields, _QUESTIONS)):
+        return [Message("user", _as_text(fields[text_key.lower()], text_key))]
+    if not convention(fields, text_key) and not _first(fields, (*_QUESTIONS, "input")):
+        raise _wrong_fields(fields, "a record has no prompt", 'Write it like {"prompt": ..., "gt": ...}.')
+    return _any_conversation(fields)
 
 
 def as_pair(fields: Fields) -> tuple[list[Message], list[Message], int]:

@@ -5,15 +5,18 @@ import random
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 
 from model.chat import MINIMIND2
 from model.files import atomic_write
+from model.generation.tools import Toolbox
 
-from . import tasks, world
+from . import arithmetic, tasks, world
 from .tasks import Exercise
 
 DOCUMENTS, CONVERSATIONS = 2000, 8000
+DIALOGUES, PROMPTS, HELD_OUT_PROBLEMS = 8000, 1600, 400
 
 
 @dataclass(frozen=True)
@@ -38,11 +41,27 @@ def write_sample(folder: Path, seed: int = 0) -> SampleFiles:
     documents = ["\n".join(q.statement for q in pick(draw.randint(2, 5))) for _ in range(DOCUMENTS)]
     # Chat keeps history, so most conversations have several turns.
     conversations = [_conversation(pick(draw.randint(1, 4)), draw) for _ in range(CONVERSATIONS)]
-    _write(folder / "words.jsonl", ({"text": text} for pool in known for text in _word_lists(pool)))
+    words = chain(*map(_word_lists, known), arithmetic.words())
+    _write(folder / "words.jsonl", ({"text": text} for text in words))
     _write(folder / "pretrain.jsonl", ({"text": text} for text in documents))
     _write(folder / "sft.jsonl", ({"conversations": turns} for turns in conversations))
     _write(folder / "held_out.jsonl", ({"conversations": _turn(q.prompt, q.answer)} for q in held_out))
     return SampleFiles(folder / "words.jsonl", folder / "pretrain.jsonl", folder / "sft.jsonl", held_out)
+
+
+def write_arithmetic(folder: Path, seed: int = 0) -> tuple[Path, Path, Path]:
+    """Beside the sample: dialogues for SFT, prompts for the agent stage, and held-out prompts."""
+    draw, tools = random.Random(seed), Toolbox(["calculator"])
+    problems = arithmetic.problems(draw)
+    dialogues, prompts, held_out = (
+        folder / f"{n}.jsonl" for n in ("tool_sft", "agent", "arithmetic_held_out")
+    )
+    _write(held_out, (problem.as_prompt() for problem in islice(problems, HELD_OUT_PROBLEMS)))
+    _write(prompts, (problem.as_prompt() for problem in islice(problems, PROMPTS)))
+    taught = [arithmetic.dialogue(problem, tools, draw) for problem in islice(problems, DIALOGUES)]
+    chats = (folder / "sft.jsonl").read_bytes().splitlines()[: DIALOGUES // 8]  # or it would forget them
+    _write(dialogues, [*taught, *map(json.loads, chats)])
+    return dialogues, prompts, held_out
 
 
 def _word_lists(questions: list[Exercise]) -> Iterator[str]:

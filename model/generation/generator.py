@@ -1,17 +1,12 @@
 """Generating text: many replies at once, each free to join or leave between two tokens."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from itertools import groupby
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..chat import encode_prompt, parse_messages
 from ..errors import InputError, RunError
 from ..hardware import send
 from ..loading import LoadedModel
@@ -19,6 +14,10 @@ from .decoding import Decoding
 from .kv_cache import KVCache, Prefill
 from .reply import Reply as Reply
 from .sampling import Sampling
+
+
+class NotFinite(RunError):
+    pass
 
 
 class Generator:
@@ -36,11 +35,15 @@ class Generator:
 
         With `keep_finished`, a reply takes its keys and values away with it, for `extend` to go on from.
         """
-        self.model, self.tokenizer = loaded.model, loaded.tokenizer
+        self.model, self.tokenizer, self.chat_format = loaded.model, loaded.tokenizer, loaded.chat_format
         self.slots, self.length, self.keep_finished = slots, length, keep_finished
         self.active: list[Reply] = []  # reply i owns slot i
         self._cache = KVCache(self.model.config, slots, length, like=self.model.lm_head.weight)
         self._decoding = Decoding(self.model, self._cache, loaded.compiled, cuda_graphs)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [*self.model.parameters(), *self._cache.layers]
 
     def start(self, prompt: Sequence[int], sampling: Sampling) -> Reply:
         """Read a prompt into a free slot, and produce its first token."""
@@ -82,6 +85,11 @@ class Generator:
                 self._cache.fill(slot, self._cache.contents(len(self.active), last.read))
                 self.active[slot] = last
 
+    def release_all(self) -> None:
+        """After an interruption."""
+        while self.active:
+            self.release(self.active[-1])
+
     def _new_reply(self, prompt: Sequence[int], sampling: Sampling) -> Reply:
         if not 0 < len(prompt) < self.length:
             raise InputError(f"The prompt has {len(prompt)} tokens; it must have 1 to {self.length - 1}.")
@@ -118,70 +126,5 @@ class Generator:
         if not np.isfinite(values).all():
             for layer in self._cache.layers:  # a mask does not hide a NaN from the slot's next reply
                 layer.nan_to_num_(0, 0, 0)
-            raise RunError("The model's output is not finite. In float16, try --dtype float32.")
+            raise NotFinite("The model's output is not finite. In float16, try --dtype float32.")
         return values[:, : self.tokenizer.vocab_size]  # some models pad their output layer
-
-
-def generate_replies(
-    loaded: LoadedModel,
-    prompts: Sequence[Sequence[int]],
-    sampling: Sampling | Sequence[Sampling],
-    slots: int = 32,
-    cuda_graphs: bool = True,
-) -> list[Reply]:
-    """Finish every prompt, `slots` at a time. `sampling` is for all of them, or has an entry for each."""
-    samplings = _for_each(prompts, sampling)
-    if not prompts:
-        return []
-    room = min(max(s.max_new_tokens for s in samplings), max(loaded.model.config.context_len, 8192))
-    generator = Generator(
-        loaded, min(slots, len(prompts)), max(map(len, prompts)) + room, cuda_graphs=cuda_graphs
-    )
-    replies: list[Reply] = []
-    for prompt, copies in groupby(zip(prompts, samplings, strict=True), key=lambda pair: list(pair[0])):
-        waiting = [own for _, own in copies]
-        while waiting:
-            group, waiting = waiting[: generator.slots], waiting[generator.slots :]
-            while len(generator.active) + len(group) > generator.slots:
-                generator.step()
-            replies += generator.start_group(prompt, group)
-    while generator.active:
-        generator.step()
-    return replies
-
-
-def _for_each(prompts: Sequence[Sequence[int]], sampling: Sampling | Sequence[Sampling]) -> list[Sampling]:
-    """Under one seed a prompt gets the reply that it would get alone, and each copy of it the next seed's."""
-    if not isinstance(sampling, Sampling):
-        if len(sampling) != len(prompts):
-            raise InputError(
-                f"There are {len(prompts)} texts and {len(sampling)} Samplings. Give one, or one each."
-            )
-        return list(sampling)
-    copies: Counter[tuple[int, ...]] = Counter()
-    each = []
-    for prompt in map(tuple, prompts):
-        each.append(
-            sampling if sampling.seed is None else replace(sampling, seed=sampling.seed + copies[prompt])
-        )
-        copies[prompt] += 1
-    return each
-
-
-def generate(
-    loaded: LoadedModel, texts: Sequence[str], sampling: Sampling | Sequence[Sampling] | None = None
-) -> list[str]:
-    """Continue each of several texts, as one batch. A list of Samplings gives each its own."""
-    if isinstance(texts, str):
-        raise InputError("generate takes a list of texts. For one, pass [text].")
-    prompts = [[loaded.tokenizer.start_id, *loaded.tokenizer.encode(text)] for text in texts]
-    return [reply.text for reply in generate_replies(loaded, prompts, sampling or Sampling())]
-
-
-def respond(
-    loaded: LoadedModel, messages: str | Sequence[Mapping[str, Any]], sampling: Sampling | None = None
-) -> str:
-    """The assistant's answer to one question, or to a list of {"role": ..., "content": ...}."""
-    turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
-    prompt = encode_prompt(loaded.tokenizer, loaded.chat_format, parse_messages(turns))
-    return generate_replies(loaded, [prompt], sampling or Sampling())[0].text

@@ -7,7 +7,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..tokenizer import Tokenizer
-from .sampling import Sampling, choose_token, is_looping, log_probability
+from .sampling import Sampling, choose_token, is_looping, log_softmax
+from .thinking import start_of_thought
 
 
 class Reply:
@@ -15,6 +16,7 @@ class Reply:
         self.prompt = list(prompt)
         self.tokens: list[int] = []  # the end marker included, if it came
         self.log_probs: list[float] = []  # of each of them, at the temperature that it was drawn at
+        self.entropy = 0.0  # of the distributions that they were drawn from, summed
         self.text = ""  # only grows: whole characters that are sure not to begin a stop text
         self.finish_reason: str | None = None  # "end", "stop", "length", "loop" or "cancelled"
         self.sampling = sampling
@@ -24,6 +26,7 @@ class Reply:
         self._end_ids = {tokenizer.end_id, tokenizer.pad_id}
         self._stream = tokenizer.stream(skip_markers=True)
         self._held = ""
+        self._forbidden = [] if sampling.may_think else start_of_thought(tokenizer, prompt)
 
     @property
     def read(self) -> int:
@@ -31,9 +34,13 @@ class Reply:
         return len(self.prompt) + len(self.tokens) - 1
 
     def advance(self, logits: NDArray[np.float32]) -> None:
+        log_probs = log_softmax(logits, self.sampling.temperature)
+        if self._forbidden and self.tokens == self._forbidden[:-1]:
+            logits = np.where(np.arange(len(logits)) == self._forbidden[-1], np.float32(-np.inf), logits)
         token = choose_token(logits, self.tokens, self.sampling, self.random)
         self.tokens.append(token)
-        self.log_probs.append(log_probability(logits, token, self.sampling.temperature))
+        self.log_probs.append(float(log_probs[token]))
+        self.entropy -= float((np.exp(log_probs) * log_probs).sum())
         if token in self._end_ids:
             self.finish_reason = "end"
         else:

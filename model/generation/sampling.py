@@ -22,6 +22,7 @@ class Sampling:
     seed: int | None = None
     stop: tuple[str, ...] = ()  # end the reply before any of these texts
     stop_loops: bool = True  # end a reply that only repeats itself
+    may_think: bool = True  # False keeps the reply from opening a <think> block
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
@@ -49,6 +50,11 @@ def choose_token(
         scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
     if sampling.temperature == 0:
         return int(scores.argmax())
+    if sampling.top_p == 1 and not sampling.top_k:
+        # Gumbel-max. Unlike a walk down the ranks, rounding in the logits hardly ever changes its choice.
+        return int(
+            (scores / sampling.temperature - np.log(random.standard_exponential(len(scores)))).argmax()
+        )
     ranked = np.sort(scores)[::-1][: sampling.top_k or None]  # several times faster than argsort
     cumulative = np.exp((ranked - ranked[0]) / sampling.temperature).cumsum()
     last = np.searchsorted(cumulative, sampling.top_p * cumulative[-1])
@@ -57,10 +63,11 @@ def choose_token(
     return int(tied[rank - np.count_nonzero(scores > ranked[rank])])
 
 
-def log_probability(logits: NDArray[np.float32], token: int, temperature: float) -> float:
-    """Under softmax(logits / temperature), before any cut or penalty. A greedy choice is scored at 1."""
-    scores = (logits - logits.max()) / max(temperature or 1.0, 1e-30)
-    return float(scores[token] - np.log(np.exp(scores).sum()))
+def log_softmax(logits: NDArray[np.float32], temperature: float) -> NDArray[np.float32]:
+    """Of logits / temperature, before any cut or penalty. A greedy choice is scored at 1."""
+    scores: NDArray[np.float32] = (logits - logits.max()) / max(temperature or 1.0, 1e-30)
+    scores -= np.log(np.exp(scores).sum())
+    return scores
 
 
 def is_looping(tokens: Sequence[int]) -> bool:

@@ -14,8 +14,8 @@ import torch
 from model.chat import MINIMIND2
 from model.config import PRESETS, LMConfig
 from model.console import say
-from model.generation.generator import generate_replies
 from model.generation.sampling import Sampling
+from model.generation.texts import generate_replies
 from model.loading import load_model
 from model.transformer import Transformer
 from model.weights import Weights

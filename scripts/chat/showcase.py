@@ -1,14 +1,19 @@
 """How the quick start ends: a conversation, and for the built-in sample a measured score."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
+from dataset.read.reader import DEFAULT_OPTIONS
 from dataset.sample.tasks import Exercise
 from model.chat import Message, encode_prompt
-from model.generation.generator import generate_replies
 from model.generation.sampling import Sampling
-from model.loading import LoadedModel
+from model.generation.texts import generate_replies
+from model.generation.tools import Toolbox
+from model.loading import LoadedModel, load_model
 from scripts.chat.session import Session
 from scripts.chat.terminal import Terminal
+from scripts.scoring.answers import attempt_all, read_prompts
+from trainer.rl.rewards import answer_reward
 
 _GREEDY = Sampling(temperature=0, max_new_tokens=48)
 
@@ -42,3 +47,28 @@ def show_score(loaded: LoadedModel, held_out: Sequence[Exercise]) -> None:
     )
     for question in [question for question in held_out if question not in right][:3]:
         print(f"  missed: {question.prompt} -> {replies[question].text!r}, not {question.answer!r}")
+
+
+def show_arithmetic(after_sft: Path, after_rl: Path, held_out: Path, device: str) -> None:
+    calculator = Toolbox(["calculator"])
+    taught, agent = (load_model(path, device=device) for path in (after_sft, after_rl))
+    print("\nWith the calculator:\n")
+    terminal = Terminal(Session(agent, _GREEDY, max_turns=0, tools=calculator), quiet=True)
+    terminal.run_examples(["What is 347 * 29?", "347乘以29等于多少？"])
+
+    print("Right answers to never-seen problems, under greedy decoding:\n")
+    ways = {
+        "without the tool": (taught, None),
+        "after SFT": (taught, calculator),
+        "after RL": (agent, calculator),
+    }
+    for way, (loaded, tools) in ways.items():
+        right: dict[str, list[float]] = {}
+        prompts = read_prompts([str(held_out)], DEFAULT_OPTIONS, tools, limit=None)
+        for attempt in attempt_all(loaded, prompts, tools, _GREEDY, slots=32):
+            right.setdefault("{task}, {language}".format(**attempt.prompt.record), []).append(
+                answer_reward(attempt)
+            )
+        if tools is None:
+            print(" " * 18 + "".join(f"{kind:>15}" for kind in right))
+        print(f"  {way:16}" + "".join(f"{sum(each) / len(each):15.0%}" for each in right.values()))

@@ -7,10 +7,12 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from importlib import import_module
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from model.console import say
 from model.errors import InputError
+from model.generation.answer import final_words, split_answer, written_calls
 
 if TYPE_CHECKING:
     from model.generation.generator import Reply
@@ -49,6 +51,8 @@ class Terminal:
 
     def answer(self, text: str, label: str = "") -> bool:
         """Print the reply as it is written. False if Ctrl-C cut it short."""
+        if self.session.tools:
+            return self._answer_with_tools(text, label)
         reply, shown, started = None, 0, time.perf_counter()
         with suppress(KeyboardInterrupt), closing(self.session.stream(text)) as stream:
             for reply in stream:
@@ -60,10 +64,36 @@ class Terminal:
         if reply is None:
             return False
         if not self.quiet:
-            self._remark(reply, time.perf_counter() - started)
+            self._remark(reply, len(reply.tokens), time.perf_counter() - started)
         return reply.finish_reason is not None
 
-    def _remark(self, reply: "Reply", seconds: float) -> None:
+    def _answer_with_tools(self, text: str, label: str) -> bool:
+        """Only its end shows whether a turn is the answer, so nothing is printed as it is written."""
+        started = time.perf_counter()
+        try:
+            episode = self.session.answer_with_tools(text)
+        except KeyboardInterrupt:
+            say(_ENDINGS[None])
+            return False
+        for use in chain.from_iterable(episode.uses):
+            say(str(use))
+        last = episode.texts[-1]
+        if thought := split_answer(last, finished=True, has_tools=False).reasoning:
+            say(_CONTROL_CHARACTERS.sub("", f"<think>\n{thought}\n</think>"))
+        _show(f"{label}{final_words(last)}\n")
+        if written_calls(last) and not episode.cut_off:
+            say(f"[Stopped after {len(episode.replies)} turns: the model was still calling tools.]")
+        if not self.quiet:
+            tokens = sum(len(reply.tokens) for reply in episode.replies)
+            self._remark(episode.replies[-1], tokens, time.perf_counter() - started)
+        return True
+
+    def _remark(self, reply: "Reply", tokens: int, seconds: float) -> None:
+        if self.session.open_thinking and reply.finish_reason == "end" and "</think>" not in reply.text:
+            say(
+                "[It never closed its <think> block, so that text is its whole answer. It seems never to "
+                "have learned to think: leave --open_thinking out.]"
+            )
         if reply.finish_reason in _ENDINGS:
             say(_ENDINGS[reply.finish_reason])
         used, trained = len(reply.prompt) + len(reply.tokens) - 1, self.session.context_len
@@ -74,7 +104,7 @@ class Terminal:
         if forgotten := self.session.forgotten:
             say(f"[Forgot the oldest {'turn' if forgotten == 1 else f'{forgotten} turns'} to make room.]")
         if self.show_speed:
-            say(f"[{len(reply.tokens)} tokens, {len(reply.tokens) / seconds:.0f} tokens/s]")
+            say(f"[{tokens} tokens, {tokens / seconds:.0f} tokens/s]")
 
     def run_examples(self, prompts: Iterable[str] | None = None, keep_history: bool = False) -> None:
         """Show each prompt with its reply. Two interrupted replies in a row end the list."""

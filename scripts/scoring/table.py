@@ -18,6 +18,7 @@ _REPLY_ROWS = {
     "run to the limit": "{cut_rate:6.1%}",
     "mean tokens": "{mean_reply_tokens:5.1f}",
 }
+_ANSWER_ROWS = {"answer": "right answers", "call": "the record's tool calls", "format": "well formed"}
 _ACCURACY = "{accuracy:6.1%} ({interval[0]:.1%} to {interval[1]:.1%})"
 
 
@@ -29,12 +30,23 @@ def format_scores(results: Sequence[_Scores]) -> str:
         tables.append(_aligned([["Data", *names], *rows]))
     if "accuracy" in results[0]:
         tables.append(_exam_table(results))
+    if "format_accuracy" in results[0]:
+        tables.append(_aligned([["Answers", "Records", *names], *_answer_rows(results)]))
     if chatty := [result for result in results if "replies" in result]:
         rows = [[label, *(text.format(**result) for result in chatty)] for label, text in _REPLY_ROWS.items()]
         tables.append(_aligned([[f"{chatty[0]['replies']} replies", *(r["weight"] for r in chatty)], *rows]))
     if len(tables) > ("loss" in results[0]):
         tables.append("In brackets: 95% confidence intervals.")
     return "\n\n".join(tables)
+
+
+def _answer_rows(results: Sequence[_Scores]) -> list[list[str]]:
+    return [
+        [label, f"{results[0][f'{name}_records']:,}"]
+        + [_ACCURACY.format(accuracy=r[f"{name}_accuracy"], interval=r[f"{name}_interval"]) for r in results]
+        for name, label in _ANSWER_ROWS.items()
+        if f"{name}_records" in results[0]
+    ]
 
 
 def _exam_table(results: Sequence[_Scores]) -> str:

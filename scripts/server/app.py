@@ -85,7 +85,7 @@ class _Routes:
         body = parse_body(await self._read(request), ChatBody)
         prompt = await asyncio.to_thread(self.prompts.of_chat, body)
         jobs = self._submit(request, body, [prompt])
-        thinking = body.opens_thinking and self.prompts.loaded.is_chat
+        thinking = self.prompts.opens_thinking(body)
         return await _respond(ChatCompletion(self.name, body, jobs, thinking, bool(body.offered_tools)))
 
     async def complete(self, request: Request) -> Response:

@@ -1,6 +1,7 @@
 """What a request's JSON may hold."""
 
 import json
+from dataclasses import replace
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -76,14 +77,19 @@ class ChatBody(Body):
     messages: list[Any]
     tools: list[dict[str, Any]] = []
     tool_choice: str = "auto"
-    open_thinking: bool = False
+    open_thinking: bool | None = None
     chat_template_kwargs: _TemplateOptions = _TemplateOptions()
     truncation: Literal["auto", "disabled"] = "disabled"
 
     @property
-    def opens_thinking(self) -> bool:
+    def thinking(self) -> bool | None:
+        """None leaves it to the model."""
         options = self.chat_template_kwargs
-        return bool(self.open_thinking or options.open_thinking or options.enable_thinking)
+        asked = [self.open_thinking, options.open_thinking, options.enable_thinking]
+        return max((choice for choice in asked if choice is not None), default=None)
+
+    def sampling(self, context: int, choice: int = 0) -> Sampling:
+        return replace(super().sampling(context, choice), may_think=self.thinking is not False)
 
     @property
     def offered_tools(self) -> list[dict[str, Any]]:

@@ -6,7 +6,8 @@ import uuid
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
-from .answer import Answer, split_answer
+from model.generation.answer import Answer, split_answer
+
 from .api_error import ApiError
 from .bodies import Body
 from .engine import Job

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from model.chat import Message, encode_prompt, parse_messages
 from model.errors import InputError
+from model.generation.thinking import learned_to_think
 from model.loading import LoadedModel
 
 from .api_error import ApiError
@@ -18,6 +19,11 @@ class Prompts:
         # No text longer than this can fit, so it is refused without the work of tokenizing it.
         self._most_chars = context * int(loaded.tokenizer.token_bytes().max())
 
+    def opens_thinking(self, body: ChatBody) -> bool:
+        """A model that never learned to would leave the block open, and the answer empty."""
+        learned = learned_to_think(self.loaded.origin, self.loaded.chat_format.think_block)
+        return bool(body.thinking) and self.loaded.is_chat and learned is not False
+
     def of_chat(self, body: ChatBody) -> list[int]:
         try:
             messages = parse_messages(body.messages, body.offered_tools)
@@ -27,8 +33,8 @@ class Prompts:
             return self._of_one_text(messages[-1].content, "messages")
         if body.truncation == "auto":
             room = self.context - min(body.sampling(self.context).max_new_tokens, self.context // 4)
-            messages = self._latest_turns(messages, body.opens_thinking, room)
-        return self._checked(self._encode(messages, body.opens_thinking), "messages")
+            messages = self._latest_turns(messages, self.opens_thinking(body), room)
+        return self._checked(self._encode(messages, self.opens_thinking(body)), "messages")
 
     def of_text(self, body: TextBody) -> list[list[int]]:
         """A prompt is a text or a list of ids, and a request may hold a list of either."""

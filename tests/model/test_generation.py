@@ -9,8 +9,9 @@ from model import InputError, LMConfig, Sampling, Transformer, generate, load_mo
 from model.chat import MINIMIND2
 from model.errors import RunError
 from model.generation.compiled import compile_for_decoding
-from model.generation.generator import Generator, Reply, generate_replies
+from model.generation.generator import Generator, Reply
 from model.generation.sampling import choose_token, is_looping
+from model.generation.texts import generate_replies
 from model.loading import LoadedModel
 
 

@@ -8,7 +8,8 @@ import torch
 
 from model import LMConfig, Sampling, Transformer
 from model.chat import MINIMIND2
-from model.generation.generator import Generator, generate_replies
+from model.generation.generator import Generator
+from model.generation.texts import generate_replies
 from model.hardware import has_flash_attention, has_native_bfloat16, training_dtype
 from model.loading import LoadedModel
 from scripts.chat.session import Session

@@ -2,11 +2,16 @@
 
 from functools import cache
 
+import tokenizers
 import torch
 import torch.nn.functional as F
 
-from model.chat import MINIMIND2, encode_chat, parse_messages
+from dataset.bpe import MARKERS, TAGS
+from model.chat import MINIMIND2, encode_chat, parse_messages, render_chat
 from model.config import LMConfig
+from model.generation.tools import Toolbox
+from model.messages import with_tools
+from model.tokenizer import Tokenizer
 from model.transformer import Transformer
 from model.weights import Weights
 from tests.dataset.corpora import assistant, chat, small_tokenizer, user
@@ -21,16 +26,55 @@ CHATS = [
 ]
 
 
+def _calculating(question, expression, result, answer):
+    call = {"name": "calculate_math", "arguments": {"expression": expression}}
+    return [
+        user(question),
+        assistant("", tool_calls=[call]),
+        {"role": "tool", "content": result},
+        assistant(answer),
+    ]
+
+
+TOOL_CHATS = [
+    _calculating("6*7?", "6*7", '{"result": "42"}', "It is 42."),
+    _calculating("2+3?", "2+3", '{"result": "5"}', "It is 5."),
+    chat("2+3?", "No idea."),
+    _calculating("1/0?", "1/0", '{"error": "ZeroDivisionError: division by zero"}', "Sorry."),
+]
+
+
 @cache
 def parrot():
-    tokenizer = small_tokenizer()
+    return _taught(small_tokenizer(), CHATS, never_ends=2)
+
+
+@cache
+def agent_parrot():
+    """It calls a calculator. To "2+3?" and "Why?" it knows two answers, and gives either."""
+    offered = [with_tools(parse_messages(turns), Toolbox(["calculator"]).schemas) for turns in TOOL_CHATS]
+    texts = [
+        piece for turns in offered for piece, _ in render_chat(MINIMIND2, turns) if isinstance(piece, str)
+    ]
+    backend = tokenizers.ByteLevelBPETokenizer()
+    backend.train_from_iterator(texts, 480, special_tokens=list(MARKERS), show_progress=False)
+    backend.add_tokens(list(TAGS))
+    thinks = [
+        [user("Why?"), assistant("Because.", reasoning_content="Let me see.")],
+        chat("Why?", "Who knows."),
+    ]
+    return _taught(Tokenizer(backend.to_str()), offered + thinks)
+
+
+def _taught(tokenizer, chats, never_ends=None):
     config = LMConfig(vocab_size=tokenizer.vocab_size, d_model=64, n_layers=2, n_heads=4, max_seq_len=256)
-    encoded = [encode_chat(tokenizer, MINIMIND2, parse_messages(messages)) for messages in CHATS]
+    encoded = [encode_chat(tokenizer, MINIMIND2, parse_messages(messages)) for messages in chats]
     ids, supervised = (
         torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
         for rows in zip(*encoded, strict=True)
     )
-    supervised[2, len(encoded[2][0]) - 2] = False  # never taught to end its echo, so it loops
+    if never_ends is not None:  # so it loops
+        supervised[never_ends, len(encoded[never_ends][0]) - 2] = False
     targets = ids.where(supervised, -100)[:, 1:]
     with torch.random.fork_rng():
         torch.manual_seed(0)

@@ -12,8 +12,12 @@ from trainer.cli.flags import read_flags
 from trainer.loop import train
 from trainer.objectives import distillation_loss, dpo_loss, next_token_loss
 from trainer.reference import PairsWithReference
+from trainer.rl.grpo import GroupSource, grpo_loss
+from trainer.rl.ppo import CriticSource, ppo_loss
 
-STAGES = list(SCRIPTS)
+STAGES = [name for name, script in SCRIPTS.items() if not script.STAGE.is_rl]
+RL = {"grpo": (grpo_loss, GroupSource), "ppo": (ppo_loss, CriticSource), "agent": (grpo_loss, GroupSource)}
+_PARTS = {"dpo": (dpo_loss, PairsWithReference), "distill": (distillation_loss, None), **RL}
 
 
 def run_stage(name, flags, before_step=None):
@@ -22,8 +26,10 @@ def run_stage(name, flags, before_step=None):
     if not before_step:
         return SCRIPTS[name].main(flags)
 
+    objective, own_source = _PARTS.get(name, (next_token_loss, None))
+
     def source(run):
-        usual = PairsWithReference(run) if name == "dpo" else run.files
+        usual = own_source(run) if own_source else run.files
 
         def samples(step):
             if step in before_step:
@@ -32,7 +38,6 @@ def run_stage(name, flags, before_step=None):
 
         return SimpleNamespace(samples=samples, held_out=usual.held_out)
 
-    objective = {"dpo": dpo_loss, "distill": distillation_loss}.get(name, next_token_loss)
     return train(stage, read_flags(stage, None, flags), objective, source)
 
 

@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from model.errors import InputError, RunError
 from scripts.plan_memory import plan_memory
 from tests.helpers import ROOT, linux_only, write_jsonl
-from tests.trainer.interference import STAGES, after_decoder, assert_identical, out_of_memory
+from tests.trainer.interference import RL, STAGES, after_decoder, assert_identical, out_of_memory
 from trainer.speed.plan import Plan
 
 
@@ -248,7 +248,7 @@ def test_a_budget_is_kept_or_refused_with_the_smallest_that_can_be(train, full):
         assert run.losses == pytest.approx(free.losses, abs=1e-4)
 
 
-@pytest.mark.parametrize("stage", [*STAGES, "inference"])
+@pytest.mark.parametrize("stage", [*STAGES, *RL, "inference"])
 def test_the_planner_needs_no_gpu_and_its_parts_add_up(stage):
     answer = json.loads(json.dumps(plan_memory(["--stage", stage, "--preset", "moe", "--device", "cuda"])[0]))
     parts = [answer[f"{part}_mb"] for part in ("weights", "gradients", "optimizer", "activations", "loss")]

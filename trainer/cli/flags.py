@@ -30,6 +30,8 @@ _COMMON = {
     "device",
 }
 _COMMON |= {"epochs", "max_steps", "max_minutes", "batch_size", "max_seq_len"}
+_AUTOMATIC = ("--from_resume", "--ddp", "--local_rank", "--local-rank")  # MiniMind's, accepted and not needed
+_UNUSED_IN_RL = ("--debug_log_ratio", "--sglang_base_url", "--sglang_model_path", "--sglang_shared_path")
 _BOUNDS = {
     "least": (operator.ge, "at least"),
     "above": (operator.gt, "above"),
@@ -39,7 +41,7 @@ _BOUNDS = {
 
 
 def setting_names(stage: Stage) -> list[str]:
-    hidden = set(STAGE_GROUPS) - {stage.flag_group}
+    hidden = set(STAGE_GROUPS) - {*stage.flag_groups}
     return [name for name, about in SETTINGS.items() if about["group"] not in hidden]
 
 
@@ -58,7 +60,9 @@ def read_flags(stage: Stage, description: str | None, argv: Sequence[str] | None
 
 
 def _is_common(stage: Stage, name: str) -> bool:
-    own = SETTINGS[name]["group"] == stage.flag_group and not name.startswith("teacher_")
+    own = SETTINGS[name]["group"] in stage.flag_groups and not name.startswith("teacher_")
+    if stage.is_rl:
+        own = name in ("reward", "num_generations", "tools" if stage.defaults.tools else "max_gen_len")
     return (
         own
         or name in _COMMON
@@ -73,7 +77,7 @@ def training_parser(stage: Stage, description: str | None, show_all: bool = Fals
     parser.add_argument("--config", type=Path, help="a YAML file of settings; flags override it")
     parser.add_switch("--restart", help="discard the run of this name, and start over")
     parser.add_switch("--extend", help="go on with the run of this name, to a larger total")
-    for accepted in ("--from_resume", "--ddp", "--local_rank", "--local-rank"):  # all automatic here
+    for accepted in _AUTOMATIC + _UNUSED_IN_RL * stage.is_rl:
         parser.add_argument(accepted, nargs="?", help=argparse.SUPPRESS)
     groups: dict[str, Any] = {}
     defaults = {**stage.defaults.settings(), "data_path": [f"dataset/{n}" for n in stage.defaults.data_path]}

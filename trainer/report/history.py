@@ -25,6 +25,7 @@ class History:
     series: dict[str, list[Point]]
     events: list[dict[str, Any]]
     samples: list[dict[str, Any]]
+    replies: list[dict[str, Any]]
     folder: Path
 
     def last(self, metric: str) -> float | None:
@@ -90,8 +91,9 @@ def _read(folder: Path, name: str) -> History:
         read_status(folder),
         _read_settings(folder / "config.yaml"),
         series={metric: sorted(values.items()) for metric, values in by_step.items()},
-        events=[event for event in events if event.get("kind") != "sample"],
+        events=[event for event in events if event.get("kind") not in ("sample", "reply")],
         samples=[event for event in events if event.get("kind") == "sample"],
+        replies=[event for event in events if event.get("kind") == "reply"],
         folder=folder,
     )
 

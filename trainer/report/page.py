@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from html import escape
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from model.files import atomic_write
 from trainer.report.history import History, differing_settings, read_histories
@@ -17,7 +17,13 @@ _T = TypeVar("_T")
 
 # A metric, its title, and whether its axis starts at zero. `val_NAME` shares the chart of `NAME`.
 _CHARTS = (
+    ("reward", "Reward", False),
     ("loss", "Loss", False),
+    ("kl", "KL divergence", True),
+    ("entropy", "Entropy of the replies' tokens", True),
+    ("reply_tokens", "Tokens in a reply", True),
+    ("cut_off", "Fraction of replies cut off", True),
+    ("no_spread", "Fraction of groups with no spread", True),
     ("bpb", "Bits per byte", False),
     ("accuracy", "Preference accuracy", True),
     ("margin", "Reward margin", False),
@@ -81,7 +87,13 @@ def write_report(run_dirs: Sequence[Path], output: Path) -> None:
     """Draw the runs in `run_dirs`, finished or not, on shared charts."""
     runs = read_histories(run_dirs)
     title = escape(" · ".join(run.name for run in runs))
-    sections = [*map(_summary, runs), _charts(runs), _events(runs), _samples(runs), _settings(runs)]
+    sections = [
+        *map(_summary, runs),
+        _charts(runs),
+        _events(runs),
+        _replies(runs) or _samples(runs),
+        _settings(runs),
+    ]
     if any(run.status and run.status.state == "running" for run in runs):
         sections.append(f'<meta http-equiv="refresh" content="10"><script>{_WATCH}</script>')
     page = f"{_HEAD}<title>{title}</title>\n<h1>{title}</h1>\n" + "\n".join(sections) + "\n</html>\n"
@@ -175,6 +187,27 @@ def _events(runs: Sequence[History]) -> str:
     table = _table(("Run", "Step", "Event", "What happened"), rows[-_MOST_EVENTS:], "text")
     note = f"<p>The last {_MOST_EVENTS} of {len(rows):,}; events.jsonl has them all.</p>"
     return f"<h2>Events</h2>{note if len(rows) > _MOST_EVENTS else ''}{table}"
+
+
+def _replies(runs: Sequence[History]) -> str:
+    """In RL. Reading them is how to catch a model that games its reward."""
+    rows = []
+    for run in runs:
+        by_step: dict[float, dict[str, dict[str, Any]]] = defaultdict(dict)
+        for reply in run.replies:
+            by_step[reply["step"]][str(reply.get("rank"))] = reply
+        for step in _spread(sorted(by_step), _MOST_SAMPLES):
+            rows += [
+                (
+                    f"{run.name}, step {step}",
+                    f"{rank}: {r.get('reward')}",
+                    f"{r.get('prompt')} {r.get('text')}",
+                )
+                for rank, r in by_step[step].items()
+            ]
+    return (
+        "<h2>Best and worst replies</h2>" + _table(("Step", "Reward", "Reply"), rows, "text") if rows else ""
+    )
 
 
 def _samples(runs: Sequence[History]) -> str:

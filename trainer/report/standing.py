@@ -9,6 +9,8 @@ from trainer.report.history import History, differing_settings
 from trainer.report.svg_chart import short_number
 
 _FIGURES = {
+    "reward": "Reward",
+    "val_reward": "Validation reward",
     "loss": "Loss",
     "val_loss": "Validation loss",
     "val_bpb": "Bits per byte",
@@ -36,12 +38,13 @@ def standing(run: History, state: str | None = None) -> tuple[str, str]:
 
 
 def _verdict(run: History) -> str:
-    curve = run.series.get("val_loss", [])
+    name, sign = ("reward", -1) if "val_reward" in run.series else ("loss", 1)
+    curve = run.series.get(f"val_{name}", [])
     if len(curve) < 2 or curve[0][0]:
         return ""
     first, last = curve[0][1], curve[-1][1]
-    verdict = "beat" if last < first else "did not beat"
-    return f" The model {verdict} its start: held-out loss {short_number(first)} → {short_number(last)}."
+    verdict = "beat" if sign * last < sign * first else "did not beat"
+    return f" The model {verdict} its start: held-out {name} {short_number(first)} → {short_number(last)}."
 
 
 def _duration(seconds: float) -> str:

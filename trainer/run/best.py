@@ -12,12 +12,15 @@ from trainer.run.folder import RunFolder
 from trainer.run.state import Run
 
 _WELL_ABOVE = 0.02  # of the best loss
+_WELL_BELOW_REWARD = 0.1
 
 
 def read_best(folder: RunFolder) -> tuple[float, int]:
     """The loss and the step of best.pth. After a kill it may be newer than the checkpoint."""
     with suppress(InputError):
         about = read_description(load_tensors(folder.best_path), folder.best_path)
+        if about and "val_reward" in about["origin"]:
+            return -about["origin"]["val_reward"], about["origin"]["step"]
         if about and about["origin"].get("val_loss") is not None:
             return about["origin"]["val_loss"], about["origin"]["step"]
     return math.inf, 0
@@ -55,13 +58,16 @@ def end_with_best(run: Run) -> None:
     wait_for_writer(run)
     if last <= best and run.processes.is_main:
         run.folder.best_path.unlink(missing_ok=True)
-    if last > best * (1 + _WELL_ABOVE):
+    sign = -1 if run.stage.is_rl else 1
+    if last > best + (_WELL_BELOW_REWARD if run.stage.is_rl else _WELL_ABOVE * best):
+        figure, side = ("reward", "below") if run.stage.is_rl else ("loss", "above")
+        cause = "too many passes over too little data: use fewer --epochs, or --patience"
+        cause = "too high a --learning_rate, or too small a --batch_size" if run.stage.is_rl else cause
         run.reporter.say(
-            f"Warning: the held-out loss ended at {last:.3f}, well above its best of {best:.3f} at step "
-            f"{step}. Those weights are in {run.folder.best_path}. The usual cause is too many passes "
-            "over too little data: use fewer --epochs, or --patience."
+            f"Warning: the held-out {figure} ended at {sign * last:.3f}, well {side} its best of "
+            f"{sign * best:.3f} at step {step}. Those weights are in {run.folder.best_path}. The usual cause "
+            f"is {cause}."
         )
     if first is not None and last >= first:
-        run.reporter.say(
-            f"Warning: on held-out data the model did not beat its start ({first:.3f}, and now {last:.3f})."
-        )
+        figures = f"{sign * first:.3f}, and now {sign * last:.3f}"
+        run.reporter.say(f"Warning: on held-out data the model did not beat its start ({figures}).")

@@ -39,6 +39,11 @@ def save_checkpoint(run: Run) -> None:
         **run.record,
         "weights": weights,
         "optimizer": {name: gathered(tensor).cpu() for name, tensor in optimizer.items()},
+        **(
+            {"critic": {name: p.detach().cpu() for name, p in run.critic.trained().items()}}
+            if run.critic
+            else {}
+        ),
         "scaler": run.scaler.state_dict(),
         "model": _description(run),
         "progress": store_progress(progress),
@@ -55,7 +60,10 @@ def save_weights_as(run: Run, path: Path) -> None:
 
 
 def _description(run: Run) -> dict[str, Any]:
-    reached = {"step": run.progress.step, "tokens": run.progress.tokens, "val_loss": run.progress.val_loss}
+    progress = run.progress
+    reached = {"step": progress.step, "tokens": progress.tokens, "val_loss": progress.val_loss}
+    if run.stage.is_rl and progress.val_loss is not None:
+        reached |= {"val_loss": None, "val_reward": -progress.val_loss}
     return replace(run.description, origin={**run.description.origin, **reached}).describe()
 
 
@@ -78,6 +86,8 @@ def wait_for_writer(run: Run) -> None:
 def restore_tensors(run: Run, state: dict[str, Any]) -> None:
     for name, tensor in run.model.state_dict().items():
         tensor.copy_(sharded_like(state["weights"][name].to(run.device), tensor))
+    for name, parameter in run.critic.trained().items() if run.critic else ():
+        parameter.copy_(state["critic"][name])
     for name, tensor in run.optimizer.tensors.items():
         if state["optimizer"]:
             tensor.copy_(sharded_like(state["optimizer"][name].to(run.device), tensor))
@@ -100,8 +110,7 @@ def _weights_on_host(run: Run) -> dict[str, torch.Tensor]:
 
 
 def _write(state: dict[str, Any], folder: RunFolder) -> None:
-    if step := state["progress"][
-        "step"
-    ]:  # weights first, so that a finished checkpoint means finished weights
+    # The weights first, so that a finished checkpoint means finished weights.
+    if step := state["progress"]["step"]:
         write_weights(state, folder.weights_path)
     folder.save(state, step)

@@ -1,5 +1,7 @@
 """How much of its data a run sees, in words."""
 
+import math
+
 from trainer.config import MOST_PASSES
 from trainer.run.state import Run
 
@@ -10,7 +12,8 @@ def data_to_be_seen(run: Run, token_limit: float) -> str:
     in_time = token_limit / int(run.files.train.lengths.sum())
     if in_time < planned:
         return f"In its time it should see about {_in_words(in_time)}."
-    return f"It will see {_in_words(planned)}."
+    unknown = run.config.max_minutes and token_limit == math.inf
+    return f"It will see {'at most ' if unknown else ''}{_in_words(planned)}."
 
 
 def data_seen(run: Run) -> str:

@@ -17,6 +17,7 @@ from model.chat import MINIMIND2, MINIMIND3
 from model.config import PRESETS, LMConfig
 from model.console import say
 from model.errors import InputError
+from model.generation.tools import Toolbox
 from model.loading import YARN_FACTOR, read_weights
 from model.lora import Adapter, add_lora, target_names
 from model.tokenizer import Tokenizer
@@ -25,6 +26,7 @@ from model.weights import Weights
 from trainer.cli.command import nearest
 from trainer.cli.weight_flags import check_shape, find_weights, shape_of
 from trainer.config import TrainConfig
+from trainer.rl.settings import HELD_OUT_PROMPTS, check_rl_flags
 from trainer.run.model_check import check_model
 from trainer.stage import Stage
 
@@ -48,7 +50,8 @@ def out_dir(config: TrainConfig) -> Path:
 
 
 def read_options(config: TrainConfig) -> ReadOptions:
-    return ReadOptions(config.text_key, config.encoding, config.skip_bad_records)
+    tools = Toolbox(config.tools).schemas if config.tools else None
+    return ReadOptions(config.text_key, config.encoding, config.skip_bad_records, tools)
 
 
 def tokenizer_path(config: TrainConfig) -> Path | None:
@@ -63,9 +66,13 @@ def check_flags(stage: Stage, config: TrainConfig) -> None:
     """Refuse what can be refused before any file is made."""
     if stage.defaults.lora_rank and not has_base(config):
         raise InputError("A LoRA adapter needs weights to adapt. Give --from_weight.")
+    if stage.defaults.lora_rank and not config.lora_rank:
+        raise InputError("--lora_rank must be at least 1, not 0.")
+    if stage.is_rl:
+        check_rl_flags(stage, config)
     if config.overlong == "split" and not stage.encoder.can_split:
         raise InputError("--overlong split would part answers from their questions. Use truncate or drop.")
-    if stage.flag_group == "Distillation" and not (config.from_teacher_weight or _teacher_shape(config)):
+    if "Distillation" in stage.flag_groups and not (config.from_teacher_weight or _teacher_shape(config)):
         raise InputError("Distillation needs a teacher. Give --from_teacher_weight a name or a path.")
     if config.extend and config.restart:
         raise InputError("--extend goes on with a run, and --restart discards it. Give one of them.")
@@ -132,6 +139,12 @@ def came_from_elsewhere(origin: dict[str, Any]) -> bool:
     return bool(origin) and ("imported_from" in origin or came_from_elsewhere(origin.get("parent", {})))
 
 
+def has_thoughts(data: FittedCorpus, tokenizer: Tokenizer) -> bool:
+    """Whether it teaches a model to think. What is in under a thousandth of the samples does not."""
+    chosen = range(0, len(data), max(1, len(data) // 1000))
+    return any("</think>" in tokenizer.decode(ids[mask]) for i in chosen for ids, mask in data[i])
+
+
 def shuffle_after(stage: Stage, config: TrainConfig, base: Weights) -> int:
     """How many runs made these weights. Any of them may have had this data and this seed."""
 
@@ -144,7 +157,7 @@ def shuffle_after(stage: Stage, config: TrainConfig, base: Weights) -> int:
 
 def with_lora_targets(config: TrainConfig, shape: LMConfig) -> TrainConfig:
     """Spell the targets one way, whether they came with commas, in another order, or as `all`."""
-    named = {name.strip() for item in config.lora_targets for name in item.split(",")}
+    named = {name.strip() for item in config.lora_targets for name in item.split(",") if config.lora_rank}
     known = target_names(skeleton(shape)) if named else []
     for name in named - {*known, "all"}:
         raise InputError(
@@ -183,7 +196,7 @@ def read_data(stage: Stage, config: TrainConfig, start: Weights) -> tuple[Fitted
 
     if config.val_path:
         return read(config.data_path), read(config.val_path)
-    return hold_out(read(config.data_path), config.val_fraction)
+    return hold_out(read(config.data_path), config.val_fraction, HELD_OUT_PROMPTS if stage.is_rl else 512)
 
 
 def find_teacher(config: TrainConfig) -> Path | None:

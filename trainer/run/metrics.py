@@ -42,17 +42,19 @@ class Reporter:
             with atomic_write(path) as file:
                 file.writelines(line for line in lines if _still_stands(line, step))
 
-    def advance(self, step: int, loss: float, seconds_left: float) -> None:
+    def advance(self, step: int, figure: str, seconds_left: float) -> None:
         self.left = f"ETA {tqdm.format_interval(seconds_left)}"
-        self.bar.set_postfix_str(f"loss {loss:.3f}, {self.left}", refresh=False)
+        self.bar.set_postfix_str(f"{figure}, {self.left}", refresh=False)
         self.bar.update(step - self.bar.n)
 
     def training(self, line: dict[str, Any]) -> None:
         self._record(line)
         if self.bar.disable:
             mfu = f" ({line['mfu']:.0%} MFU)" if "mfu" in line else ""
+            shown = ("reward", "kl", "reply_tokens") if "reward" in line else ("loss",)
+            figures = "  ".join(f"{name} {line[name]:.4f}" for name in shown if name in line)
             self.say(
-                f"step {line['step']}/{self.total_steps}  loss {line['loss']:.4f}  lr {line['lr']:.2e}  "
+                f"step {line['step']}/{self.total_steps}  {figures}  lr {line['lr']:.2e}  "
                 f"{line['tokens_per_s']:,.0f} tokens/s  {line['tflops']:.3g} TFLOP/s{mfu}  "
                 f"{line['peak_memory_mb']:,.0f} MB  {self.left}"
             )
@@ -68,6 +70,11 @@ class Reporter:
 
     def sample(self, step: int, prompt: str, text: str) -> None:
         self._append("events.jsonl", {"step": step, "kind": "sample", "prompt": prompt, "text": text})
+
+    def reply(self, step: int, rank: str, reward: float, prompt: str, text: str) -> None:
+        """In RL, a step's best or worst."""
+        line = {"step": step, "kind": "reply", "rank": rank, "reward": reward, "prompt": prompt, "text": text}
+        self._append("events.jsonl", line)
 
     def say(self, message: str) -> None:
         if self.folder:

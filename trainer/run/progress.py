@@ -11,7 +11,7 @@ class Progress:
     tokens: int = 0
     elapsed: float = 0.0
     finished: bool = False
-    val_loss: float | None = None
+    val_loss: float | None = None  # in RL, minus the held-out reward: here lower is always better
     first_val_loss: float | None = None  # before step 1
     best_val_loss: float | None = None
     validations_without_gain: int = 0

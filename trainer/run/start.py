@@ -25,6 +25,8 @@ from trainer.objectives import Objective
 from trainer.optimizers import Optimizer
 from trainer.recipes import derive_settings, with_gentle_lr
 from trainer.report.live import LiveReport
+from trainer.rl.critic import Critic
+from trainer.rl.settings import with_thinking_ratio
 from trainer.run import extension, inputs, resume
 from trainer.run.auto_shape import with_auto_shape
 from trainer.run.best import read_best
@@ -114,6 +116,7 @@ def _start(
     asked = with_adapters_settings(config, start)
     gentle = "learning_rate" not in config.given and inputs.came_from_elsewhere(start.weights.origin)
     asked = with_gentle_lr(asked, stage) if gentle else asked
+    asked = with_thinking_ratio(asked, stage, start.weights)
 
     setup, before_extension = _settle(stage, asked, start, stored, processes, dtype), None
     if stored and (changes := resume.differences(stored["identity"], setup.identity)):
@@ -122,7 +125,7 @@ def _start(
             setup, stored = _settle(stage, asked, start, None, processes, dtype), None
         elif config.extend and changes.keys() <= {*LENGTH_SETTINGS}:
             extension.check_longer(setup.config, stored, setup.files.steps_per_epoch)
-            if base_is_gone and "reference" in stored["kept"]:
+            if base_is_gone and "reference" in stored["kept"]:  # DPO's
                 raise InputError(f"To extend, this run needs {config.from_weight} again, as its reference.")
             before_extension = extension.with_length_of(setup.config, stored["identity"])
             given = {*stored["given"]} - {*LENGTH_SETTINGS} | config.given & {*LENGTH_SETTINGS}
@@ -138,10 +141,10 @@ def _start(
             "train it further; or --restart to train it again, as you must after editing the code."
         )
         return None
-    if gentle and setup.config.learning_rate == stage.gentle_lr:
+    if gentle and setup.config.learning_rate == asked.learning_rate:
         processes.say(
             "These weights were first trained elsewhere, so the learning rate is a gentle "
-            f"{stage.gentle_lr:g}. --learning_rate overrides it."
+            f"{asked.learning_rate:g}. --learning_rate overrides it."
         )
 
     run = _build(stage, setup, objective, folder, stored, processes, dtype)
@@ -212,7 +215,9 @@ def _settle(
     fingerprints = [part.corpus.fingerprint for part in data]
     if any(other != fingerprints for other in processes.gather(fingerprints)):
         raise InputError("The machines of this run hold different data. Copy the same files to each.")
-    if stored and stored["progress"]["step"]:
+    if stage.is_rl:  # how long its replies will be is not known
+        limit = math.inf
+    elif stored and stored["progress"]["step"]:
         speed = stored["progress"]["tokens"] / max(1e-9, stored["progress"]["elapsed"])
         limit = 60 * config.max_minutes * speed if config.max_minutes else math.inf
     else:
@@ -245,12 +250,15 @@ def _build(
         teacher = build_model(setup.teacher.config, setup.teacher.tensors, device, dtype)
         objective = partial(objective, teacher=teacher.eval().requires_grad_(False))
         frozen = list(teacher.parameters())
+    critic = Critic(model) if "PPO" in stage.flag_groups else None  # a copy, so before it is compiled
     planner.try_on(model, dtype)
-    parallel = Parallel(model, processes, config.use_fsdp)
-    optimizer = Optimizer(model, config, dtype)
+    if critic:
+        planner.plan.apply(critic.body)
+    parallel = Parallel(model, processes, config.use_fsdp, critic)
+    optimizer = Optimizer(model, config, dtype, critic)
 
     def lasting_tensors() -> list[torch.Tensor | None]:
-        weights = [*model.parameters(), *frozen]
+        weights = [*model.parameters(), *optimizer.parameters, *frozen]
         return [*weights, *(weight.grad for weight in weights), *optimizer.tensors.values()]
 
     began = {"identity": setup.identity, "given": resume.chosen_settings(config), "preset": config.preset}
@@ -261,6 +269,7 @@ def _build(
         config=config,
         objective=objective,
         model=model,
+        critic=critic,
         optimizer=optimizer,
         files=files,
         source=files,
@@ -276,7 +285,7 @@ def _build(
         meter=MemoryMeter(device, lasting_tensors),
         folder=folder,
         reporter=Reporter(folder.path if processes.is_main else None),
-        eval_interval=config.eval_interval or affordable_interval(files),
+        eval_interval=config.eval_interval or affordable_interval(files, config.num_generations),
         description=replace(setup.start.weights, tensors={}, is_chat=stage.makes_chat_model, origin=origin),
         record={**{key: (stored or began)[key] for key in began}, "execution": execution},
     )
@@ -289,6 +298,8 @@ def _choose_plan(
     flash = has_flash_attention(device) and varlen_works(device)
     teacher = setup.teacher.config if setup.teacher else None
     work = Workload(shape, config, device.type, dtype.itemsize, processes.count, teacher, flash)
+    longest = max(int(part.lengths.max(initial=0)) for part in (setup.files.train, setup.files.validation))
+    work = replace(work, has_critic="PPO" in stage.flag_groups, longest_prompt=longest)
     planner, kept = Planner(work, setup.files, setup.total_steps, processes), None
     # While the flags are the same so is the plan, and with it the rounding. But one that cut sequences
     # was a last resort, and the memory may well be there now.
@@ -334,6 +345,8 @@ def _origin(stage: Stage, setup: _Setup, folder: RunFolder) -> dict[str, Any]:
         "settings": result_settings(setup.config),
         "from_weight": Path(setup.config.from_weight).name,
         **base,
+        "thinks": stage.makes_chat_model
+        and inputs.has_thoughts(setup.files.train, setup.start.weights.tokenizer),
         "parent": setup.start.weights.origin,
     }
 
@@ -343,9 +356,13 @@ def _write_config(run: Run, start: inputs.Start) -> None:
         return str(Path(path).absolute()) if path and Path(path).exists() else path
 
     config = replace(run.config, base_weight=str(start.base_path)) if start.base_path else run.config
-    names = ["out_dir", "tokenizer_path", "from_teacher_weight", "base_weight"]
+    names = ["out_dir", "tokenizer_path", "from_teacher_weight", "base_weight", "reward_model_path"]
     names += ["from_weight"] if Path(config.from_weight).name != config.from_weight else []
     paths = {name: anywhere(getattr(config, name)) for name in names}
     paths |= {name: tuple(map(anywhere, getattr(config, name))) for name in ("data_path", "val_path")}
+    for name in ("reward", "tools"):
+        paths[name] = tuple(
+            anywhere(item) if item.endswith(".py") else item for item in getattr(config, name)
+        )
     with atomic_write(run.folder.path / "config.yaml") as file:
         file.write(config_yaml(run.stage, replace(config, **paths)).encode())

@@ -14,6 +14,7 @@ from model.weights import Weights
 from trainer.config import TrainConfig
 from trainer.objectives import Objective
 from trainer.optimizers import Optimizer
+from trainer.rl.critic import Critic
 from trainer.run.clock import Clock
 from trainer.run.folder import RunFolder
 from trainer.run.metrics import Reporter
@@ -38,6 +39,7 @@ class Run:
     config: TrainConfig
     objective: Objective
     model: Transformer
+    critic: Critic | None  # PPO's second network
     optimizer: Optimizer
     files: FileSource
     source: Source  # the files, unless the stage has its own
@@ -66,6 +68,7 @@ class Run:
     writing: Future[None] | None = None  # a checkpoint on its way to the disk
     best: tuple[float, int] = (math.inf, 0)  # the lowest held-out loss, and its step
     last_learned: list[Sample] = field(default_factory=list)  # the samples of the latest update
+    source_metrics: dict[str, float] = field(default_factory=dict)  # what the source wants logged of a step
     scale_before_retry: float | None = None  # float16's loss scale, while lower ones are being tried
 
     @property
@@ -116,5 +119,6 @@ class Run:
 
     def follow(self, plan: Plan) -> None:
         self.plan = plan
-        plan.apply(self.model)
+        for model in (self.model, self.critic.body) if self.critic else (self.model,):
+            plan.apply(model)
         self.meter.forget_sizes()

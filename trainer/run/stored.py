@@ -5,6 +5,7 @@ A checkpoint's state holds:
     weights, optimizer, scaler   tensors by name; step 0 leaves out the optimizer's zeros
     model                        the weight file's description (model/weights.py)
     progress, plan, first_plan   by the keys below
+    critic                       PPO only: its trained tensors
     kept                         the source's own tensors
     identity                     all that decides the result: LMConfig's fields, settings, hashes of files
     given, preset                which of those the user chose when the run began

@@ -29,8 +29,9 @@ def log_start(run: Run, token_limit: float) -> None:
     limit = f" or {config.max_minutes:g} minutes" if config.max_minutes else ""
     int8 = ", int8 matmuls" if plan.int8 else ""
     step_size = min(files.step_size, len(files.train))
+    unit = f"prompts x {config.num_generations} replies" if run.stage.is_rl else "samples"
     say(
-        f"Run: {run.total_steps:,} steps{limit} of {step_size:,} samples, {config.optimizer} at "
+        f"Run: {run.total_steps:,} steps{limit} of {step_size:,} {unit}, {config.optimizer} at "
         f"{config.learning_rate:g}; micro-batches of up to {plan.token_budget:,} tokens, activation "
         f"checkpointing {plan.checkpointing}, {'compiled' if plan.compiled else 'not compiled'}{int8}"
     )
@@ -42,13 +43,16 @@ def log_start(run: Run, token_limit: float) -> None:
 
 def log_step(run: Run, metrics: Metrics) -> None:
     progress = run.progress
-    run.reporter.advance(progress.step, metrics["loss"], run.clock.seconds_left(progress, run.total_steps))
+    name = "reward" if run.stage.is_rl else "loss"
+    figure = f"{name} {(run.source_metrics | metrics)[name]:.3f}"
+    run.reporter.advance(progress.step, figure, run.clock.seconds_left(progress, run.total_steps))
     if progress.step == 1 or run.is_due(run.config.log_interval):
         perplexity = {"perplexity": math.exp(min(metrics["loss"], 700))} if run.stage.per_token else {}
         tokens_per_s, tflops = run.clock.speeds(progress)
         peak = device_peak_tflops(run.device, run.dtype)
         line = {
             "step": progress.step,
+            **run.source_metrics,
             **metrics,
             **perplexity,
             "tokens": progress.tokens,

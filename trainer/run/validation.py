@@ -10,8 +10,8 @@ import torch
 
 from dataset.batches import Batch, FileSource, Sample, collate_fn
 from model.errors import RunError
-from model.generation.generator import generate_replies
 from model.generation.sampling import Sampling
+from model.generation.texts import generate_replies
 from model.hardware import mixed_precision
 from model.loading import LoadedModel
 from trainer.run.best import note_validation
@@ -20,6 +20,7 @@ from trainer.run.recovery import OutOfMemoryGuard, largest_failure
 from trainer.run.state import Diverged, Run
 from trainer.speed.allocator import release_memory
 from trainer.speed.compiling import uncompiled
+from trainer.speed.shared_prefixes import share_prefixes
 
 T = TypeVar("T")
 
@@ -28,14 +29,16 @@ class NoRoomToEvaluate(RunError):
     pass
 
 
-def affordable_interval(files: FileSource) -> int:
+def affordable_interval(files: FileSource, replies: int = 1) -> int:
     """A held-out sample costs a third of a training one. Hundreds of steps that keep them under 5%."""
-    steps = len(files.validation) / 3 / 0.05 / files.step_size
+    steps = len(files.validation) / 3 / 0.05 / (files.step_size * replies)
     return 100 * max(1, math.ceil(steps / 100))
 
 
 @torch.no_grad()
-def evaluate(run: Run, samples: Sequence[Sample], score: Callable[[Batch], T], bar: Any = None) -> list[T]:
+def evaluate(
+    run: Run, samples: Sequence[Sample], score: Callable[[Batch], T], bar: Any = None, runs_model: bool = True
+) -> list[T]:
     """`score` of each micro-batch of this process's part. Running out of memory leaves the plan alone."""
     run.model.eval()
     mine, budget, pauses = run.processes.my_part(samples), run.plan.token_budget, [0, 1]
@@ -46,9 +49,9 @@ def evaluate(run: Run, samples: Sequence[Sample], score: Callable[[Batch], T], b
             mixed_precision(run.device, run.dtype),
             uncompiled(run.plan.compiled),
         ):
-            run.parallel.keep_in_step(len(batches))
+            run.parallel.keep_in_step(len(batches) * runs_model)  # no other network is sharded
             for batch in batches:
-                results.append(score(batch.to(run.device)))
+                results.append(score(share_prefixes(batch, run.model.config).to(run.device)))
                 if bar is not None:
                     bar.update(len(batch.sample_ids) * run.processes.count)
         largest = largest_failure(run, guard, batches)
@@ -69,8 +72,12 @@ def evaluate(run: Run, samples: Sequence[Sample], score: Callable[[Batch], T], b
 
 def validate(run: Run) -> None:
     """Log the objective's means over the held-out samples. Raises Diverged if the weights are ruined."""
-    samples, progress = run.source.held_out(), run.progress
+    progress = run.progress
     try:
+        samples = run.source.held_out()
+        if run.stage.is_rl:
+            _validate_rewards(run, samples)
+            return
         means = _means(run, samples) if samples else {}
         # A high held-out loss may be mere overfitting. Ruined weights also fail on what they just learned.
         in_doubt = run.last_learned and (not means or is_spike(run, means["loss"], samples))
@@ -95,6 +102,18 @@ def validate(run: Run) -> None:
         _generate_for_report(run, samples[:2])
 
 
+def _validate_rewards(run: Run, samples: Sequence[Sample]) -> None:
+    """RL's loss only points the way, and says nothing of quality. Its held-out replies come with figures."""
+    if samples:
+        means = {
+            name: sum(float(s.extras[name][0]) for s in samples) / len(samples) for name in samples[0].extras
+        }
+        run.reporter.validation(
+            {"step": run.progress.step, **{f"val_{name}": m for name, m in means.items()}}
+        )
+        note_validation(run, -means["reward"])
+
+
 def _means(run: Run, samples: Sequence[Sample]) -> dict[str, float]:
     def score(batch: Batch) -> dict[str, torch.Tensor]:
         loss, metrics = run.objective(run.model, batch, run.config)
@@ -117,12 +136,12 @@ def _generate_for_report(run: Run, samples: Sequence[Sample]) -> None:
         with OutOfMemoryGuard(), uncompiled(run.plan.compiled):
             # So few tokens would not repay recording a graph, which empties the allocator's cache.
             for reply in generate_replies(loaded, prompts, Sampling(48, seed=0), cuda_graphs=False):
-                run.reporter.sample(run.progress.step, _as_turns(run, reply.prompt), reply.text)
+                run.reporter.sample(run.progress.step, as_turns(run, reply.prompt), reply.text)
     except RunError:  # not finite: the loop's own checks deal with that
         return
 
 
-def _as_turns(run: Run, prompt: Sequence[int]) -> str:
+def as_turns(run: Run, prompt: Sequence[int]) -> str:
     """A chat as `user: ...` lines."""
     tokenizer = run.description.tokenizer
     if not run.description.is_chat:

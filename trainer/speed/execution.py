@@ -64,8 +64,9 @@ def memory_limit(config: TrainConfig, device: torch.device) -> float:
 def choose_plan(work: Workload, files: FileSource, total_steps: int, processes: Processes) -> Plan:
     """The fastest plan that fits every process. Its config's `int8` is what `choose_int8` gave."""
     lengths = files.train.lengths
-    tokens = total_steps * min(files.step_size, len(lengths)) * float(lengths.mean())
-    mine = _plan_for(work, int(lengths.max()), tokens * flops_per_token(work.model), processes.device)
+    samples = total_steps * min(files.step_size, len(lengths)) * work.config.num_generations
+    tokens, longest = samples * float(lengths.mean()), work.config.longest_sequence(int(lengths.max()))
+    mine = _plan_for(work, longest, tokens * flops_per_token(work.model), processes.device)
     return min(processes.gather(mine), key=lambda plan: plan.token_budget)
 
 

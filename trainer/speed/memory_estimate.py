@@ -32,6 +32,8 @@ class Workload:
     processes: int = 1
     teacher: LMConfig | None = None
     has_flash: bool = True
+    has_critic: bool = False
+    longest_prompt: int | None = None  # in RL, if it is known to be under --max_seq_len
 
 
 def estimate_training(work: Workload, plan: Plan) -> dict[str, float]:
@@ -56,6 +58,18 @@ def estimate_training(work: Workload, plan: Plan) -> dict[str, float]:
         lasting["weights"] += gathered
 
     kept, rebuilt = _activations(work, plan)
+    if work.has_critic:  # a second network, which is never compiled; it shares what is frozen
+        lasting = {
+            "weights": lasting["weights"] + 4 * trained,
+            "gradients": 8 * trained,
+            "optimizer": 16 * trained - 4 * muon,
+        }
+        kept += _activations(work, replace(plan, compiled=False))[0] + 8 * tokens * width
+    if config.max_gen_len:
+        lasting["weights"] += _copies_for_rl(work)
+        cache = _cache_for_rl(work, plan)
+    else:
+        cache = 0
     head_gradient = 0 if config.lora_rank else 4 * embedding
     # A lookup's gradient is made as a whole table, and then added to the one that is kept.
     table_gradient = 0 if config.lora_rank else 4 * max(added_tables(model), default=0)
@@ -72,7 +86,22 @@ def estimate_training(work: Workload, plan: Plan) -> dict[str, float]:
     activations, loss_at_peak, scratch = max(moments, key=sum)
     lasting["optimizer"] += scratch
     workspaces = CUDA_WORKSPACES if work.device_type == "cuda" else 0
-    return {**lasting, "activations": activations + workspaces, "loss": loss_at_peak}
+    return {**lasting, "activations": activations + cache + workspaces, "loss": loss_at_peak}
+
+
+def _copies_for_rl(work: Workload) -> float:
+    """The model that writes the replies, and the reference. Each shares what it can with the trained one."""
+    config, size = work.config, _count_parameters(work.model)
+    sharded = config.use_fsdp and work.processes > 1
+    adapted = sum(a * b for name, (a, b) in _hidden_matrices(work.model) if name in config.lora_targets)
+    writer = work.matmul_bytes * (size if work.matmul_bytes == 2 or sharded else adapted)
+    return writer + (4 * size if config.kl_coef and (sharded or not config.lora_rank) else 0)
+
+
+def _cache_for_rl(work: Workload, plan: Plan) -> float:
+    model, length = work.model, work.config.longest_sequence(work.longest_prompt or work.config.max_seq_len)
+    places = plan.slots(work.config, length) * length
+    return 2 * model.n_layers * model.kv_heads * model.head_dim * places * work.matmul_bytes
 
 
 @lru_cache(maxsize=4)
@@ -115,15 +144,16 @@ def _activations(work: Workload, plan: Plan) -> tuple[float, float]:
         size = sum(math.prod(_block_matrices(model)[name]) for name in names)
         return size * (2 if p == 2 else 4 if joined and not set(names) & set(config.lora_targets) else 0)
 
+    longest = config.longest_sequence(config.max_seq_len)
     flash = not on_cpu and p == 2 and not config.dropout and work.has_flash
     attention = norm(plan.compiled) + inputs(width, plan.compiled, "q_proj", "k_proj", "v_proj")
     attention += p * (2 * queries + 2 * keys if on_cpu or flash else 5 * queries)
     if model.qk_norm:
         attention += (queries + keys) * (p if plan.compiled or not on_cpu else 8)
     if config.dropout and on_cpu:  # no fused kernel, so every score is kept, three times over
-        attention += 12 * model.n_heads * min(config.max_seq_len, tokens) + 8 * queries
-    elif on_cpu and p == 2 and config.max_seq_len <= LONGEST_IN_BLOCKS:  # which keeps its probabilities
-        length = min(config.max_seq_len, tokens)
+        attention += 12 * model.n_heads * min(longest, tokens) + 8 * queries
+    elif on_cpu and p == 2 and longest <= LONGEST_IN_BLOCKS:  # which keeps its probabilities
+        length = min(longest, tokens)
         keys_seen = length if length <= BLOCK else length - BLOCK + BLOCK * BLOCK // length  # on average
         attention += 2 * model.n_heads * keys_seen - p * queries
     attended = 0 if flash else inputs(queries, True, "o_proj")

@@ -2,9 +2,9 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from itertools import accumulate
+from itertools import accumulate, chain
 from pathlib import Path
 
 import torch
@@ -27,6 +27,7 @@ class MemoryMeter:
         """`resident` lists the tensors that outlive a step."""
         self.device, self.resident = device, resident
         self.peak = self.recent_peak = 0  # bytes; whoever reads recent_peak resets it
+        self.also_resident: dict[str, Sequence[Tensor]] = {}  # a source's own
         self._largest_watched: dict[str, int] = {}
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
@@ -48,7 +49,7 @@ class MemoryMeter:
             return
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces itself on stderr
         self._largest_watched[kind] = size
-        before = tensor_bytes(self.resident())
+        before = tensor_bytes(chain(self.resident(), *self.also_resident.values()))
         with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profiler:
             # Allocations only: a record of every call is large.
             torch._C._autograd._enable_record_function(False)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from model.attention import Packed
 from model.transformer import Transformer
@@ -16,17 +16,20 @@ from trainer.speed.processes import Processes
 
 
 class Parallel:
-    def __init__(self, model: Transformer, processes: Processes, use_fsdp: bool) -> None:
+    def __init__(
+        self, model: Transformer, processes: Processes, use_fsdp: bool, critic: nn.Module | None = None
+    ) -> None:
         self.model, self.processes = model, processes
         self.sharded = use_fsdp and processes.count > 1
         self._gradients: Tensor | None = None
         if self.sharded:
             _shard(model, processes)
         elif processes.count > 1:
-            for tensor in model.state_dict().values():  # one seed may round differently on two machines
+            networks = nn.ModuleList([model, critic] if critic else [model])
+            for tensor in networks.state_dict().values():  # one seed may round differently on two machines
                 dist.broadcast(tensor, src=0)
             # Every .grad is a view of one tensor, so that a single all-reduce sums them all.
-            trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+            trained = [parameter for parameter in networks.parameters() if parameter.requires_grad]
             sizes = [parameter.numel() for parameter in trained]
             self._gradients = torch.zeros(sum(sizes), device=processes.device)
             for parameter, part in zip(trained, self._gradients.split(sizes), strict=True):

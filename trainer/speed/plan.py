@@ -45,6 +45,11 @@ class Plan:
         most = (512 if device_type == "cpu" else 8192) * 6400 // vocab_size
         return max(64, min(most, self.token_budget // 2))
 
+    def slots(self, config: TrainConfig, length: int) -> int:
+        """In RL, the replies written at once. Keys and values are far smaller than activations."""
+        replies = (config.batch_size or 1) * (config.accumulation_steps or 1) * config.num_generations
+        return max(1, min(replies, config.max_batch_size or replies, 16 * self.token_budget // length))
+
     def after_out_of_memory(self, largest: int, may_shorten: bool) -> tuple["Plan", str] | None:
         """What to try next, and its story. `largest` is the largest micro-batch of several samples, or 0."""
         if largest:
@@ -74,7 +79,8 @@ class Plan:
 def fastest_plan(config: TrainConfig, device_type: str, longest_sample: int, run_flops: float) -> Plan:
     """The plan when memory is no object."""
     assert config.batch_size is not None
-    budget = min(config.batch_size * config.max_seq_len, (config.max_batch_size or 2**31) * longest_sample)
+    positions = config.batch_size * config.num_generations * config.longest_sequence(config.max_seq_len)
+    budget = min(positions, (config.max_batch_size or 2**31) * longest_sample)
     compiled = config.use_compile
     if compiled is None:
         compiled = config.int8 or compile_pays(device_type, run_flops, config.max_minutes)

@@ -9,8 +9,8 @@ import torch
 
 from model.chat import ChatFormat, encode_prompt, parse_messages
 from model.config import LMConfig
-from model.generation.generator import generate_replies
 from model.generation.sampling import Sampling
+from model.generation.texts import generate_replies
 from model.loading import build_model, prepare_model
 from model.transformer import Transformer
 from model.weights import Weights

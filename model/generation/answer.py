@@ -4,9 +4,10 @@ import json
 import re
 from dataclasses import dataclass
 
-from model.chat import ToolCall
+from ..messages import ToolCall
 
 _TOOL_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
+_MOST_CALLS = 8  # that are run in one turn
 
 
 @dataclass(frozen=True)
@@ -33,19 +34,37 @@ def split_answer(text: str, finished: bool, has_tools: bool) -> Answer:
     calls = []
 
     def take_call(match: re.Match[str]) -> str:
-        try:
-            call = json.loads(match[1])
-        except (ValueError, RecursionError):
-            call = None
-        if not isinstance(call, dict) or not isinstance(call.get("name"), str):
+        if (call := parse_call(match[1])) is None:
             return match[0]  # a small model often writes broken JSON, and then it stays text
-        arguments = call.get("arguments", {})
-        as_text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-        calls.append(ToolCall(call["name"], as_text))
+        calls.append(call)
         return ""
 
     text = _TOOL_CALL.sub(take_call, text)
     return Answer(reasoning, text.rstrip("\n") if calls else text, tuple(calls))
+
+
+def parse_call(text: str) -> ToolCall | None:
+    """What stands between a call's tags."""
+    try:
+        call = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    if not isinstance(call, dict) or not isinstance(call.get("name"), str):
+        return None
+    arguments = call.get("arguments", {})
+    as_text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    return ToolCall(call["name"], as_text)
+
+
+def written_calls(text: str) -> list[str]:
+    """Every attempt at a call in a finished text, broken or unclosed ones too. A thought calls nothing."""
+    parts = split_answer(text, finished=True, has_tools=False).content.split("<tool_call>")[1:]
+    return [part.partition("</tool_call>")[0].strip() for part in parts[:_MOST_CALLS]]
+
+
+def final_words(text: str) -> str:
+    """What a finished text says to the user: neither its thought nor its calls."""
+    return split_answer(text, finished=True, has_tools=False).content.partition("<tool_call>")[0].strip()
 
 
 def _before(text: str, tag: str) -> str:

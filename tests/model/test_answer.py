@@ -5,8 +5,8 @@ import openai
 import pytest
 
 from model.chat import ToolCall
+from model.generation.answer import Answer, split_answer
 from model.generation.sampling import Sampling
-from scripts.server.answer import Answer, split_answer
 from scripts.server.bodies import ChatBody
 from scripts.server.completion import ChatCompletion
 from scripts.server.engine import Job

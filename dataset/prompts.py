@@ -1,0 +1,89 @@
+"""Records as prompts, for the commands in which the model writes the answer itself."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from model.chat import ChatFormat, Marker, Message, ToolCall, render_chat
+from model.generation.answer import final_words
+from model.messages import tool_name, with_tools
+
+from .corpus import Corpus
+from .encoding import Encoder, Rendered
+from .read.problems import BadRecord, EmptyRecord
+from .read.reader import ReadOptions
+from .read.records import Fields, as_fields, as_messages
+
+_LONGEST_CHECKABLE = 100  # characters. A longer answer has too many right wordings to look for
+_MARKED_RESULT = re.compile(
+    r"(?:^####(?!#)|\\boxed\{(?=[^{}]*\}))([^{}\n]+)", re.MULTILINE
+)  # GSM8K's, MATH's
+
+
+@dataclass(frozen=True)
+class Prompt:
+    messages: list[Message]
+    expected: tuple[str, ...]  # the values that a right answer holds; none if the record does not say
+    calls: tuple[ToolCall, ...]  # those that the record's own answer begins with
+    record: dict[str, Any]  # as it stands in the file
+    place: str = ""
+
+    @property
+    def tool_names(self) -> set[str]:
+        return {tool_name(schema) for message in self.messages for schema in message.tools}
+
+
+def as_prompt(fields: Fields, options: ReadOptions, place: str = "") -> Prompt:
+    """A conversation without its last answer. Where tools may be called, without that answer's calls too."""
+    messages = as_messages(fields, options.text_key)
+    asks = ("user", "tool") if options.tools is None else ("user",)
+    end = max((i + 1 for i, message in enumerate(messages) if message.role in asks), default=0)
+    if not end or not any(message.content.strip() for message in messages[:end]):
+        raise EmptyRecord("the record has no question")
+    asked, rest = messages[:end], messages[end:]
+    answer = rest[-1].content if rest and rest[-1].role == "assistant" and rest[-1].trained else ""
+    record = fields.original if isinstance(fields.original, dict) else dict(fields)
+    asked = with_tools(asked, options.tools) if options.tools else asked
+    prompt = Prompt(asked, _expected(fields, answer), rest[0].tool_calls if rest else (), record, place)
+    if options.tools and (lacking := prompt.tool_names - {*map(tool_name, options.tools)}):
+        raise EmptyRecord(
+            f"it offers the tool {min(lacking)[:60]}. To keep it, give --tools a file with that function"
+        )
+    return prompt
+
+
+def _expected(fields: Fields, answer: str) -> tuple[str, ...]:
+    values = next((fields[key] for key in ("gt", "ground_truth") if fields.get(key) not in (None, "")), None)
+    if isinstance(values, str) and values.startswith("["):  # a list, from a table's cell
+        try:
+            values = json.loads(values)
+        except (ValueError, RecursionError):
+            values = [values]
+    if values is None:
+        said = [
+            fields[key] for key in ("answer", "solution") if isinstance(fields.get(key), str | int | float)
+        ]
+        text = final_words(str(said[0]) if said else answer)
+        text = [text, *_MARKED_RESULT.findall(text)][-1]
+        values = [text] if len(text) <= _LONGEST_CHECKABLE else []
+    values = values if isinstance(values, list) else [values]
+    if not all(isinstance(value, str | int | float) for value in values):
+        raise BadRecord('"gt" is not a list of texts or numbers', 'Write it like "gt": ["42"].')
+    return tuple(filter(None, (str(value).strip() for value in values)))
+
+
+def _render(fields: Fields, options: ReadOptions, chat_format: ChatFormat) -> Rendered:
+    """With an empty answer, so that its length is about the prompt's. The record itself is kept beside it."""
+    prompt = as_prompt(fields, options)
+    pieces = render_chat(chat_format, [*prompt.messages, Message("assistant", "")])
+    pieces = [(content, False) for content, _ in pieces[:-2]] + [(Marker.END, True)]
+    return Rendered([pieces], original=json.dumps(prompt.record, default=str).encode())
+
+
+PROMPTS = Encoder("prompts", can_split=False, sequences_per_sample=1, render=_render)
+
+
+def read_prompt(corpus: Corpus, record: int, options: ReadOptions) -> Prompt:
+    fields = as_fields(json.loads(corpus.original(record)), options.text_key)
+    return as_prompt(fields, options, corpus.place(record))

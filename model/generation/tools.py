@@ -1,0 +1,128 @@
+"""The tools that a model may call. Whatever goes wrong in a call goes back to the model as its result."""
+
+import asyncio
+import ctypes
+import inspect
+import json
+import re
+import sys
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError
+from ..messages import Message, with_tools
+from ..user_code import import_file
+from .answer import parse_call
+from .calculator import calculate_math
+from .schemas import fits, schema_of
+
+Tool = str | Path | Callable[..., Any]  # "calculator", a file of functions, or one function
+
+TIMEOUT_S = 10.0
+MOST_RESULT_CHARACTERS = 2000
+_TAG = re.compile(r"<(?=/?(?:think|tool_call|tool_response)>)")
+
+
+@dataclass(frozen=True)
+class ToolUse:
+    call: str  # as the model wrote it
+    result: str  # JSON
+    well_formed: bool  # it named a tool and gave the right arguments, whatever the tool then did
+
+    def __str__(self) -> str:
+        """For a terminal, which would obey an escape sequence in it."""
+        return "".join(c if c.isprintable() else " " for c in f"[{self.call} -> {self.result}]")
+
+
+class Toolbox:
+    def __init__(self, tools: Iterable[Tool], timeout_s: float = TIMEOUT_S) -> None:
+        self.timeout_s = timeout_s
+        self._functions: dict[str, Callable[..., Any]] = {}
+        for function in (function for tool in tools for function in _functions_of(tool)):
+            if self._functions.setdefault(function.__name__, function) is not function:
+                raise InputError(f"Two tools are named {function.__name__}. Rename one, or leave it out.")
+        self._schemas = {name: schema_of(function) for name, function in self._functions.items()}
+        self.schemas = tuple(json.dumps(schema, ensure_ascii=False) for schema in self._schemas.values())
+
+    def offered_in(self, messages: Sequence[Message]) -> list[Message]:
+        return with_tools(messages, self.schemas)
+
+    def use(self, call: str, offered: Iterable[str] | None = None) -> ToolUse:
+        """Run the text of one call. `offered` narrows the tools to those that the prompt names."""
+        names = [name for name in self._functions if offered is None or name in offered]
+        try:
+            name, arguments = self._check(call, names)
+        except ValueError as error:
+            return ToolUse(call, _as_result({"error": str(error)}), well_formed=False)
+        return ToolUse(call, self._run(self._functions[name], arguments), well_formed=True)
+
+    def _check(self, text: str, names: list[str]) -> tuple[str, dict[str, Any]]:
+        if (call := parse_call(text)) is None:
+            raise ValueError('a call is JSON, like {"name": ..., "arguments": {...}}')
+        if call.name not in names:
+            raise ValueError(f"there is no tool {call.name[:60]}; the tools are {', '.join(names)}")
+        try:
+            arguments = json.loads(call.arguments)
+            inspect.signature(self._functions[call.name]).bind(**arguments)
+        except (ValueError, TypeError, RecursionError) as error:
+            reason = error if "keyword" in str(error) or "missing" in str(error) else "not a JSON object"
+            raise ValueError(f"wrong arguments: {reason}") from None
+        for key, schema in self._schemas[call.name]["function"]["parameters"]["properties"].items():
+            if key in arguments and not fits(arguments[key], schema):
+                raise ValueError(f"wrong arguments: {key} must be {schema.get('enum') or schema.get('type')}")
+        return call.name, arguments
+
+    def _run(self, function: Callable[..., Any], arguments: dict[str, Any]) -> str:
+        results = []
+
+        def call() -> None:
+            try:
+                value = function(**arguments)
+                value = asyncio.run(value) if inspect.iscoroutine(value) else value
+                results.append(_as_result(value if isinstance(value, dict) else {"result": value}))
+            except BaseException as error:  # sys.exit() too
+                results.append(_as_result({"error": f"{type(error).__name__}: {error}"}))
+
+        thread = threading.Thread(target=call, daemon=True)
+        with redirect_stdout(sys.stderr):  # stdout is for the answer alone
+            thread.start()
+            thread.join(self.timeout_s)
+        if results:
+            return results[0]
+        # A thread cannot be killed, but it can be made to raise, so that an endless loop frees its core.
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(
+            ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit)
+        )
+        return _as_result({"error": f"the tool gave no result within {self.timeout_s:g} seconds"})
+
+
+def _as_result(value: dict[Any, Any]) -> str:
+    text = json.dumps(value, ensure_ascii=False, default=str)
+    if len(text) > MOST_RESULT_CHARACTERS:
+        text = f"{text[:MOST_RESULT_CHARACTERS]}... (cut: {len(text):,} characters in all)"
+    return _TAG.sub(r"\\u003c", text)  # the same JSON, but it cannot pass for the end of the result
+
+
+def _functions_of(tool: Tool) -> list[Callable[..., Any]]:
+    if callable(tool):
+        return [tool]
+    if tool in ("calculator", "calculate_math"):
+        return [calculate_math]
+    if Path(tool).suffix != ".py":
+        raise InputError(f"--tools takes calculator, or a .py file of functions; not {str(tool)!r}.")
+    module = import_file(tool)
+    functions = [  # not what it imports: `from os import system` must not hand the model a shell
+        value
+        for name, value in vars(module).items()
+        if inspect.isfunction(inspect.unwrap(value) if callable(value) else value)
+        and value.__module__ == module.__name__
+        and value.__name__ == name
+        and not name.startswith("_")
+    ]
+    if not functions:
+        raise InputError(f"{tool} defines no tools. Each `def` whose name does not start with _ is one.")
+    return functions

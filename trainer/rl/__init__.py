@@ -1,0 +1,1 @@
+"""Reinforcement learning: the model writes replies, a reward judges them, and it learns from the better."""

@@ -1,0 +1,38 @@
+"""Whether an answer holds an expected value. Numbers count as numbers, so that 12 is not found in 3120."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from decimal import Decimal
+
+# A dash after a digit or a bracket is a subtraction, and a comma joins only groups of three digits.
+_NUMBER = re.compile(
+    r"(?:(?<![0-9a-z)])-)?(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+|(?=\.[0-9])(?<![\w.]))(?:\.[0-9]+)?"
+    r"(?:e[-+]?[0-9]{1,3}(?![0-9]))?"
+)
+
+
+def fraction_found(expected: Sequence[str], answer: str) -> float:
+    answer = _plain(answer)
+    return sum(_holds(answer, _plain(value)) for value in expected) / len(expected) if expected else 0.0
+
+
+def _plain(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", text).replace("−", "-").casefold().split())
+
+
+def _holds(answer: str, value: str) -> bool:
+    value = value.rstrip(".。!") or value
+    if _NUMBER.fullmatch(value):
+        wanted = Decimal(value.replace(",", ""))
+        # 3.14159 is right for 3.14, which was rounded. 12.4 is wrong for 12 or 12.0, and 0.54 for 0.5.
+        places = len(value.partition(".")[2].rstrip("0")) if "e" not in value else 0
+        slack = Decimal(5).scaleb(-places - 1) if places >= 2 else 0
+        return any(
+            abs(Decimal(found.replace(",", "")) - wanted) <= slack for found in _NUMBER.findall(answer)
+        )
+    # Whole words and whole numbers. Chinese puts no space between words, so there any occurrence counts.
+    before = r"(?<![0-9])(?<![0-9][.,])" if value[0].isdigit() else r"(?<![a-z])" * value[0].isalpha()
+    after = r"(?![0-9]|[.,][0-9])" if value[-1].isdigit() else r"(?![a-z])" * value[-1].isalpha()
+    before, after = before * value[0].isascii(), after * value[-1].isascii()
+    return re.search(before + re.escape(value) + after, answer) is not None

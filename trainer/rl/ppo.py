@@ -1,0 +1,83 @@
+"""PPO (Schulman et al., 2017), as in InstructGPT: each token is an action, and a critic is the baseline."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from dataset.batches import Batch, Sample
+from model.transformer import Transformer
+from trainer.config import TrainConfig
+from trainer.objectives import LossAndMetrics, scored_states
+from trainer.rl.critic import Critic
+from trainer.rl.source import ReplySource, kl_estimate, reply_log_probs
+from trainer.run.state import Run
+
+Floats = NDArray[np.float64]
+
+
+def gae(rewards: Floats, values: Floats, gamma: float, lam: float) -> Floats:
+    """Generalised advantage estimation, on one reply's [tokens]: the critic's surprises, discounted."""
+    surprises = rewards + gamma * np.append(values[1:], 0.0) - values  # nothing follows the last token
+    advantages, later = np.zeros(len(rewards)), 0.0
+    for t in reversed(range(len(rewards))):
+        advantages[t] = later = surprises[t] + gamma * lam * later
+    return advantages
+
+
+def values_of(critic: Critic, batch: Batch) -> Tensor:
+    """[targets]: the reward still to come, as the critic sees it just before each is drawn."""
+    values: Tensor = critic(scored_states(critic.body, batch))
+    return values
+
+
+class CriticSource(ReplySource):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        assert run.critic is not None
+        self.critic = run.critic.eval()
+        run.objective = partial(run.objective, critic=self.critic)
+
+    def with_advantages(self, replies: list[Sample], rewards: Floats) -> list[Sample]:
+        config = self.run.config
+        replies = self.annotated(replies, "value", partial(values_of, self.critic))
+        advantages = []
+        for reply, reward in zip(replies, rewards.ravel(), strict=True):
+            # Every token pays for straying from the starting weights. The reward comes with the last.
+            old = reply.extras["old"].astype(np.float64)
+            by_token = -config.kl_coef * (old - reply.extras.get("reference", old))
+            by_token[-1] += reward
+            advantages.append(gae(by_token, reply.extras["value"], config.gamma, config.lam))
+
+        every = np.concatenate(advantages)
+        samples = []
+        for reply, advantage in zip(replies, advantages, strict=True):
+            extras = {
+                "return": advantage + reply.extras["value"],  # what the critic should have said
+                "advantage": (advantage - every.mean()) / (every.std() + 1e-8),  # whatever the reward's scale
+                "weight": np.full(len(advantage), len(replies) / len(every)),  # makes a mean over tokens
+            }
+            extras = {name: values.astype(np.float32) for name, values in extras.items()}
+            samples.append(replace(reply, extras={**reply.extras, **extras}))
+        return samples
+
+
+def ppo_loss(model: Transformer, batch: Batch, config: TrainConfig, critic: Critic) -> LossAndMetrics:
+    """Each tensor is [targets]. Both clips end the gradient of what has moved far enough in this step."""
+    values, old_values, returns = values_of(critic, batch), batch.extras["value"], batch.extras["return"]
+    near = old_values + (values - old_values).clamp(-config.cliprange_value, config.cliprange_value)
+    value_loss = 0.5 * torch.maximum((values - returns) ** 2, (near - returns) ** 2)
+
+    log_probs = reply_log_probs(model, batch, config.sampling_temperature)
+    advantage, ratio = batch.extras["advantage"], (log_probs - batch.extras["old"]).exp()
+    clipped = ratio.clamp(1 - config.epsilon, 1 + config.epsilon)
+    policy_loss = -torch.minimum(ratio * advantage, clipped * advantage)
+
+    # The critic's loss grows with the reward's scale, so the logged "loss" is the policy's alone.
+    moved = kl_estimate(log_probs.detach(), batch.extras["old"])
+    parts = {"loss": policy_loss, "value_loss": value_loss, "approx_kl": moved}
+    sums = {name: (batch.extras["weight"] * part).sum() for name, part in parts.items()}
+    return sums["loss"] + config.vf_coef * sums["value_loss"], sums

@@ -1,0 +1,118 @@
+"""Prompts -> the model's replies to them, each with its reward.
+
+A reply depends only on its own seed and the weights: not on its neighbours, nor on which process wrote it.
+"""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dataset.prompts import Prompt
+from model.chat import encode_prompt
+from model.errors import RunError
+from model.generation.episodes import Episode, play
+from model.generation.generator import Generator, NotFinite
+from model.generation.sampling import Sampling
+from model.generation.tools import Toolbox
+from model.loading import LoadedModel
+from trainer.rl.rewards import Attempt, Rewards
+from trainer.rl.twins import make_writer, refresh
+from trainer.run.recovery import OutOfMemoryGuard
+from trainer.run.state import Diverged, Run
+from trainer.run.validation import NoRoomToEvaluate
+from trainer.speed.allocator import release_memory
+
+
+@dataclass
+class Rollout:
+    ids: NDArray[np.int64]  # [length] the prompt, the replies, and any tool results between them
+    written: NDArray[np.bool_]  # [length] which of those the model drew
+    log_probs: NDArray[np.float32]  # [written]
+    entropy: float  # summed over them
+    cut_off: bool
+    rewards: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def reward(self) -> float:
+        return sum(self.rewards.values())
+
+
+class Roller:
+    def __init__(self, run: Run, rewards: Rewards) -> None:
+        self.run, self.rewards = run, rewards
+        self.tools = Toolbox(run.config.tools) if run.config.tools else None
+        self.writer = LoadedModel(make_writer(run), run.description.tokenizer, run.description.chat_format)
+        longest = max(int(part.lengths.max(initial=0)) for part in (run.files.train, run.files.validation))
+        self.length = run.config.longest_sequence(longest)
+        self.slots = run.first_plan.slots(run.config, self.length)
+        self._generator: Generator | None = None
+
+    def roll(self, prompts: Sequence[Prompt], replies: int, step: int) -> list[list[Rollout]]:
+        """[prompts][replies], on every process. Each process answers its share of the prompts."""
+        processes = self.run.processes
+        refresh(self.writer.model, self.run)
+        mine = range(processes.rank, len(prompts), processes.count)
+        outcome: list[Rollout] | RunError
+        try:
+            episodes = [episode for i in mine for episode in self._episodes(prompts[i], replies, [step, i])]
+            self._play(episodes)
+            attempts = [
+                Attempt.of(prompts[mine[n // replies]], episode) for n, episode in enumerate(episodes)
+            ]
+            outcome = list(map(_as_rollout, episodes, self.rewards.score(attempts)))
+        except RunError as error:  # the others must stop too, and for the same reason
+            outcome = error
+
+        groups: list[list[Rollout]] = [[] for _ in prompts]
+        for rank, theirs in enumerate(processes.gather(outcome)):
+            if isinstance(theirs, RunError):
+                raise Diverged if isinstance(theirs, NotFinite) else theirs
+            for n, rollout in enumerate(theirs):
+                groups[rank + n // replies * processes.count].append(rollout)
+        return groups
+
+    def _episodes(self, prompt: Prompt, replies: int, key: list[int]) -> list[Episode]:
+        config, draw = self.run.config, np.random.RandomState([self.run.config.seed, *key])
+        thinking = draw.random_sample() < (config.thinking_ratio or 0)
+        ids = encode_prompt(self.writer.tokenizer, self.writer.chat_format, prompt.messages, thinking)
+        # With no top_p: training needs the replies to come from the very distribution that it differentiates.
+        samplings = [
+            Sampling(config.max_gen_len, config.sampling_temperature, top_p=1, seed=int(seed))
+            for seed in draw.randint(2**62, size=replies, dtype=np.int64)
+        ]
+        return [Episode(ids, sampling, thinking, prompt.tool_names) for sampling in samplings]
+
+    def _play(self, episodes: list[Episode]) -> None:
+        run, pauses = self.run, [0, 1]
+        while True:
+            with OutOfMemoryGuard():
+                if self._generator is None:
+                    self._generator = Generator(self.writer, self.slots, self.length)
+                    run.meter.also_resident["generator"] = self._generator.tensors
+                self._generator.release_all()
+                play(self._generator, episodes, self.tools, run.config.max_turns)
+                return
+            self._generator, run.meter.also_resident["generator"] = None, []
+            if self.slots == 1 and not pauses:
+                raise NoRoomToEvaluate(
+                    "Out of memory while writing replies, even one at a time. The last checkpoint is intact. "
+                    "Free some memory, and run the same command again."
+                )
+            release_memory(run.device)
+            time.sleep(pauses.pop(0) if self.slots == 1 else 0)
+            self.slots = max(1, self.slots // 2)
+            message = f"Out of memory while writing replies: trying again, {self.slots} at a time."
+            run.reporter.event(run.progress.step, "out_of_memory", message)
+
+
+def _as_rollout(episode: Episode, rewards: dict[str, float]) -> Rollout:
+    replies = episode.replies
+    ids = np.array([*replies[-1].prompt, *replies[-1].tokens])
+    written = np.zeros(len(ids), dtype=bool)
+    for reply in replies:
+        written[len(reply.prompt) : len(reply.prompt) + len(reply.tokens)] = True
+    log_probs = np.array([value for reply in replies for value in reply.log_probs], np.float32)
+    return Rollout(ids, written, log_probs, sum(reply.entropy for reply in replies), episode.cut_off, rewards)

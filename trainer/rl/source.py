@@ -1,0 +1,104 @@
+"""RL's source of samples: a step's prompts come from the files, and their replies from the model itself."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from dataset.batches import Batch, Sample
+from dataset.fitting import FittedCorpus
+from dataset.prompts import Prompt, read_prompt
+from model.transformer import Transformer
+from trainer.objectives import scored_states
+from trainer.rl.rewards import RewardFailed, Rewards
+from trainer.rl.rollouts import Roller, Rollout
+from trainer.rl.twins import make_reference
+from trainer.rl.watch import Watch, figures_of
+from trainer.run.checkpoints import save_checkpoint, wait_for_writer
+from trainer.run.inputs import read_options
+from trainer.run.state import Run
+from trainer.run.validation import evaluate
+
+
+def reply_log_probs(model: Transformer, batch: Batch, temperature: float) -> Tensor:
+    """[targets], at the temperature that they were drawn at. To divide the states divides the logits."""
+    return model.lm_head.log_probs(scored_states(model, batch) / temperature, batch.targets)
+
+
+def kl_estimate(other: Tensor, drawn_from: Tensor) -> Tensor:
+    """KL(drawn_from || other), from each one's log-probability of a drawn token. It is never negative."""
+    difference = other - drawn_from
+    return difference.exp() - difference - 1
+
+
+class ReplySource:
+    """An algorithm adds `with_advantages`: grpo.py and ppo.py."""
+
+    def __init__(self, run: Run) -> None:
+        self.run, self.options, self.watch = run, read_options(run.config), Watch(run)
+        train = run.files.train
+        typical = [self._prompt(train, i) for i in range(0, len(train), max(1, len(train) // 200))]
+        self.roller = Roller(run, Rewards(run.config, typical, run.device, run.processes.say))
+        self.reference = make_reference(run) if run.config.kl_coef else None
+        run.meter.also_resident["reference"] = list(self.reference.parameters()) if self.reference else []
+        if run.config.thinking_ratio:
+            run.processes.say(f"{run.config.thinking_ratio:.0%} of the prompts open a <think> block.")
+
+    def samples(self, step: int) -> list[Sample]:
+        config, files = self.run.config, self.run.files
+        prompts = [self._prompt(files.train, index) for index in files.indices(step)]
+        try:
+            groups = self.roller.roll(prompts, config.num_generations, step)
+        except RewardFailed:  # the weights are sound, so the steps so far need not be taken again
+            save_checkpoint(self.run)
+            wait_for_writer(self.run)
+            raise
+        replies = [
+            Sample(
+                number * len(group) + i, [(rollout.ids, rollout.written)], {"old": rollout.log_probs}, number
+            )
+            for number, group in enumerate(groups)
+            for i, rollout in enumerate(group)
+        ]
+        self.run.source_metrics = self.watch.step(step, groups)
+        if self.reference:
+            score = partial(reply_log_probs, self.reference, temperature=config.sampling_temperature)
+            replies = self.annotated(replies, "reference", score)
+            both = (
+                np.concatenate([reply.extras[name] for reply in replies]) for name in ("reference", "old")
+            )
+            self.run.source_metrics["kl"] = float(kl_estimate(*map(torch.from_numpy, both)).mean())
+        return self.with_advantages(replies, np.array([[r.reward for r in group] for group in groups]))
+
+    def held_out(self) -> list[Sample]:
+        """One reply to each prompt, with its figures. The seeds never change: only the weights do."""
+        data = self.run.files.validation
+        groups = self.roller.roll([self._prompt(data, i) for i in range(len(data))], replies=1, step=0)
+        return [_with_figures(number, rollout) for number, (rollout,) in enumerate(groups)]
+
+    def with_advantages(self, replies: list[Sample], rewards: NDArray[np.float64]) -> list[Sample]:
+        """`rewards` is [prompts, replies to each]."""
+        raise NotImplementedError
+
+    def annotated(self, replies: list[Sample], name: str, score: Callable[[Batch], Tensor]) -> list[Sample]:
+        """With one more extra: what `score` gives for each of their targets."""
+
+        def by_id(batch: Batch) -> dict[int, NDArray[np.float32]]:
+            parts = score(batch).float().cpu().split(batch.n_targets)
+            return {number: part.numpy() for number, part in zip(batch.sample_ids, parts, strict=True)}
+
+        everyones = self.run.processes.gather(evaluate(self.run, replies, by_id, runs_model=False))
+        found = {number: values for parts in everyones for part in parts for number, values in part.items()}
+        return [replace(reply, extras={**reply.extras, name: found[reply.id]}) for reply in replies]
+
+    def _prompt(self, data: FittedCorpus, index: int) -> Prompt:
+        return read_prompt(data.corpus, int(data.records[index]), self.options)
+
+
+def _with_figures(number: int, rollout: Rollout) -> Sample:
+    figures = {name: np.array([value]) for name, value in figures_of([rollout]).items()}
+    return Sample(number, [(rollout.ids, rollout.written)], figures)

@@ -1,0 +1,72 @@
+"""Sequences that begin alike go through the model's matmuls once, as far as they agree.
+
+    in the batch    P P P a a   P P P b b b
+    as it is run    P P P a a         b b b
+
+RL's replies to one prompt do, and the two sides of a DPO pair, and dialogues that offer the same tools.
+A token depends only on those before it, so the states and the gradients are those of the whole batch.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from dataset.batches import Batch, filler_for
+from model.attention import Packed
+from model.config import LMConfig
+from model.hardware import send
+
+_MOST_LEFT = 0.75  # of the tokens; a smaller saving is lost again in copying
+
+
+def share_prefixes(batch: Batch, model: LMConfig) -> Batch:
+    """The same batch, with fewer tokens to run if enough of them repeat."""
+    if model.dropout or model.use_moe:  # each token has its own mask, and its own vote in the balance loss
+        return batch
+    tokens, starts = batch.tokens.numpy(), np.cumsum([0, *batch.lengths])
+    source = np.arange(starts[-1])  # [tokens] for each, the first token that has the same past
+    for before, start, end in zip(starts, starts[1:], starts[2:], strict=False):
+        length = min(start - before, end - start)
+        same = np.append(tokens[before : before + length] == tokens[start : start + length], False).argmin()
+        source[start : start + same] = source[before : before + same]
+    left = int(np.count_nonzero(source == np.arange(starts[-1])))
+    if left > _MOST_LEFT * starts[-1]:
+        return batch
+
+    filler = filler_for(left, len(tokens))
+    distinct, repeat = np.unique(np.append(source, starts[-1] + np.arange(filler)), return_inverse=True)
+    run = torch.from_numpy(np.append(tokens[distinct[:left]], np.zeros(filler, np.int64)))
+    scored = torch.from_numpy(repeat)[batch.scored]
+    rest = batch.targets, batch.extras, batch.lengths, batch.n_targets, filler, batch.sample_ids
+    return _SharedBatch(run, scored, *rest, distinct, repeat)
+
+
+@dataclass(frozen=True)
+class _SharedBatch(Batch):
+    distinct: NDArray[np.int64]  # [tokens run] where each stands in the whole batch
+    repeat: NDArray[np.int64]  # [whole batch] which of those each is
+
+    @cached_property
+    def layout(self) -> Packed:
+        return _SharedLayout(self)
+
+
+class _SharedLayout(Packed):
+    """Attention is cheap beside the matmuls, so for it the shared tokens are simply repeated."""
+
+    def __init__(self, batch: _SharedBatch) -> None:
+        device = batch.tokens.device
+        self.whole = Packed(batch.lengths, device, batch.filler)
+        self.distinct, self.repeat = send(batch.distinct, device), send(batch.repeat, device)
+        self.positions, self.routing = self.whole.positions[self.distinct], {}
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
+        q, k, v = (x.index_select(0, self.repeat) for x in (q, k, v))
+        return self.whole.attend(q, k, v, dropout).index_select(0, self.distinct)
+
+    def previous(self, x: Tensor) -> Tensor:
+        return self.whole.previous(x.index_select(0, self.repeat)).index_select(0, self.distinct)

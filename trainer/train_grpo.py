@@ -1,0 +1,51 @@
+"""Teach a chat model from rewards: it writes several replies to each prompt, and learns from the better."""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that it runs from any folder
+
+from dataset.prompts import PROMPTS
+from trainer.cli.command import run_command
+from trainer.cli.flags import read_flags
+from trainer.config import TrainConfig
+from trainer.stage import Stage
+
+STAGE = Stage(
+    name="grpo",
+    defaults=TrainConfig(
+        save_weight="grpo",
+        from_weight="full_sft",
+        data_path=("rlaif.jsonl",),
+        overlong="drop",
+        accumulation_steps=1,
+        learning_rate=2e-5,
+        thinking_ratio=None,
+        lora_targets=("all",),
+        batch_size=2,  # prompts
+        num_generations=6,
+        max_seq_len=768,
+        max_gen_len=1024,
+    ),
+    encoder=PROMPTS,
+    per_token=False,
+    loss_noise=5,
+    fast_lr_scale=0.01,
+    gentle_lr=2e-6,
+    thinking_ratio=0.9,
+    flag_groups=("RL", "GRPO", "LoRA"),
+    aliases={"beta": "kl_coef", "temperature": "sampling_temperature", "lora_name": "save_weight"},
+)
+
+
+def main(argv: list[str] | None = None) -> int:
+    config = read_flags(STAGE, __doc__, argv)  # --help ends here, without waiting for torch
+
+    from trainer.loop import train
+    from trainer.rl.grpo import GroupSource, grpo_loss
+
+    return train(STAGE, config, grpo_loss, source=GroupSource)
+
+
+if __name__ == "__main__":
+    run_command(main)
