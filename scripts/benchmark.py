@@ -3,6 +3,7 @@
   headline  the speed table as Markdown, with no data needed: on a GPU, start here
   speed     training and decoding against transformers, and against the device's matmul rate
   decoding  decoding alone, also against llama.cpp if llama-bench is on PATH or in LLAMA_CPP_BIN
+  rl        a GRPO step against TRL's
   parts     what each speed-up contributes, and what Muon and MoE cost
   race      wall-clock time to the padded baseline's final held-out bits per byte
   recipes   the share of the tokens that the fast recipe needs, against a tuned classic one
@@ -34,6 +35,7 @@ SUITES = (
     "headline",
     "speed",
     "decoding",
+    "rl",
     "parts",
     "race",
     "recipes",

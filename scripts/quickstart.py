@@ -37,20 +37,9 @@ TRAIN_FLAGS = ("epochs", "max_steps", "max_minutes", "max_seq_len", "max_memory"
 # The sample's SFT teaches new skills, not just a format, so it needs about pretraining's rate.
 _SHORT = ["--max_seq_len", "128", "--batch_size", "16", "--log_interval", "50"]
 SAMPLE_FLAGS = {"pretrain": _SHORT, "sft": [*_SHORT, "--learning_rate", "0.006"]}
-TOOL_SFT_FLAGS = [
-    "--recipe",
-    "fast",
-    "--batch_size",
-    "16",
-    "--learning_rate",
-    "0.004",
-    "--max_seq_len",
-    "768",
-    "--log_interval",
-    "50",
-]
-AGENT_FLAGS = ["--batch_size", "8", "--num_generations", "6", "--max_gen_len", "48", "--max_seq_len", "640"]
-AGENT_FLAGS += ["--max_total_len", "768", "--learning_rate", "0.0003", "--beta", "0.02", "--max_steps", "40"]
+TOOL_SFT_FLAGS = "--recipe fast --batch_size 12 --learning_rate 0.003 --max_seq_len 768 --log_interval 50"
+AGENT_FLAGS = "--batch_size 8 --num_generations 6 --max_gen_len 48 --max_seq_len 640 --max_total_len 768"
+AGENT_FLAGS += " --learning_rate 0.0001 --beta 0.02 --max_steps 25 --log_interval 5"
 FULL_DISK_GB = 7
 
 
@@ -248,10 +237,10 @@ def train_agent(args: argparse.Namespace, chat_model: Path) -> Path:
         chat_model,
         "--save_weight",
         "tool_sft",
-        *TOOL_SFT_FLAGS,
+        *TOOL_SFT_FLAGS.split(),
         *own,
     )
-    run("agent", "--data_path", prompts, "--from_weight", taught, *AGENT_FLAGS, *own)
+    run("agent", "--data_path", prompts, "--from_weight", taught, *AGENT_FLAGS.split(), *own)
     show_arithmetic(taught, agent, held_out, args.device or "auto")
     return agent
 

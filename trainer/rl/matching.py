@@ -18,6 +18,7 @@ def fraction_found(expected: Sequence[str], answer: str) -> float:
 
 
 def _plain(text: str) -> str:
+    text = text.replace("，", ", ")  # it parts numbers, and never groups digits
     return " ".join(unicodedata.normalize("NFKC", text).replace("−", "-").casefold().split())
 
 

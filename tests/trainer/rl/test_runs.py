@@ -156,7 +156,7 @@ def test_a_failing_reward_names_the_record_and_resumes_once_mended(train, tmp_pa
 @pytest.mark.parametrize(
     ("flags", "why"),
     [
-        (["--max_gen_len", 2], "--max_gen_len"),
+        (["--max_gen_len", 1], "--max_gen_len"),
         (["--temperature", 1e-4, "--max_gen_len", 60], "nothing can be learned"),
     ],
 )
