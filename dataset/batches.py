@@ -19,7 +19,7 @@ from model.attention import Packed
 from model.errors import InputError
 from model.hardware import send
 
-from .fitting import FittedCorpus
+from .mixing import Samples
 
 
 @dataclass(frozen=True)
@@ -65,8 +65,8 @@ class FileSource:
 
     def __init__(
         self,
-        train: FittedCorpus,
-        validation: FittedCorpus,
+        train: Samples,
+        validation: Samples,
         step_size: int,
         seed: int,
         drop_last: bool = False,

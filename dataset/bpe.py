@@ -5,19 +5,24 @@ import json
 import random
 import shutil
 import sys
+import threading
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, wait
 from contextlib import suppress
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
-from model.console import say
+from model.console import say, say_once
 from model.errors import InputError
 from model.files import atomic_write
 from model.tokenizer import END_TOKEN, PAD_TOKEN, START_TOKEN, Tokenizer, without_surrogates
 
 from .encoding import split_at_words
+from .preparing import check_weights
 from .read.reader import DEFAULT_OPTIONS, Reader, ReadOptions, find_files
 from .read.records import as_documents
 
@@ -67,6 +72,7 @@ def learn_tokenizer(
     num_merges: int | None = None,
     min_frequency: int = 2,
     sample_mb: float = SAMPLE_MB,
+    weights: Sequence[float] = (),
 ) -> Tokenizer:
     """Sample the files, learn merges from most of the sample, and measure them on the rest."""
     if not BASE_VOCAB <= vocab_size <= MAX_VOCAB:
@@ -83,11 +89,12 @@ def learn_tokenizer(
     if num_merges is not None:
         vocab_size = min(vocab_size, BASE_VOCAB + num_merges + tag_count)
 
-    reader = Reader(find_files(paths), options)
-    records = reader.records(lambda fields: as_documents(fields, options.text_key), "Sampling")
-    passages = sample_passages((text for texts in records for text in texts), int(sample_mb * 2**20), seed)
-    for line in reader.skipped.describe(reader.files):
-        say(line)
+    max_bytes = int(sample_mb * 2**20)
+    passages = (
+        _sample_mixture(paths, weights, max_bytes, options, seed)
+        if weights
+        else _sample(paths, max_bytes, options, seed)
+    )
     training, held_out = _hold_out(passages)
     say(
         f"Training a tokenizer of {vocab_size:,} entries on {_utf8_size(training) / 2**20:.1f} MB of text ..."
@@ -105,6 +112,40 @@ def learn_tokenizer(
         + ("held-out text" if held_out else "the training text (too little to hold any out)")
     )
     return tokenizer
+
+
+def _sample(paths: Sequence[str], max_bytes: int, options: ReadOptions, seed: int) -> list[str]:
+    reader = Reader(find_files(paths), options)
+    records = reader.records(lambda fields: as_documents(fields, options.text_key), "Sampling")
+    passages = sample_passages((text for texts in records for text in texts), max_bytes, seed)
+    for line in reader.skipped.describe(reader.files):
+        say(line)
+    for line in reader.skipped.describe_remarks(reader.files):
+        if "is ignored" not in line:  # a stage may well read a field that is no plain text
+            say_once(line)
+    return passages
+
+
+def _sample_mixture(
+    paths: Sequence[str], weights: Sequence[float], max_bytes: int, options: ReadOptions, seed: int
+) -> list[str]:
+    """By shares of the bytes, as there are no tokens yet. A small source is repeated, as in training."""
+    check_weights(paths, weights)
+    shares = [weight / sum(weights) for weight in weights]
+    samples = [
+        _sample([path], int(share * max_bytes), options, seed)
+        for path, share in zip(paths, shares, strict=True)
+    ]
+    total = min(
+        max_bytes, max(_utf8_size(sample) / share for sample, share in zip(samples, shares, strict=True))
+    )
+    passages: list[str] = []
+    for sample, share in zip(samples, shares, strict=True):
+        count = max(1, round(len(sample) * share * total / _utf8_size(sample)))
+        passages += islice(cycle(sample), count)
+    distinct = list(dict.fromkeys(passages))
+    random.Random(seed).shuffle(distinct)  # the first few are held out, and repeats must not favour that
+    return distinct + list((Counter(passages) - Counter(distinct)).elements())
 
 
 def sample_passages(texts: Iterable[str], max_bytes: int, seed: int) -> list[str]:
@@ -149,7 +190,20 @@ def _learn_merges(texts: list[str], vocab_size: int, min_frequency: int) -> Toke
         initial_alphabet=byte_level.alphabet(),  # all 256 bytes, so any text can be encoded
         show_progress=sys.stderr.isatty() and sys.stdout.isatty(),
     )
-    backend.train_from_iterator(texts, trainer)
+    # The library never looks up for Ctrl-C. So it gets a thread that Python will not wait for at exit.
+    done: Future[None] = Future()
+
+    def train() -> None:
+        try:
+            backend.train_from_iterator(texts, trainer)
+            done.set_result(None)
+        except BaseException as error:
+            done.set_exception(error)
+
+    threading.Thread(target=train, daemon=True).start()
+    while not done.done():
+        wait([done], timeout=0.1)  # Windows interrupts only a wait that has a limit
+    done.result()
     return Tokenizer(backend.to_str(pretty=True))
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from model.chat import ChatFormat
-from model.console import say
+from model.console import say, say_once
 from model.errors import InputError, RunError
 from model.tokenizer import Tokenizer
 
@@ -74,6 +74,8 @@ def build_corpus(
                         "Check the disk, or choose another --out_dir."
                     )
     corpus = Corpus(folder, files)
+    for line in corpus.skipped.describe_remarks(files):
+        say_once(line)
     for line in corpus.skipped.describe(files):
         say(line)
     return corpus

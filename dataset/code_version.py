@@ -15,6 +15,7 @@ _PATTERNS = (
     "dataset/encoding.py",
     "dataset/corpus.py",
     "dataset/cache.py",
+    "dataset/dedup.py",
     "model/chat.py",
     "model/generation/answer.py",
     "model/messages.py",

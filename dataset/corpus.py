@@ -25,7 +25,14 @@ _DTYPES = {
     "content_hash": "<u8",
     "split_hash": "<u8",
 }
-_BESIDE = {"places": "<i8", "original_sizes": "<i4", "originals": "u1"}  # what is known besides the tokens
+# These are not in the fingerprint, which stored runs hold.
+_BESIDE = {
+    "loose_hash": "<u8",
+    "loose_split_hash": "<u8",
+    "places": "<i8",
+    "original_sizes": "<i4",
+    "originals": "u1",
+}
 
 
 class Corpus:
@@ -54,6 +61,10 @@ class Corpus:
         self.lengths = mapped("lengths", records, self.sequences_per_sample)
         self.needed = mapped("needed", records)
         self.content_hash, self.split_hash = mapped("content_hash", records), mapped("split_hash", records)
+        self.loose_hash, self.loose_split_hash = (
+            mapped("loose_hash", records),
+            mapped("loose_split_hash", records),
+        )
         self.places, self._original_sizes = mapped("places", records, 2), mapped("original_sizes", records)
 
     def place(self, record: int) -> str:
@@ -89,8 +100,8 @@ def write_corpus(
             records, tokens = records + len(batch.lengths), tokens + len(batch.tokens)
         identifying = ["tokens", *_DTYPES, *["originals"] * bool(files["originals"].tell())]
         about = {
-            "fingerprint": _fingerprint(digests[name].hexdigest() for name in identifying),
-            "checksum": _fingerprint(digest.hexdigest() for digest in digests.values()),
+            "fingerprint": combined_fingerprint(digests[name].hexdigest() for name in identifying),
+            "checksum": combined_fingerprint(digest.hexdigest() for digest in digests.values()),
             "kind": encoder.name,
             "can_split": encoder.can_split,
             "sequences_per_sample": encoder.sequences_per_sample,
@@ -118,12 +129,12 @@ def is_intact(folder: Path) -> bool:
         arrays = [folder / f"{name}.bin" for name in ("tokens", *_DTYPES, *_BESIDE)]
         written: str = json.loads(text)["checksum"]
         # The notes lie beside the folder, which another process may be replacing just now.
-        return _fingerprint(file_digests(arrays, folder.with_suffix(".digests"))) == written
+        return combined_fingerprint(file_digests(arrays, folder.with_suffix(".digests"))) == written
     except (OSError, ValueError, TypeError):
         return False
 
 
-def _fingerprint(array_digests: Iterable[str]) -> str:
+def combined_fingerprint(array_digests: Iterable[str]) -> str:
     """Stored runs know their data by this, so the same tokens must give the same one in every release."""
     return hashlib.sha256(bytes.fromhex("".join(array_digests))).hexdigest()
 

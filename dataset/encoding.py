@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 from model.chat import ChatFormat, Marker, Piece, render_chat
 from model.tokenizer import Tokenizer, without_surrogates
 
+from .read.fields import Fields
 from .read.problems import EmptyRecord
 from .read.reader import DEFAULT_OPTIONS, Reader, ReadOptions, find_files
-from .read.records import Fields, as_conversation, as_documents, as_pair, convention
+from .read.records import as_conversation, as_documents, as_pair, convention
 
 # The library needs about 100 bytes of memory for each byte of a text, so long ones go in parts.
 _CALL_CHARS = 1 << 18
@@ -85,6 +86,8 @@ class Encoded(NamedTuple):
     needed: NDArray[np.int64]  # [records] the fewest tokens that a record can be cut to and still teach
     content_hash: NDArray[np.uint64]  # [records]
     split_hash: NDArray[np.uint64]  # [records]
+    loose_hash: NDArray[np.uint64]  # [records] the same two, with white space left out
+    loose_split_hash: NDArray[np.uint64]
     places: NDArray[np.int64]  # [records, 2]
     originals: NDArray[np.uint8]  # [bytes]
     original_sizes: NDArray[np.int64]  # [records]
@@ -127,28 +130,34 @@ def encode_records(tokenizer: Tokenizer, records: Sequence[Rendered]) -> Encoded
 
     content = [_hash(list(chain.from_iterable(record.sequences))) for record in records]
     split = [h if r.prompt is None else _hash(r.prompt) for r, h in zip(records, content, strict=True)]
-    hashes = (np.frombuffer(b"".join(digests), "<u8") for digests in (content, split))
+    exact, loose = (np.frombuffer(b"".join(digests), "<u8") for digests in zip(*content, strict=True))
+    exact_split, loose_split = (
+        np.frombuffer(b"".join(digests), "<u8") for digests in zip(*split, strict=True)
+    )
     return Encoded(
         tokens,
         supervised,
         lengths.reshape(len(records), -1),
         needed,
-        next(hashes),
-        next(hashes),
+        content_hash=exact,
+        split_hash=exact_split,
+        loose_hash=loose,
+        loose_split_hash=loose_split,
         places=np.array([record.place for record in records]),
         originals=np.frombuffer(b"".join([record.original for record in records]), np.uint8),
         original_sizes=np.array([len(record.original) for record in records]),
     )
 
 
-def _hash(pieces: list[Piece]) -> bytes:
+def _hash(pieces: list[Piece]) -> tuple[bytes, bytes]:
     """Of the text and not of its ids, so that runs with different tokenizers hold out the same records."""
     text = "\0".join([content for content, _ in pieces if isinstance(content, str)])
     try:
         data = text.encode("utf-16-le")  # the cheapest encoding of Chinese
     except UnicodeEncodeError:
         data = without_surrogates(text).encode("utf-16-le")
-    return hashlib.sha256(data).digest()[:8]
+    loose = "".join(text.split()).encode("utf-8", "replace")
+    return hashlib.sha256(data).digest()[:8], hashlib.sha1(loose, usedforsecurity=False).digest()[:8]
 
 
 def _encode_texts(tokenizer: Tokenizer, texts: list[str]) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:

@@ -1,8 +1,10 @@
 """A corpus fitted to a length, and the held-out split. Only positions are computed: no token is copied."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,7 @@ from numpy.typing import NDArray
 from model.errors import InputError
 from model.tokenizer import Tokenizer
 
-from .corpus import Corpus
+from .corpus import Corpus, combined_fingerprint
 
 OVERLONG = ("split", "truncate", "drop")
 HELD_OUT_FRACTION = 0.02
@@ -33,6 +35,7 @@ class FittedCorpus:
     offsets: NDArray[np.int32]  # [samples]
     changes: tuple[str, ...] = ()  # what fitting cut or dropped, in words
     drop_warning: str | None = None  # if it dropped so much that the length is probably a mistake
+    copies: int | None = None  # the records that --dedup removed
 
     def __len__(self) -> int:
         return len(self.records)
@@ -47,6 +50,27 @@ class FittedCorpus:
         remaining = self.corpus.lengths[self.records] - self.offsets[:, None] - 1
         lengths: NDArray[np.int64] = remaining.clip(max=self.max_seq_len).sum(axis=1, dtype=np.int64)
         return lengths
+
+    @property
+    def epoch_lengths(self) -> NDArray[np.int64]:
+        return self.lengths
+
+    @property
+    def files(self) -> list[Path]:
+        return self.corpus.files
+
+    @property
+    def fingerprint(self) -> str:
+        """After --dedup it also covers which records are left."""
+        if self.copies is None:
+            return self.corpus.fingerprint
+        return combined_fingerprint([self.corpus.fingerprint, hashlib.sha256(self.records.data).hexdigest()])
+
+    def longest_sequence(self) -> int:
+        return min(self.max_seq_len, int(self.corpus.lengths[self.records].max()) - 1)
+
+    def record_of(self, index: int) -> tuple[Corpus, int]:
+        return self.corpus, int(self.records[index])
 
     def __getitem__(self, index: int) -> list[tuple[NDArray[np.int64], NDArray[np.bool_]]]:
         """For each sequence, its ids [length] and whether each is predicted [length]."""
@@ -98,8 +122,13 @@ class FittedCorpus:
         return found
 
 
-def fit_samples(corpus: Corpus, max_seq_len: int, overlong: str) -> FittedCorpus:
-    """Make every sequence fit max_seq_len input positions, by splitting, truncating or dropping."""
+def fit_samples(
+    corpus: Corpus, max_seq_len: int, overlong: str, among: NDArray[np.bool_] | None = None
+) -> FittedCorpus:
+    """Make every sequence fit max_seq_len input positions, by splitting, truncating or dropping.
+
+    `among` [records] is what --dedup has left.
+    """
     if overlong not in OVERLONG:
         raise InputError(f"--overlong must be one of {', '.join(OVERLONG)}, not {overlong!r}.")
     if overlong == "split" and not corpus.can_split:
@@ -112,7 +141,8 @@ def fit_samples(corpus: Corpus, max_seq_len: int, overlong: str) -> FittedCorpus
     positions = corpus.lengths.max(axis=1) - 1  # [records]
     too_long = positions > max_seq_len
     needed = positions if overlong == "drop" else corpus.needed - 1
-    kept = needed <= max_seq_len
+    copies = None if among is None else len(corpus) - int(np.count_nonzero(among))
+    kept = (needed <= max_seq_len) & (True if among is None else among)
     if not kept.any():
         what = (
             "is too long" if overlong == "drop" else "is cut before its answer, so nothing could be learned"
@@ -124,12 +154,12 @@ def fit_samples(corpus: Corpus, max_seq_len: int, overlong: str) -> FittedCorpus
 
     records = np.flatnonzero(kept).astype(np.int32)
     offsets = np.zeros(len(records), dtype=np.int32)
-    dropped, changed = len(corpus) - len(records), int(np.count_nonzero(too_long & kept))
-    changes, drop_warning = [], None
+    dropped, changed = len(corpus) - len(records) - (copies or 0), int(np.count_nonzero(too_long & kept))
+    changes, drop_warning = [f"{copies:,} were copies, and are removed"] if copies else [], None
     if overlong == "split" and changed:
         # Neighbouring pieces share one token: the last target of one is the first input of the next.
-        pieces = -(-positions // max_seq_len)  # [records]
-        records = np.repeat(records, pieces)
+        pieces = -(-positions // max_seq_len) * kept  # [records]
+        records = np.repeat(records, pieces[kept])
         first_piece = (pieces.cumsum() - pieces).astype(np.int32)
         offsets = (np.arange(len(records), dtype=np.int32) - first_piece[records]) * np.int32(max_seq_len)
         changes.append(
@@ -145,12 +175,12 @@ def fit_samples(corpus: Corpus, max_seq_len: int, overlong: str) -> FittedCorpus
             drop_warning = (
                 f"WARNING: {dropped:,} of the {len(corpus):,} records of {_named(corpus)} "
                 f"({dropped / len(corpus):.0%}) were dropped: {why}. To keep them, use --max_seq_len "
-                f"{_length_for(positions[~kept])}, which holds at least 95% of them whole."
+                f"{_length_for(positions[needed > max_seq_len])}, which holds at least 95% of them whole."
             )
     if overlong == "split" and max_seq_len == 1:  # only so short a piece can be just the next start marker
         has_target = corpus.supervised[corpus.starts[records, 0] + offsets + 1]
         records, offsets = records[has_target], offsets[has_target]
-    return FittedCorpus(corpus, max_seq_len, records, offsets, tuple(changes), drop_warning)
+    return FittedCorpus(corpus, max_seq_len, records, offsets, tuple(changes), drop_warning, copies)
 
 
 def _length_for(positions: NDArray[Any]) -> int:

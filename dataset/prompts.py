@@ -11,9 +11,10 @@ from model.messages import tool_name, with_tools
 
 from .corpus import Corpus
 from .encoding import Encoder, Rendered
+from .read.fields import Fields, as_fields
 from .read.problems import BadRecord, EmptyRecord
 from .read.reader import ReadOptions
-from .read.records import Fields, as_fields, as_messages
+from .read.records import as_messages
 
 _LONGEST_CHECKABLE = 100  # characters. A longer answer has too many right wordings to look for
 _MARKED_RESULT = re.compile(
@@ -37,6 +38,7 @@ class Prompt:
 def as_prompt(fields: Fields, options: ReadOptions, place: str = "") -> Prompt:
     """A conversation without its last answer. Where tools may be called, without that answer's calls too."""
     messages = as_messages(fields, options.text_key)
+    fields.used.update(fields)  # they all reach the reward
     asks = ("user", "tool") if options.tools is None else ("user",)
     end = max((i + 1 for i, message in enumerate(messages) if message.role in asks), default=0)
     if not end or not any(message.content.strip() for message in messages[:end]):

@@ -1,47 +1,74 @@
 """What a run would train on, as numbers: the facts behind scripts/inspect_data.py."""
 
+from collections import Counter
 from itertools import groupby
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from model.tokenizer import Tokenizer
 
+from .corpus import Corpus
+from .dedup import first_copies
 from .fitting import FittedCorpus
+from .mixing import Samples
+from .preparing import Prepared, leaks
 
+_SHOWN = 5
 _BLOCK = 1 << 16  # records at a time, so that memory stays flat
 
 
-def describe(samples: FittedCorpus, training: FittedCorpus, validation: FittedCorpus) -> dict[str, Any]:
-    """Counts for `samples`, which are all of the data. Token counts are those after fitting to the length."""
-    corpus = samples.corpus
-    positions = corpus.lengths.max(axis=1) - 1  # [records]
-    overlong = int(np.count_nonzero(positions > samples.max_seq_len))
-    tokens = samples.token_count()
-    supervised = supervised_tokens(samples)
-    held_out = validation.corpus.split_hash[validation.records[validation.offsets == 0]]
+def describe(data: Prepared) -> dict[str, Any]:
+    """Token counts are those after --dedup and after fitting to the length, the held-out part included."""
+    whole, corpora = data.whole, [part.corpus for part in data.whole]
+    first = first_copies(corpora) if data.first_copies is None else data.first_copies
+    is_first = first == np.arange(len(first))
+    left = slice(None) if data.first_copies is None else is_first
+    lengths = np.concatenate([corpus.lengths for corpus in corpora])[left]
+    positions = lengths.max(axis=1) - 1  # [records]
+    overlong = int(np.count_nonzero(positions > whole[0].max_seq_len))
+    tokens, supervised = sum(part.token_count() for part in whole), sum(map(supervised_tokens, whole))
+    skipped = sum((Counter(corpus.skipped.counts) for corpus in corpora), Counter[str]())
+    overlap, held_out = leaks(data.train, data.validation)
     return {
-        "kind": corpus.kind,
-        "formats": {str(path): name for path, name in corpus.formats.items()},
-        "records": len(corpus),
-        "skipped": corpus.skipped.total,
-        "skipped_by_cause": corpus.skipped.counts,
-        "samples": len(samples),
+        "kind": corpora[0].kind,
+        "formats": {str(path): name for corpus in corpora for path, name in corpus.formats.items()},
+        "records": len(positions),
+        "skipped": skipped.total(),
+        "skipped_by_cause": skipped,
+        "samples": sum(map(len, whole)),
         "tokens": tokens,
         "supervised_tokens": supervised,
         "supervised_share": supervised / tokens,
-        "max_seq_len": samples.max_seq_len,
+        "max_seq_len": whole[0].max_seq_len,
         "overlong_records": overlong,
-        "overlong_share": overlong / len(corpus),
-        "dropped_records": len(corpus) - samples.record_count(),
-        "lost_tokens": len(corpus.tokens) - tokens,
+        "overlong_share": overlong / len(positions),
+        "dropped_records": len(positions) - sum(part.record_count() for part in whole),
+        "lost_tokens": int(lengths.sum()) - tokens,
         "median_length": int(np.median(positions)),
         "longest": int(positions.max()),
         "histogram": _histogram(positions),
-        "duplicates": len(corpus) - len(np.unique(corpus.content_hash)),
-        "validation_records": len(held_out),
-        "validation_overlap": int(np.isin(held_out, corpus.split_hash[training.records]).sum()),
+        "duplicates": int(np.count_nonzero(~is_first)),
+        "largest_groups": _largest_groups(corpora, first),
+        "validation_records": held_out,
+        "validation_overlap": overlap,
     }
+
+
+def _largest_groups(corpora: list[Corpus], first: NDArray[np.int64]) -> list[dict[str, Any]]:
+    """Of copies, each with the places of its first few."""
+    starts, sizes = np.cumsum([0, *map(len, corpora)]), np.bincount(first[first >= 0], minlength=1)
+
+    def place(record: int) -> str:
+        number = int(np.searchsorted(starts, record, side="right")) - 1
+        return corpora[number].place(record - starts[number])
+
+    return [
+        {"records": int(sizes[group]), "places": list(map(place, np.flatnonzero(first == group)[:_SHOWN]))}
+        for group in np.argsort(-sizes, kind="stable")[:_SHOWN]
+        if sizes[group] > 1
+    ]
 
 
 def supervised_tokens(samples: FittedCorpus) -> int:
@@ -66,7 +93,7 @@ def _histogram(positions: Any) -> list[dict[str, int]]:
     return [{"up_to": limit, "records": int(count)} for limit, count in zip(limits, counts, strict=True)]
 
 
-def examples(samples: FittedCorpus, tokenizer: Tokenizer, count: int) -> list[list[list[dict[str, Any]]]]:
+def examples(samples: Samples, tokenizer: Tokenizer, count: int) -> list[list[list[dict[str, Any]]]]:
     """Samples from across the data. Each of their sequences is a list of texts that carry loss or do not."""
     shown = []
     for index in np.linspace(0, len(samples) - 1, min(count, len(samples)), dtype=int):

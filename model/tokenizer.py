@@ -137,7 +137,10 @@ class Tokenizer:
 
 
 class TextStream:
-    """Decodes ids as they are generated. A Chinese character often spans tokens, so text may wait."""
+    """Decodes ids as they are generated. A Chinese character often spans tokens, so text may wait.
+
+    The library's DecodeStream raises when a SentencePiece model draws half a character and then goes on.
+    """
 
     def __init__(self, tokenizer: Tokenizer, skip_markers: bool) -> None:
         self._decode = partial(tokenizer.decode, skip_markers=skip_markers)

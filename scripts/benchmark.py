@@ -13,7 +13,7 @@
   context   loss by position past the trained length, with and without YaRN
   startup   time to the first step on a small and a large corpus
   kills     kill a run at random moments, and compare its weights with an undisturbed run's
-  data      tokenizing large files;  serving: the server under load
+  data      tokenizing large files;  dedup: --dedup near;  serving: the server under load
 
 `--suite NAME --help` lists a suite's own flags.
 """
@@ -48,6 +48,7 @@ SUITES = (
     "startup",
     "kills",
     "data",
+    "dedup",
     "serving",
 )
 

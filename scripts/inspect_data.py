@@ -10,16 +10,18 @@ import re
 import sys
 import tempfile
 from collections import Counter
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from dataset.bpe import learn_tokenizer
-from dataset.cache import build_corpus
+from dataset.dedup import DEDUP
 from dataset.encoding import detect_encoder
-from dataset.fitting import OVERLONG, FittedCorpus, fit_samples, hold_out
+from dataset.fitting import OVERLONG
+from dataset.mixing import Mixture
+from dataset.preparing import Request, parts_of, prepare
 from dataset.read.reader import ReadOptions, add_read_flags
 from dataset.standard_files import advised_length, default_file
 from dataset.summary import describe, examples
@@ -32,6 +34,11 @@ from scripts.stages import STAGES
 from trainer.cli.command import Parser, home, run_command
 
 CHAT_FORMATS = {"minimind2": MINIMIND2, "minimind3": MINIMIND3}
+_FATES = {
+    "off": "are exact copies of another, white space aside (--dedup removes them)",
+    "exact": "were copies, and are removed",
+    "near": "were copies or near-copies, and are removed",
+}
 _SHOWN_CHARS = 400  # of each stretch of a sample
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -40,6 +47,10 @@ def parse_flags() -> argparse.Namespace:
     parser = Parser(__doc__)
     add = parser.add_argument
     add("--data_path", nargs="+", help="files, folders or patterns (default: the stage's, or pretraining's)")
+    add(
+        "--data_weights", nargs="+", type=float, help="for each entry of --data_path, its share of the tokens"
+    )
+    add("--dedup", choices=DEDUP, default="off", help="remove copies, and what matches --val_path")
     add("--val_path", nargs="+", help="validation files (default: a part of the data is held out)")
     add("--tokenizer_path", help="a tokenizer.json or its folder (default: the one in OUT_DIR)")
     add(
@@ -58,6 +69,7 @@ def parse_flags() -> argparse.Namespace:
     args = parser.parse_args()
     if args.samples < 0 or args.num_workers < 0:
         raise InputError("--samples and --num_workers must be 0 or more.")
+    args.data_weights, args.val_path = args.data_weights or (), args.val_path or ()
     if args.val_fraction is not None and not 0 <= args.val_fraction < 1:
         raise InputError(f"--val_fraction must be at least 0 and under 1, not {args.val_fraction}.")
     return args
@@ -88,22 +100,26 @@ def inspect(args: argparse.Namespace, scratch: Path) -> dict[str, Any]:
         tokenizer = Tokenizer.load(args.tokenizer_path or args.out_dir)
     else:
         say(f"There is no tokenizer in {args.out_dir}, so token counts are estimates, from a temporary one.")
-        tokenizer, cache_dir = learn_tokenizer(args.data_path, options=options, sample_mb=4), scratch
+        tokenizer, cache_dir = (
+            learn_tokenizer(args.data_path, options=options, sample_mb=4, weights=args.data_weights),
+            scratch,
+        )
 
-    def load(paths: list[str]) -> FittedCorpus:
-        chat_format = CHAT_FORMATS[args.chat_format]
-        corpus = build_corpus(paths, encoder, tokenizer, chat_format, cache_dir, options, args.num_workers)
-        fitted = fit_samples(corpus, args.max_seq_len, args.overlong)
-        for warning in fitted.warnings(tokenizer):
+    request = Request(**{field.name: getattr(args, field.name) for field in fields(Request)})
+    data = prepare(request, encoder, tokenizer, CHAT_FORMATS[args.chat_format], cache_dir, options)
+    for part in [*data.whole, *(parts_of(data.validation)[-1:] if args.val_path else ())]:
+        for warning in part.warnings(tokenizer):
             say(warning)
-        return fitted
-
-    samples = load(args.data_path)
-    training, validation = (
-        (samples, load(args.val_path)) if args.val_path else hold_out(samples, args.val_fraction)
-    )
-    facts = describe(samples, training, validation)
-    return {**facts, "overlong": args.overlong, "examples": examples(samples, tokenizer, args.samples)}
+    shown = examples(Mixture(data.whole, (), ()), tokenizer, args.samples)
+    facts = {**describe(data), "overlong": args.overlong, "dedup": args.dedup, "examples": shown}
+    if isinstance(mixture := data.train, Mixture):
+        facts["sources"] = [
+            {"name": name, "tokens": part.token_count(), "share": share, "passes": passes}
+            for name, part, share, passes in zip(
+                mixture.names, data.whole, mixture.shares, mixture.passes(1), strict=True
+            )
+        ]
+    return facts
 
 
 def format_report(facts: dict[str, Any], colour: bool) -> str:
@@ -122,7 +138,18 @@ def format_report(facts: dict[str, Any], colour: bool) -> str:
             f"{facts['overlong_records']:,} records ({facts['overlong_share']:.1%}) are {fate}: "
             f"{facts['lost_tokens']:,} tokens and {facts['dropped_records']:,} whole records are lost",
         ),
-        ("Duplicates", f"{facts['duplicates']:,} records are exact copies of another"),
+        *(
+            (
+                "Source",
+                "{name}: {tokens:,} tokens, a share of {share:.1%}, {passes:.3g} passes an epoch".format(**s),
+            )
+            for s in facts.get("sources", ())
+        ),
+        ("Duplicates", f"{facts['duplicates']:,} records {_FATES[facts['dedup']]}"),
+        *(
+            ("", f"{group['records']:,} alike: {'; '.join(group['places'])}")
+            for group in facts["largest_groups"]
+        ),
         (
             "Validation",
             f"{facts['validation_records']:,} records; {facts['validation_overlap']:,} overlap with training",

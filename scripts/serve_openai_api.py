@@ -21,6 +21,7 @@ from model.errors import InputError, import_extra
 from scripts.chat.minimind_flags import add_minimind_flags, apply_minimind_flags
 from trainer.cli.command import Parser, run_command
 from trainer.cli.weight_flags import add_weight_flags, find_weights, open_model, shape_of
+from trainer.config import LONGEST
 
 if TYPE_CHECKING:
     from model.generation.generator import Generator
@@ -56,6 +57,8 @@ def parse_flags(argv: Sequence[str] | None = None) -> argparse.Namespace:
     for flag, least in (("max_seq_len", 2), ("max_batch_size", 1), ("max_queue", 0)):
         if (value := getattr(args, flag)) is not None and value < least:
             raise InputError(f"--{flag} must be at least {least}, not {value}.")
+    if (args.max_seq_len or 0) > LONGEST:
+        raise InputError(f"--max_seq_len must be at most {LONGEST}, not {args.max_seq_len}.")
     return args
 
 

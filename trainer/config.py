@@ -12,6 +12,7 @@ from trainer.cli.command import DTYPES, switch
 
 MB = 2**20
 MOST_PASSES = 4  # up to here, repeated text is worth nearly as much as new (Muennighoff et al., 2023)
+LONGEST = 2**20  # tokens in a sequence
 LENGTH_SETTINGS = ("epochs", "max_steps", "max_minutes")
 
 
@@ -54,7 +55,7 @@ class TrainConfig:
     from_weight: str = _setting("Files", "none", str, "weights to start from: a name, a path, or none")
     base_weight: str | None = _setting("Files", None, str, "if that is an adapter, its base (default: the one that it names)")
     text_key: str = _setting("Files", "text", str, "the field that holds a document's text")
-    encoding: str | None = _setting("Files", None, str, "of files that are not UTF-8, such as gb18030")
+    encoding: str | None = _setting("Files", None, str, "of the files, such as gb18030 (default: detected)")
     skip_bad_records: bool = _setting("Files", False, switch, "count and list bad records, and go on")
 
     preset: str | None = _setting("Model", None, str, "a named shape (default: small); auto suits it to the data and the time", choices=(*PRESETS, "auto"))
@@ -68,8 +69,10 @@ class TrainConfig:
 
     batch_size: int | None = _setting("Batches", 32, int, "samples at once, on each process", least=1)
     accumulation_steps: int | None = _setting("Batches", 8, int, "batches in one step", least=1)
-    max_seq_len: int = _setting("Batches", 512, int, "positions in a sample", least=2)
+    max_seq_len: int = _setting("Batches", 512, int, "positions in a sample", least=2, most=LONGEST)
     overlong: str = _setting("Batches", "split", str, "longer records", choices=("split", "truncate", "drop"))
+    data_weights: tuple[float, ...] = _setting("Batches", (), float, "for each entry of --data_path, its share of the tokens", many=True, above=0)
+    dedup: str = _setting("Batches", "off", str, "remove copies, and what matches the held-out data", choices=("off", "exact", "near"))
     val_fraction: float = _setting("Batches", 0.02, float, "held out, up to 512 records", least=0, below=1)
     drop_last: bool = _setting("Batches", False, switch, "leave out an epoch's short last step")
     curriculum: bool = _setting("Batches", False, switch, "order the first epoch from short to long")
@@ -108,8 +111,8 @@ class TrainConfig:
     reward: tuple[str, ...] = _setting("RL", (), str, "answer, format, length, repetition or FILE.py; several add up (default: what suits the data)", many=True)
     reward_model_path: str | None = _setting("RL", None, str, "a transformers model whose score is added")
     trust_remote_code: bool = _setting("RL", False, switch, "let that model run its own code", of_result=False)
-    num_generations: int = _setting("RL", 1, int, "replies to each prompt", least=1)
-    max_gen_len: int = _setting("RL", 0, int, "tokens in a reply; --max_seq_len is the prompt's", least=1)
+    num_generations: int = _setting("RL", 1, int, "replies to each prompt", least=1, most=4096)
+    max_gen_len: int = _setting("RL", 0, int, "tokens in a reply; --max_seq_len is the prompt's", least=1, most=LONGEST)
     sampling_temperature: float = _setting("RL", 0.8, float, "of the replies", above=0)
     thinking_ratio: float | None = _setting("RL", 0.0, float, "fraction of prompts that open a <think> block (default: MiniMind's, if the model has learned to think)", least=0, most=1)
     kl_coef: float = _setting("RL", 0.1, float, "higher keeps closer to the starting weights", least=0)
@@ -132,7 +135,7 @@ class TrainConfig:
 
     tools: tuple[str, ...] = _setting("Agent", (), str, "calculator, or .py files of functions", many=True)
     max_turns: int = _setting("Agent", 1, int, "replies in an episode", least=1)
-    max_total_len: int | None = _setting("Agent", None, int, "tokens in an episode, its prompt and results included", least=3)
+    max_total_len: int | None = _setting("Agent", None, int, "tokens in an episode, its prompt and results included", least=3, most=LONGEST)
 
     device: str = _setting("Execution", "auto", str, "auto, cpu, mps, cuda or cuda:N")
     dtype: str = _setting("Execution", "auto", str, "format of the matmuls", choices=DTYPES)
@@ -169,7 +172,7 @@ class TrainConfig:
 _SHAPE_FLAGS: dict[str, dict[str, Any]] = {
     "vocab_size": {"help": "of the tokenizer, if one is trained first", "least": 1},
     "d_model": {"help": "width", "alias": "hidden_size", "least": 2},
-    "n_layers": {"help": "depth", "alias": "num_hidden_layers", "least": 1},
+    "n_layers": {"help": "depth", "alias": "num_hidden_layers", "least": 1, "most": 1024},
     "n_heads": {"help": "query heads", "least": 1},
     "kv_heads": {"help": "key and value heads", "least": 1},
     "ffn_dim": {"help": "the feed-forward's width; 0 is 8/3 of d_model", "least": 0},
@@ -180,9 +183,9 @@ _SHAPE_FLAGS: dict[str, dict[str, Any]] = {
     "rope_theta": {"help": "RoPE's base", "above": 1},
     "yarn_factor": {"help": "stretch the starting weights' context this many times", "least": 1},
     "use_moe": {"help": "a mixture of experts in each block"},
-    "n_experts": {"help": "routed experts in each mixture", "least": 1},
+    "n_experts": {"help": "routed experts in each mixture", "least": 1, "most": 1024},
     "active_experts": {"help": "those that a token goes through", "least": 1},
-    "shared_experts": {"help": "more, that every token goes through", "least": 0},
+    "shared_experts": {"help": "more, that every token goes through", "least": 0, "most": 1024},
     "architecture": {
         "help": "plus learns from fewer tokens, but cannot be exported",
         "choices": ARCHITECTURES,

@@ -16,6 +16,9 @@ def main() -> None:
     add = parser.add_argument
     standard = default_file(home() / "dataset", PRETRAIN_FILE)
     add("--data_path", nargs="+", default=[str(standard)], help="files, folders or patterns")
+    add(
+        "--data_weights", nargs="+", type=float, help="for each entry of --data_path, its share of the sample"
+    )
     add("--out_dir", "--save_dir", type=Path, default=home() / "out", help="where tokenizer.json goes")
     add("--vocab_size", type=int, default=6400, help="entries, counting 256 bytes, 3 markers and 6 tags")
     add("--num_merges", type=int, help="a cap on the merges; the smaller of the two limits wins")
@@ -39,6 +42,7 @@ def main() -> None:
         num_merges=args.num_merges,
         min_frequency=args.min_frequency,
         sample_mb=args.sample_mb,
+        weights=args.data_weights or (),
         restart=args.restart,
     )
 

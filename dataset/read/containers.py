@@ -1,25 +1,41 @@
-"""Telling from a file's content how it holds its records, and reading tables and plain text."""
+"""Telling from a file's content how it holds its records, and reading plain text."""
 
-import csv
+import codecs
 import gzip
 import io
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from itertools import filterfalse, islice
 from pathlib import Path
 from typing import IO, TextIO, cast
 
 from model.errors import InputError
 
-from .charset import UNDECODABLE, choose_encoding, open_text, undecodable
-from .json_stream import Rows, read_json_lines, read_json_values, read_lines
+from .json_stream import Rows, read_json_lines, read_json_values
+from .lines import UNDECODABLE, open_text, read_lines, undecodable
 from .parquet import read_parquet
-from .problems import MAX_RECORD_CHARS, BadRecord, cut_short, too_large
-from .records import MAIN_FIELDS
+from .problems import BadRecord
+from .tables import find_header, no_header, read_table
 
 TEXT_DOCUMENT_CHARS = 32_000  # a longer text file is cut into documents of about this size
 _HEAD_BYTES = 1 << 16
+_MOST_ASCII_BLOCKS = 4096  # of that size. If nothing else has come by then, the file is taken for UTF-8
+# The last four are seldom met, but without them such a file would pass for garbled Chinese.
+_ENCODINGS = [
+    "ascii",
+    "utf-8",
+    "utf-8-sig",
+    "utf-16",
+    "utf-16-le",
+    "utf-16-be",
+    "utf-32",
+    "gb18030",
+    "big5hkscs",
+]
+_ENCODINGS += ["cp1252", "cp1251", "cp932", "cp949", "euc_jis_2004"]
 _ARCHIVES = {
     b"PK\x03\x04": "a zip archive or an Office file. Unpack it, or save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "an Office file. Save it as CSV or as text",
@@ -37,23 +53,46 @@ _JSON_ARRAY = re.compile(
 )
 
 
-def open_container(path: Path, raw: IO[bytes], text_key: str, asked_encoding: str | None) -> tuple[str, Rows]:
-    """The name of the file's format, and its records as JSON values."""
+def open_container(
+    path: Path, raw: IO[bytes], text_key: str, asked_encoding: str | None
+) -> tuple[str, str, Rows]:
+    """The name of the file's format, its encoding, and its records as JSON values."""
     compressed = _peek(raw).startswith(b"\x1f\x8b")
     file = cast(IO[bytes], gzip.GzipFile(fileobj=raw)) if compressed else raw
     head, zipped = _peek(file), ", gzip" if compressed else ""
     if head.startswith(b"PAR1\x15"):
-        return "Parquet" + zipped, read_parquet(path, file)
+        return "Parquet" + zipped, "utf-8", read_parquet(path, file)
     for magic, explanation in _ARCHIVES.items():
         if head.startswith(magic):
             raise InputError(f"{path} is {explanation}.")
 
-    encoding = choose_encoding(head, asked_encoding)
-    start = open_text(io.BytesIO(head), encoding).read().lstrip("\ufeff")
+    encoding = codecs.lookup(asked_encoding).name if asked_encoding else _detect_encoding(file, head)
+    try:
+        start = open_text(io.BytesIO(head), encoding).read().lstrip("\ufeff")
+    except UnicodeError:  # UTF-16 with no byte-order mark, for which Python's codec has no default
+        encoding += "-le"
+        start = open_text(io.BytesIO(head), encoding).read()
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     _refuse_what_is_not_data(path, start, suffix, is_whole=len(head) < _HEAD_BYTES)
     name, read = _choose_reader(path, start, suffix, text_key)
-    return f"{name}, {encoding.upper()}{zipped}", read(open_text(file, encoding))
+    return f"{name}, {encoding.upper()}{zipped}", encoding, read(open_text(file, encoding))
+
+
+def _detect_encoding(file: IO[bytes], head: bytes) -> str:
+    """ASCII looks the same in most encodings, so the sample starts just before the first byte that is not."""
+    import chardet
+
+    blocks, sample = iter(partial(file.read, _HEAD_BYTES), b""), head
+    with suppress(EOFError):  # a cut gzip file: the reader will say on which line
+        for block in islice(filterfalse(bytes.isascii, islice(blocks, _MOST_ASCII_BLOCKS)), 1):
+            first = len(block) - len(block.lstrip(bytes(range(128))))
+            sample = block[max(0, first // 4 * 4 - 256) :] + next(blocks, b"")
+    file.seek(0)
+    found = chardet.detect(
+        sample, include_encodings=_ENCODINGS, no_match_encoding="utf-8", compat_names=False
+    )
+    # Where it cannot tell, strict decoding gives an error that names --encoding.
+    return "utf-8" if found["encoding"] in (None, "ascii", "utf-8-sig") else str(found["encoding"])
 
 
 def _peek(file: IO[bytes]) -> bytes:
@@ -107,14 +146,11 @@ def _choose_reader(
         return "JSONL", read_json_lines
 
     named_table = suffix in (".csv", ".tsv")
-    if header := _find_header(start.split("\n")[: 10 if named_table else 1], text_key, named_table):
-        return "TSV" if header[1] == "\t" else "CSV", partial(_read_table, *header)
-    if named_table and UNDECODABLE in start:
-        raise InputError(f"{path}, line 1: {undecodable()}")
+    if header := find_header(start.split("\n")[: 10 if named_table else 1], text_key, named_table):
+        return "TSV" if header[1] == "\t" else "CSV", partial(read_table, *header)
     if named_table and lines:
         raise InputError(
-            f'{path}, line 1: no "{text_key}" column in the header {lines[0][:100]!r}. Add a header, '
-            "name the text's column with --text_key, or call the columns instruction, input and output."
+            f"{path}, line 1: {undecodable() if UNDECODABLE in start else no_header(lines, text_key)}"
         )
     if suffix in (".jsonl", ".ndjson", ".json") or not lines:
         return "JSONL", read_json_lines
@@ -128,78 +164,6 @@ def _is_json_object(line: str) -> bool:
         return isinstance(json.loads(line.rstrip(", ")), dict)
     except (ValueError, RecursionError):
         return False
-
-
-def _find_header(lines: list[str], text_key: str, named_table: bool) -> tuple[int, str] | None:
-    """How many lines come before a table's header, such as a title, and what separates its fields."""
-    known = MAIN_FIELDS | {text_key.lower()}
-    for number, line in enumerate(lines):
-        for delimiter in "\t,;|" if named_table else "\t,;":
-            cells = [cell.strip().strip('"').strip() for cell in line.split(delimiter)]
-            # A sentence can hold "text" between two commas, but a program puts no space after them.
-            spaced = f"{delimiter} " in line
-            like_prose = spaced or any(len(cell) > 40 for cell in cells)
-            if (
-                len(cells) > 1
-                and known & {cell.lower() for cell in cells}
-                and (named_table or not like_prose)
-            ):
-                return number, f"{delimiter} " if spaced else delimiter
-        only_cell = line.strip().strip('"')
-        if only_cell == text_key or (named_table and only_cell.lower() in known):
-            return number, "\x1f"  # one column: no comma in it separates anything
-    return None
-
-
-def _read_table(lines_before_header: int, separator: str, text: TextIO) -> Rows:
-    csv.field_size_limit(MAX_RECORD_CHARS)
-    problems: list[BadRecord] = []
-    row_chars = 0
-
-    def lines() -> Iterator[str]:
-        nonlocal row_chars
-        for number, line in read_lines(text):
-            if isinstance(line, BadRecord) or UNDECODABLE in line:
-                problems.append(line if isinstance(line, BadRecord) else undecodable())
-            if isinstance(line, BadRecord) or number <= lines_before_header:
-                line = "\n"
-            row_chars += len(line)
-            if row_chars > MAX_RECORD_CHARS:
-                problems.append(too_large(skippable=False))
-                return
-            yield line.removeprefix("\ufeff")
-
-    rows = csv.reader(lines(), delimiter=separator[0], skipinitialspace=len(separator) > 1, strict=True)
-    header: list[str] = []
-    while True:
-        number, row_chars, cells = rows.line_num + 1, 0, []
-        try:
-            cells = next(rows)
-        except StopIteration:
-            if not problems:
-                return
-        except csv.Error as error:
-            remedy = 'Put the field in double quotes, and write each " inside it twice.'
-            unclosed = "end of data" in str(error)
-            problems.append(
-                cut_short("or a quote is never closed") if unclosed else BadRecord("a stray quote", remedy)
-            )
-        if problems:
-            yield number, problems[0]
-            problems.clear()
-        elif not "".join(cells).strip() or cells == header:
-            continue
-        elif not header:
-            header = cells
-            names = [name.strip().lower() for name in header]
-            if twice := [name for name in MAIN_FIELDS if names.count(name) > 1]:
-                yield number, BadRecord("two columns have one name", "Rename one.", twice[0], skippable=False)
-        elif any(header[len(cells) :]) or any(cells[len(header) :]):
-            remedy = "Put double quotes around a field that holds the delimiter or a line break."
-            detail = f"{len(cells)} for {len(header)}"
-            yield number, BadRecord("a row's fields do not match the header's", remedy, detail)
-        else:
-            yield number, dict(zip(header, cells, strict=False))
 
 
 def _read_prose(text: TextIO) -> Rows:

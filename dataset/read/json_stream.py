@@ -5,35 +5,13 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from .charset import UNDECODABLE, undecodable
+from .lines import CHUNK_CHARS, UNDECODABLE, read_lines, undecodable
 from .problems import MAX_NESTING, MAX_RECORD_CHARS, BadRecord, cut_short, too_deep, too_large
 
 Rows = Iterator[tuple[int, Any]]  # the line that a record starts on, and its value or a BadRecord
 
-_CHUNK_CHARS = 1 << 16
-_MAX_BLANK_LINES = 1_000_000
 _DECODER = json.JSONDecoder(parse_constant=lambda _: None)  # pandas writes a missing value as NaN
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff\x1a\x1e]*")  # a byte-order mark is left where files were joined
-
-
-def read_lines(text: TextIO) -> Iterator[tuple[int, str | BadRecord]]:
-    """Numbered lines, never holding more than the limit in memory."""
-    number = blank = 0
-    try:
-        while line := text.readline(MAX_RECORD_CHARS + 1):
-            number += 1
-            blank = blank + 1 if line == "\n" else 0
-            if blank > _MAX_BLANK_LINES:
-                cause = f"over the limit of {_MAX_BLANK_LINES:,} blank lines in a row"
-                yield number, BadRecord(cause, "Remove them.", skippable=False)
-            if len(line) <= MAX_RECORD_CHARS:
-                yield number, line
-                continue
-            yield number, too_large()
-            while line and not line.endswith("\n"):
-                line = text.readline(_CHUNK_CHARS)
-    except EOFError:  # from gzip
-        yield number + 1, cut_short()
 
 
 def read_json_lines(text: TextIO) -> Rows:
@@ -105,7 +83,7 @@ class _Window:
     def read_more(self) -> bool:
         # Doubling keeps the time linear for a record that spans many chunks.
         held = len(self.text) - self.position
-        more = self.source.read(max(_CHUNK_CHARS, min(held, MAX_RECORD_CHARS + 1 - held)))
+        more = self.source.read(max(CHUNK_CHARS, min(held, MAX_RECORD_CHARS + 1 - held)))
         if more:
             keep = min(self.position, 80)  # enough to see the indent
             self.text, self.position = self.text[self.position - keep :] + more, keep
@@ -117,7 +95,7 @@ class _Window:
 
     def skip_to_value(self) -> str:
         """The first character of the next value, or nothing at the end of the text."""
-        for _ in range(MAX_RECORD_CHARS // _CHUNK_CHARS):
+        for _ in range(MAX_RECORD_CHARS // CHUNK_CHARS):
             self.advance(_skip_separators(self.text, self.position))
             if self.position < len(self.text) or not self.read_more():
                 return self.text[self.position : self.position + 1]

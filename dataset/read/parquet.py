@@ -1,12 +1,13 @@
 """Records from a Parquet file, through the optional pyarrow."""
 
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from model.errors import InputError, import_extra
 
 from .json_stream import Rows
 from .problems import MAX_RECORD_CHARS, too_large
+from .turns import without_nulls
 
 
 def read_parquet(path: Path, file: IO[bytes]) -> Rows:
@@ -27,18 +28,9 @@ def read_parquet(path: Path, file: IO[bytes]) -> Rows:
             for row in batch.to_pylist():
                 number += 1
                 oversized = batch.nbytes > MAX_RECORD_CHARS and len(str(row)) > MAX_RECORD_CHARS
-                yield number, too_large() if oversized else _without_nulls(row)
+                yield number, too_large() if oversized else without_nulls(row)
     except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise InputError(
             f"{path}: this Parquet file is damaged or cut short, like an incomplete download "
             f"({str(error).strip()[:200]}). Download or copy it again."
         ) from error
-
-
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives each object every key that its column has anywhere, with null for those it lacked."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list):
-        return [_without_nulls(item) for item in value]
-    return value if value is None or isinstance(value, str | int | float | bytes) else str(value)

@@ -21,6 +21,10 @@ class EmptyRecord(Exception):
     """A well-formed record with nothing to learn from. It is counted, and never stops a command."""
 
 
+class Remark(str):
+    """Something about a file that stops nothing, and is said once."""
+
+
 def too_large(skippable: bool = True) -> BadRecord:
     cause = f"a record or line is over the size limit of {MAX_RECORD_CHARS:,} characters"
     return BadRecord(cause, "Split it into smaller ones.", skippable=skippable)
@@ -41,6 +45,7 @@ class Tally:
 
     counts: dict[str, int] = field(default_factory=dict)
     places: dict[str, list[tuple[int, int]]] = field(default_factory=dict)  # the first few (file, line)
+    remarks: dict[str, tuple[int, int]] = field(default_factory=dict)  # each with where it first applied
 
     def add(self, cause: str, file_index: int, line: int) -> None:
         self.counts[cause] = self.counts.get(cause, 0) + 1
@@ -50,6 +55,9 @@ class Tally:
     @property
     def total(self) -> int:
         return sum(self.counts.values())
+
+    def describe_remarks(self, files: Sequence[Path]) -> list[str]:
+        return [f"{files[index]}, line {line}: {remark}." for remark, (index, line) in self.remarks.items()]
 
     def describe(self, files: Sequence[Path]) -> list[str]:
         """One line for each cause."""

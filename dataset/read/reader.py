@@ -9,22 +9,23 @@ import sys
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
 from tqdm import tqdm
 
-from model.console import say
+from model.console import say, say_once
 from model.errors import InputError
 
 from .containers import open_container
-from .problems import BadRecord, EmptyRecord, Tally, cut_short
-from .records import Fields, as_fields, convention
+from .fields import Fields, as_fields
+from .problems import BadRecord, EmptyRecord, Remark, Tally, cut_short
+from .records import convention
 
 T = TypeVar("T")
 
 _DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".txt", ".md", ".csv", ".tsv", ".parquet", ".gz", "")
+_MOST_IGNORED = 30  # fields that are named
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.|$)", re.IGNORECASE)
 
 
@@ -54,7 +55,7 @@ DEFAULT_OPTIONS = ReadOptions()
 def add_read_flags(parser: Any) -> None:
     """Add the flags of ReadOptions to a trainer.cli.command.Parser."""
     parser.add_argument("--text_key", default="text", help="the field or column that holds a document's text")
-    parser.add_argument("--encoding", help="of files that are not UTF-8, such as gb18030 or big5")
+    parser.add_argument("--encoding", help="of the files, such as gb18030 or big5 (default: detected)")
     parser.add_switch(
         "--skip_bad_records", help="count and list bad records, instead of stopping at the first"
     )
@@ -90,20 +91,31 @@ def find_files(paths: Sequence[str]) -> list[Path]:
 def _data_files_in(folder: Path) -> list[Path]:
     files: list[Path] = []
     left_out: list[Path] = []
-    for file in sorted(folder.rglob("*"), key=Path.as_posix):
-        if file.is_dir() or any(part.startswith((".", "__")) for part in file.relative_to(folder).parts):
-            continue
+    for file in sorted(_walk(folder, {folder.resolve()}), key=Path.as_posix):
         is_data = file.suffix.lower() in _DATA_SUFFIXES and not _ABOUT_THE_DATA.match(file.name)
         (files if is_data else left_out).append(file)
     if left_out:
         names = ", ".join(file.name for file in left_out[:5]) + (", ..." if len(left_out) > 5 else "")
-        _say_once(f"In {folder}, {len(left_out)} files do not look like data and are not read: {names}")
+        say_once(f"In {folder}, {len(left_out)} files do not look like data and are not read: {names}")
     return files
 
 
-@cache
-def _say_once(message: str) -> None:
-    say(message)
+def _walk(folder: Path, roots: set[Path]) -> Iterator[Path]:
+    """A link to a folder is followed, unless that folder is read anyway, or holds one that is."""
+    try:
+        entries = sorted(folder.iterdir())
+    except OSError as error:
+        raise unreadable(folder, error) from error
+    for entry in (entry for entry in entries if not entry.name.startswith((".", "__"))):
+        if not entry.is_dir():
+            yield entry
+        elif not entry.is_symlink():
+            yield from _walk(entry, roots)
+        elif not any(
+            entry.resolve().is_relative_to(root) for root in roots
+        ) and not entry.absolute().is_relative_to(entry.resolve()):
+            roots.add(entry.resolve())
+            yield from _walk(entry, roots)
 
 
 class Reader:
@@ -114,6 +126,7 @@ class Reader:
         self.formats: dict[int, str] = {}  # by position in `files`
         self.skipped = Tally()
         self._first_problem = ""
+        self._ignored: set[str] = set()
 
     def records(self, convert: Callable[[Fields], T], progress: str | None = None) -> Iterator[T]:
         """`convert` of each record. It may raise BadRecord or EmptyRecord. `progress` labels the bar."""
@@ -140,8 +153,14 @@ class Reader:
         path, text_key, line, done = self.files[file_index], self.options.text_key, 1, 0
         try:
             with path.open("rb") as raw:
-                container, rows = open_container(path, raw, text_key, self.options.encoding)
+                container, encoding, rows = open_container(path, raw, text_key, self.options.encoding)
+                if encoding != "utf-8":
+                    remark = f"the text is read as {encoding}. If it is in another encoding, give --encoding"
+                    self.skipped.remarks.setdefault(remark, (file_index, 1))
                 for count, (line, value) in enumerate(rows):
+                    if isinstance(value, Remark):
+                        self.skipped.remarks.setdefault(str(value), (file_index, line))
+                        continue
                     if count % 64 == 0:
                         advance(raw.tell() - done)
                         done = raw.tell()
@@ -158,6 +177,8 @@ class Reader:
                     else:
                         if file_index not in self.formats:
                             self.formats[file_index] = f"{convention(fields, text_key)} ({container})"
+                        if len(fields) > 1 or fields.ignored_inside:
+                            self._note_ignored(fields)
                         yield record
             advance(path.stat().st_size - done)
         except EOFError:
@@ -168,6 +189,11 @@ class Reader:
             ) from None
         except OSError as error:
             raise unreadable(path, error) from error
+
+    def _note_ignored(self, fields: Fields) -> None:
+        for name in fields.ignored(self._ignored) if len(self._ignored) < _MOST_IGNORED else ():
+            self._ignored.add(name)
+            self.skipped.remarks[f"the field {name[:60]!r} holds text, and is ignored"] = fields.place
 
     def _skip_or_stop(self, problem: BadRecord, file_index: int, line: int) -> None:
         message = f"{self.files[file_index]}, line {line}: {problem}"

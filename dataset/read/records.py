@@ -1,100 +1,45 @@
-"""From one record, in whichever convention, to documents, a conversation or a preference pair."""
+"""From one record, in any of the layouts, to documents, a conversation or a preference pair."""
 
-import json
 import re
 from dataclasses import replace
 from typing import Any
 
 from model.chat import Message, parse_messages
 from model.errors import InputError
-from model.messages import ROLES
 from model.tokenizer import END_TOKEN, START_TOKEN
 
+from . import advice
+from .fields import Fields, as_text, is_switched_off
+from .layouts import ASKING, PROMPT_ONLY, Layout
 from .problems import BadRecord, EmptyRecord
+from .turns import clean_tools, read_turns, said, turns_in
 
-
-class Fields(dict[str, Any]):
-    """A record, with keys in lower case and no nulls."""
-
-    __slots__ = ("original", "place")
-    original: Any  # as the file has it
-    place: tuple[int, int]  # the number of its file, and its line
-
-
-_TURN_LISTS = ("conversations", "messages", "conversation")
-_QUESTIONS = ("instruction", "prompt", "question", "query", "problem")
-_ANSWERS = ("output", "response", "completion", "answer")
-MAIN_FIELDS = frozenset({"text", "chosen", "rejected", *_TURN_LISTS, *_QUESTIONS, *_ANSWERS})
-_SHAREGPT_ROLES = {
-    "human": "user",
-    "gpt": "assistant",
-    "bot": "assistant",
-    "model": "assistant",
-    "observation": "tool",
-}
 _MARKERS = re.compile(f"{re.escape(START_TOKEN)}|{re.escape(END_TOKEN)}")
 _OLD_MARKERS = re.compile("</?s>")
-_CHAT_EXAMPLE = '{"conversations": [{"role": "user", "content": ...}, {"role": "assistant", "content": ...}]}'
-
-
-def as_fields(value: Any, text_key: str) -> Fields:
-    if not isinstance(value, dict | str):
-        found = f"found {repr(value)[:40]}"
-        raise BadRecord("a record is not a JSON object", 'Write it like {"text": ...}.', found)
-    fields = Fields(_tidy(value) if isinstance(value, dict) else {text_key.lower(): value})
-    fields.original = value
-    return fields
-
-
-def _tidy(fields: dict[str, Any]) -> dict[str, Any]:
-    tidy = {key.strip().lower(): value for key, value in fields.items() if value is not None}
-    if len(tidy) < len(fields):  # of "text" and "Text", the exact spelling wins
-        tidy.update({key: fields[key] for key in tidy if fields.get(key) is not None})
-    return tidy
-
-
-def _first(fields: Fields, keys: tuple[str, ...]) -> str | None:
-    """Which of `keys` the record has. A table gives every row every column, so prefer a filled one."""
-    blank = None
-    for key in keys:
-        if key in fields:
-            if fields[key] != "":
-                return key
-            blank = blank or key
-    return blank
 
 
 def convention(fields: Fields, text_key: str) -> str | None:
-    """The name of the convention that a record follows, if it is one that we know."""
+    """The name of the layout that a record has, if it is one that we know."""
     if text_key != "text" and text_key.lower() in fields:
         return "text"
+    if layout := fields.layout(pair=True) or fields.layout():
+        return layout.name
     if "chosen" in fields or "rejected" in fields:
         return "preference pairs"
-    if key := _first(fields, _TURN_LISTS):
-        turns = fields[key]
-        if isinstance(turns, list) and turns and isinstance(turns[0], dict) and "from" in _tidy(turns[0]):
-            return "ShareGPT conversations"
-        return "OpenAI messages" if key == "messages" else "MiniMind conversations"
-    if _first(fields, (*_QUESTIONS, "input")) and _first(fields, _ANSWERS):
-        return "Alpaca instructions" if "instruction" in fields else "questions and answers"
     return "text" if text_key.lower() in fields else None
-
-
-def _wrong_fields(fields: Fields, cause: str, remedy: str) -> BadRecord:
-    names = ", ".join(repr(key[:30]) for key in list(fields)[:10])
-    return BadRecord(cause, remedy, f"its fields with a value: {names or 'none'}")
 
 
 def as_documents(fields: Fields, text_key: str) -> list[str]:
     """The texts of a record: one, unless it holds several marked documents."""
     if text_key.lower() in fields:
-        documents = _unmark(_as_text(fields[text_key.lower()], text_key))
+        _obey_switch(fields, numbered_classes=True)
+        documents = _unmark(as_text(fields.take(text_key.lower()), text_key))
     elif convention(fields, text_key) and text_key == "text":
-        parts = [part for m in _any_conversation(fields) for part in (m.reasoning, m.content)]
+        _obey_switch(fields)
+        parts = [part for m in _conversation(fields) if m.trained for part in (m.reasoning, m.content)]
         documents = ["\n".join(part for part in parts if part)]
     else:
-        remedy = f'Write it like {{"{text_key}": ...}}, or name the field that has the text with --text_key.'
-        raise _wrong_fields(fields, f'a record has no "{text_key}"', remedy)
+        raise advice.no_text(fields, text_key)
     documents = [text for text in documents if text and not text.isspace()]
     if not documents:
         raise EmptyRecord("the text is empty")
@@ -112,43 +57,44 @@ def _unmark(text: str) -> list[str]:
 
 
 def as_conversation(fields: Fields, text_key: str) -> list[Message]:
-    found = _first(fields, _TURN_LISTS) or convention(fields, "text") or convention(fields, text_key)
-    if found == "text":
-        raise BadRecord(
-            "this is plain text, and fine-tuning learns from the answers in conversations",
-            f"Give plain text to trainer/train_pretrain.py, or write each record like {_CHAT_EXAMPLE}.",
-        )
-    if found is None:
-        remedy = f'Write it like {_CHAT_EXAMPLE}, or with "instruction" and "output".'
-        raise _wrong_fields(fields, "a record has no conversation", remedy)
-    messages = _any_conversation(fields)
+    if not fields.layout() and convention(fields, "text") in (None, "text"):
+        raise advice.no_conversation(fields, text_key)
+    _obey_switch(fields)
+    messages = _conversation(fields)
     if not any(map(_is_answer, messages)):
-        raise EmptyRecord("the conversation has no answer from the assistant")
+        raise EmptyRecord("the conversation has no answer to learn")
     return messages
 
 
 def as_messages(fields: Fields, text_key: str) -> list[Message]:
     """A record's conversation, which need have no answer. Plain text is a user's message."""
-    if convention(fields, text_key) == "text" and (text_key != "text" or not _first(fields, _QUESTIONS)):
-        return [Message("user", _as_text(fields[text_key.lower()], text_key))]
-    if not convention(fields, text_key) and not _first(fields, (*_QUESTIONS, "input")):
-        raise _wrong_fields(fields, "a record has no prompt", 'Write it like {"prompt": ..., "gt": ...}.')
-    return _any_conversation(fields)
+    _obey_switch(fields, numbered_classes=True)
+    found, asks = convention(fields, text_key), PROMPT_ONLY.matches(fields)
+    if found == "text" and (text_key != "text" or not asks):
+        return [Message("user", as_text(fields[text_key.lower()], text_key))]
+    if not found and not asks:
+        raise advice.refusal(fields, "a record has no prompt", 'Write it like {"prompt": ..., "gt": ...}.')
+    return _conversation(fields)
 
 
 def as_pair(fields: Fields) -> tuple[list[Message], list[Message], int]:
     """The chosen and the rejected conversation, and how many opening messages they share."""
-    if "chosen" not in fields or "rejected" not in fields:
-        remedy = 'Write it like {"prompt": ..., "chosen": ..., "rejected": ...}.'
-        raise _wrong_fields(fields, 'a preference pair needs both "chosen" and "rejected"', remedy)
-    if fields["chosen"] in ("", []) or fields["rejected"] in ("", []):
+    layout, outputs = fields.layout(pair=True), fields.get("output")
+    if not layout and isinstance(outputs, list) and len(outputs) == 2:  # LLaMA-Factory's older pairs
+        fields["chosen"], fields["rejected"] = fields.pop("output")
+        layout = fields.layout(pair=True)
+    if not layout or not layout.rejected:
+        raise advice.no_pair(fields)
+    _obey_switch(fields)
+    if any(fields[key] in ("", []) for key in (layout.chosen, layout.rejected) if key):
         raise EmptyRecord("one side of the pair is empty")
-    chosen, rejected = _side(fields, "chosen"), _side(fields, "rejected")
-    if chosen == rejected:
-        raise EmptyRecord("the two sides of the pair are identical")
+    chosen = _side(fields, layout.chosen) if layout.chosen else _conversation(fields)
+    rejected = _side(fields, layout.rejected)
     shared = 0
-    while chosen[shared : shared + 1] == rejected[shared : shared + 1]:
+    while shared < min(len(chosen), len(rejected)) and _alike(chosen[shared], rejected[shared]):
         shared += 1
+    if shared == len(chosen) == len(rejected):
+        raise EmptyRecord("the two sides of the pair are identical")
     if not any(map(_is_answer, chosen[shared:])) or not any(map(_is_answer, rejected[shared:])):
         raise EmptyRecord("one side of the pair is empty")
     if chosen[shared].role != "assistant" or rejected[shared].role != "assistant":
@@ -158,119 +104,111 @@ def as_pair(fields: Fields) -> tuple[list[Message], list[Message], int]:
     return chosen, rejected, shared
 
 
+def _alike(one: Message, other: Message) -> bool:
+    return one == replace(other, trained=one.trained)
+
+
+def _obey_switch(fields: Fields, numbered_classes: bool = False) -> None:
+    if is_switched_off(fields, numbered_classes):
+        raise EmptyRecord("the record is marked as not to be learned, by a false label or the like")
+
+
 def _is_answer(message: Message) -> bool:
     has_text = message.content.strip() or message.tool_calls or message.reasoning
     return message.role == "assistant" and message.trained and bool(has_text)
 
 
-def _any_conversation(fields: Fields) -> list[Message]:
-    """A record's conversation. Of a preference pair, that is the chosen side."""
-    answer = _first(fields, _ANSWERS)
-    if "chosen" in fields and answer is None:
-        return _side(fields, "chosen")
-    turns = _opening_turns(fields)
-    if answer and not _first(fields, _TURN_LISTS):
-        turns += _as_turns(fields[answer], "assistant", answer)
+def _conversation(fields: Fields) -> list[Message]:
+    """Of a preference pair, that is the chosen side, unless it has an answer of its own as well."""
+    layout, pair = fields.layout() or PROMPT_ONLY, fields.layout(pair=True)
+    chosen = pair.chosen if pair else "chosen" if "chosen" in fields else None
+    if chosen and not (layout.answer and fields[layout.answer] != ""):
+        return _side(fields, chosen)
+    turns = _opening(fields, layout)
+    if layout.answer:
+        turns += _answer(fields, layout.answer)
+    elif turns and turns[-1].get("role") == "user":  # the answer may stand beside a list of turns
+        for key in [key for key in ("output", "response", "completion") if fields.get(key)][:1]:
+            turns = _as_prompt(turns) + _answer(fields, key)
     return _parse(fields, turns)
 
 
 def _side(fields: Fields, key: str) -> list[Message]:
-    turns = _as_turns(fields[key], "assistant", key)
-    if not turns or not isinstance(turns[0], dict) or turns[0].get("role") == "assistant":
-        prompt = _opening_turns(fields)
+    turns = _answer(fields, key)
+    if not turns or turns[0].get("role") == "assistant":
+        prompt = _opening(fields, fields.layout() or PROMPT_ONLY)
+        while prompt and prompt[-1].get("role") == "assistant":  # which this side takes the place of
+            prompt.pop()
         if not prompt:
-            raise _wrong_fields(fields, "an answer has no prompt", 'Add a "prompt" to the record.')
+            raise advice.refusal(fields, "an answer has no prompt", 'Add a "prompt" to the record.')
         turns = prompt + turns
     return _parse(fields, turns)
 
 
-def _opening_turns(fields: Fields) -> list[Any]:
+def _answer(fields: Fields, key: str) -> list[Any]:
+    value = fields.take(key)
+    if (turns := turns_in(value, key, fields)) is not None:
+        return turns
+    if isinstance(value, list) and len(value) > 1:
+        remedy = "If they are lines of one answer, join them. If they are a better and a worse one, use DPO."
+        raise BadRecord(f'"{key}" is a list of several texts', remedy)
+    return [said("assistant", as_text(value, key))]
+
+
+def _opening(fields: Fields, layout: Layout) -> list[Any]:
     """The record's list of turns, or else its history and its question."""
-    if key := _first(fields, _TURN_LISTS):
-        return [_as_turn(turn) for turn in _as_list(fields[key], key)]
-    turns: list[Any] = []
-    for exchange in _as_list(fields.get("history", []), "history"):
-        if isinstance(exchange, list) and len(exchange) == 2:
-            turns += _as_turns(exchange[0], "user", "history") + _as_turns(
-                exchange[1], "assistant", "history"
-            )
-        elif isinstance(exchange, dict):
-            turns.append(_as_turn(exchange))
-        else:
-            raise BadRecord('an item of "history" is not a pair', "Write it like [[question, answer], ...].")
-    keys = [key for key in (_first(fields, _QUESTIONS), _first(fields, ("input", "context"))) if key]
-    keys = [key for key in keys if fields[key] != ""] or keys[:1]
-    if len(keys) == 2:
-        return [*turns, {"role": "user", "content": "\n".join(_as_text(fields[key], key) for key in keys)}]
-    return turns + (_as_turns(fields[keys[0]], "user", keys[0]) if keys else [])
+    if layout.turns:
+        return read_turns(fields.take(layout.turns), layout.turns, fields)
+    turns = read_turns(fields.take("history") or [], "history", fields)
+    keys = [key for key in layout.question if key in fields]
+    keys = [key for key in keys if fields[key] not in ("", [])] or keys[:1]
+    if keys[:2] == ["instruction", "prompt"]:  # that is the same again, inside a template
+        keys.remove("prompt")
+    texts: list[str] = []
+    for key in keys:
+        if (given := turns_in(fields[key], key, fields)) is not None:
+            fields.take(key)
+            while given and given[-1] == said("assistant", ""):  # a transcript ends with the speaker's name
+                given.pop()
+            turns += _as_prompt(given)
+            if given and given[-1].get("role") in ("user", "tool"):  # it has asked: the rest only repeat it
+                return turns
+            continue
+        text = as_text(fields.take(key), key)
+        if key in ASKING[-2:] or not any(text in earlier for earlier in texts[:1] if keys[0] == "prompt"):
+            texts.append(text)
+    return turns + [said("user", "\n".join(texts))] if texts else turns
 
 
-def _as_turns(value: Any, role: str, key: str) -> list[Any]:
-    """A field that holds a list of messages, one message, or just what `role` says."""
-    if (
-        isinstance(value, str)
-        and key in ("prompt", "chosen", "rejected")
-        and re.match(r'\[?\{"(role|from|content)":', value)
-    ):
-        value = _as_list(value if value[0] == "[" else f"[{value}]", key)  # from a table's cell
-    if isinstance(value, list | dict):
-        return [_as_turn(turn) for turn in (value if isinstance(value, list) else [value])]
-    return [{"role": role, "content": _as_text(value, key)}]
-
-
-def _as_turn(turn: Any) -> Any:
-    """One message in OpenAI's spelling. What is wrong with it is left for parse_messages to say."""
-    if not isinstance(turn, dict) or (
-        len(turn) == 2 and turn.get("role") in ROLES and isinstance(turn.get("content"), str)
-    ):
-        return turn
-    turn = _tidy(turn)
-    role, content = turn.get("role", turn.get("from")), turn.get("content", turn.get("value"))
-    if isinstance(role, str):
-        role = role.strip().lower()
-        role = _SHAREGPT_ROLES.get(role, role)
-    if role == "function_call":
-        return {"role": "assistant", "tool_calls": content}
-    if isinstance(content, list):
-        parts = [_tidy(part) if isinstance(part, dict) else {} for part in content]
-        if all("type" in part and ("text" in part or "value" in part) for part in parts):
-            return {**turn, "role": role, "content": parts}
-    if isinstance(content, int | float) or (role == "tool" and isinstance(content, dict | list)):
-        content = json.dumps(content, ensure_ascii=False, default=str)
-    return {**turn, "role": role, "content": content}
+def _as_prompt(turns: list[Any]) -> list[Any]:
+    """An answer inside a prompt is context, and may well be the wrong one that the user then corrects."""
+    return [{**turn, "weight": 0} for turn in turns]
 
 
 def _parse(fields: Fields, turns: list[Any]) -> list[Message]:
     if not turns:
         raise EmptyRecord("the conversation is empty")
+    tools = fields.take("tools") or fields.take("functions")
     try:
-        messages = parse_messages(turns, fields.get("tools") or fields.get("functions"))
+        messages = parse_messages(turns, clean_tools(tools) if tools else None)
     except InputError as error:
         cause, _, detail = str(error).partition(" (")
         raise BadRecord(cause, "Mend that record.", detail.replace(") (", ", ").removesuffix(")")) from None
-    system = fields.get("system") or fields.get("system_prompt")
-    if system and messages[0].role != "system":
-        messages.insert(0, Message("system", _as_text(system, "system")))
-    return messages
+    key = "system" if fields.get("system") else "system_prompt"
+    if fields.get(key) and (messages[0].role != "system" or messages[0].content == fields[key]):
+        system = Message("system", as_text(fields.take(key), "system"))
+        messages = messages if messages[0].role == "system" else [system, *messages]
+    return _with_calls_together(messages)
 
 
-def _as_text(value: Any, key: str) -> str:
-    if isinstance(value, str):
-        return value
-    if isinstance(value, int | float) and not isinstance(value, bool):  # a spreadsheet's reading of "42"
-        return str(value)
-    raise BadRecord(f'"{key}" is not a string', "Put the text in double quotes.", f"found {repr(value)[:40]}")
-
-
-def _as_list(value: Any, key: str) -> list[Any]:
-    """A list, which a table's cell holds as JSON text."""
-    try:
-        value = json.loads(value or "[]") if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        remedy = "In a table, write the cell with json.dumps."
-        raise BadRecord(
-            f'"{key}" is neither a list nor a list in JSON', remedy, f"found {value[:40]!r}"
-        ) from None
-    if not isinstance(value, list):
-        raise BadRecord(f'"{key}" is not a list', "Put its items in [...].", f"found {repr(value)[:40]}")
-    return value
+def _with_calls_together(messages: list[Message]) -> list[Message]:
+    """Some tools give each call a turn of its own. A model makes them all in one, after any words."""
+    joined: list[Message] = []
+    for message in messages:
+        only_calls = message.tool_calls and not message.content and not message.reasoning
+        if only_calls and joined and joined[-1].role == message.role == "assistant":
+            last = joined.pop()
+            calls, trained = last.tool_calls + message.tool_calls, last.trained and message.trained
+            message = replace(last, tool_calls=calls, trained=trained)
+        joined.append(message)
+    return joined

@@ -25,8 +25,9 @@ from dataset.bpe import train_tokenizer
 from dataset.cache import build_corpus, usable_cores
 from dataset.encoding import DOCUMENTS, detect_encoder
 from dataset.fitting import fit_samples, hold_out
+from dataset.read.fields import Fields
 from dataset.read.reader import DEFAULT_OPTIONS, Reader, find_files
-from dataset.read.records import Fields, as_conversation, as_documents
+from dataset.read.records import as_conversation, as_documents
 from model.chat import MINIMIND2, Marker, render_chat
 from model.console import say
 from model.errors import RunError

@@ -33,7 +33,7 @@ def read_prompts(
         prompts.append(prompt)
         if len(prompts) == limit:
             break
-    for line in reader.skipped.describe(reader.files):
+    for line in [*reader.skipped.describe_remarks(reader.files), *reader.skipped.describe(reader.files)]:
         say(line)
     return prompts
 

@@ -9,14 +9,15 @@ from functools import partial
 from itertools import islice, takewhile
 from pathlib import Path
 
+from dataset.read.fields import Fields
 from dataset.read.problems import BadRecord
 from dataset.read.reader import Reader, ReadOptions, find_files
-from dataset.read.records import Fields
 from model.console import say
 
 from .subjects import introduction
 
 _LETTERS = "ABCDEFGHIJ"
+_CHINESE = re.compile("[\u4e00-\u9fff]")
 _SPLITS = ("val", "test", "dev")  # C-Eval is scored on val (its test has no answers), CMMLU on test
 _LAYOUTS = (
     "Give a table with the columns question, A, B, C, D and answer, "
@@ -47,7 +48,7 @@ def read_exam(paths: Sequence[str], options: ReadOptions, limit: int | None) -> 
             )
             name = file.resolve().relative_to(shared).as_posix()
         exam[name] = list(islice(reader.records(convert), limit))
-        for line in reader.skipped.describe([file]):
+        for line in [*reader.skipped.describe_remarks([file]), *reader.skipped.describe([file])]:
             say(line)
     return exam
 
@@ -110,7 +111,9 @@ def _with_lettered_choices(fields: Fields, opening: str) -> Question:
         )
     lines = [f"{letter}. {option}\n" for letter, option in zip(letters, options, strict=True)]
     prompt = f"{opening}{_text(fields, 'question').strip()}\n{''.join(lines)}"
-    return Question(prompt + ("Answer:" if prompt.isascii() else "答案："), letters, letters.index(answer))
+    return Question(
+        prompt + ("答案：" if _CHINESE.search(prompt) else "Answer:"), letters, letters.index(answer)
+    )
 
 
 def _text(fields: Fields, key: str) -> str:

@@ -16,6 +16,7 @@ import pytest
 from dataset.cache import build_corpus
 from dataset.code_version import TOKEN_SOURCES
 from dataset.encoding import CONVERSATIONS, DOCUMENTS
+from dataset.read.fields import as_fields
 from model.chat import MINIMIND2, MINIMIND3
 from model.errors import InputError, RunError
 from tests.dataset.corpora import TEXTS, chat, corpus_of, decoded, small_tokenizer
@@ -132,8 +133,8 @@ def test_a_damaged_cache_is_made_again(path, name, content):
 
 def test_one_changed_byte_in_any_file_is_noticed_even_with_the_date_put_back(path, capsys):
     corpus = settled_corpus_of(path)
-    written = {file: file.read_bytes() for file in corpus.folder.iterdir()}
-    assert len(written) == 9
+    written = {file: file.read_bytes() for file in corpus.folder.iterdir() if file.stat().st_size}
+    assert len(written) == 13
     for file, content in written.items():
         settled_corpus_of(path)
         # In corpus.json, a digit of the fingerprint: the file stays valid.
@@ -196,7 +197,7 @@ def test_every_module_that_decides_the_tokens_is_in_the_key():
 
 def test_an_encoder_from_another_file_does_not_get_the_built_in_ones_tokens(path):
     corpus_of(path)
-    own = replace(DOCUMENTS, render=lambda _, *rest: DOCUMENTS.render({"text": "own"}, *rest))
+    own = replace(DOCUMENTS, render=lambda _, *rest: DOCUMENTS.render(as_fields("own", "text"), *rest))
     assert decoded(corpus_of(path, own))[0] == "<|im_start|>own<|im_end|>"
 
 

@@ -3,6 +3,7 @@
 import argparse
 import math
 import operator
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -30,6 +31,7 @@ _COMMON = {
     "device",
 }
 _COMMON |= {"epochs", "max_steps", "max_minutes", "batch_size", "max_seq_len"}
+_LONGEST_NAME = 200  # file systems allow 255, and our files add to it
 _AUTOMATIC = ("--from_resume", "--ddp", "--local_rank", "--local-rank")  # MiniMind's, accepted and not needed
 _UNUSED_IN_RL = ("--debug_log_ratio", "--sglang_base_url", "--sglang_model_path", "--sglang_shared_path")
 _BOUNDS = {
@@ -87,7 +89,7 @@ def training_parser(stage: Stage, description: str | None, show_all: bool = Fals
             groups[about["group"]] = parser.add_argument_group(about["group"])
         options: dict[str, Any] = {"metavar": "|".join(about.get("choices", [])) or "VALUE"}
         if about.get("many"):
-            options["nargs"], default = "+", " ".join(default) or None
+            options["nargs"], default = "+", " ".join(map(str, default)) or None
         elif about["kind"] is switch or "bare" in about:
             options.update(nargs="?", const=about.get("bare", True), metavar="0|1")
         shown = about["help"] + ("" if default is None else f" (default: {default})")
@@ -124,6 +126,10 @@ def read_config(stage: Stage, args: argparse.Namespace) -> TrainConfig:
         raise InputError(
             f"{config.save_weight!r} cannot name a run. Give a plain name; --out_dir is the folder."
         )
+    if len(os.fsencode(config.save_weight)) > _LONGEST_NAME:
+        raise InputError(
+            f"--save_weight is too long for a file's name. Keep it within {_LONGEST_NAME} bytes."
+        )
     return config
 
 
@@ -140,12 +146,15 @@ def read_yaml(path: Path, stage: Stage) -> dict[str, Any]:
         document = yaml.compose(path.read_bytes(), yaml.SafeLoader)
     except OSError as error:
         raise InputError(f"Cannot read --config {path}: {error.strerror}.") from error
+    except RecursionError:
+        raise InputError(f"{path} is nested far too deeply. Write plain `key: value` lines.") from None
     except yaml.YAMLError as error:
         problem = " ".join(str(error).split())
         raise InputError(
             f"{path} is not valid YAML: {problem}. Write `key: value` lines, in UTF-8."
         ) from error
-    if document is not None and not isinstance(document, yaml.MappingNode):
+    is_mapping = isinstance(document, yaml.MappingNode)
+    if document is not None and not (is_mapping and all(key.id == "scalar" for key, _ in document.value)):
         raise InputError(f"{path} must hold `key: value` lines, such as `batch_size: 16`.")
     pairs = [(str(key.value), node) for key, node in document.value] if document else []
     if any(key == "format_version" and node.value != str(CONFIG_VERSION) for key, node in pairs):
@@ -178,10 +187,17 @@ def _as_typed(node: yaml.Node, about: Mapping[str, Any], where: str) -> str | bo
 
 def _convert(name: str, value: Any, where: str) -> Any:
     """One check for flags and YAML."""
+    if SETTINGS[name].get("many"):
+        return tuple(
+            _convert_one(name, item, where) for item in (value if isinstance(value, list) else [value])
+        )
+    return _convert_one(name, value, where)
+
+
+def _convert_one(name: str, value: Any, where: str) -> Any:
     about = SETTINGS[name]
-    if about.get("many"):
-        items: Sequence[Any] = value if isinstance(value, list) else [value]
-        return tuple(str(item) for item in items)
+    if about["kind"] is str and name.endswith(("_path", "_dir", "_weight", "reward", "tools")):
+        value = os.path.expanduser(value)  # noqa: PTH111 - no shell has seen YAML, and Path would respell it
     try:
         converted = about["kind"](str(value))
     except (ValueError, argparse.ArgumentTypeError) as error:

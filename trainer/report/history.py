@@ -82,6 +82,9 @@ def _read(folder: Path, name: str) -> History:
     for line in _read_lines(folder / "metrics.jsonl"):
         if isinstance(line.get("expert_load"), list):
             line.update({f"expert {i}": share for i, share in enumerate(line["expert_load"])})
+        for key, values in list(line.items()):
+            if key.endswith("_by_source") and isinstance(values, list):
+                line.update({f"source {i}": value for i, value in enumerate(values, 1)})
         for metric, value in line.items():
             if _is_drawable(value):
                 by_step[metric][line["step"]] = value
@@ -124,6 +127,6 @@ def _read_lines(path: Path) -> Iterator[dict[str, Any]]:
 def _read_settings(path: Path) -> dict[str, Any]:
     try:
         settings = yaml.safe_load(_read_bytes(path))
-    except yaml.YAMLError:
+    except (yaml.YAMLError, RecursionError):
         return {"config.yaml": "is not valid YAML"}
     return {str(name): value for name, value in settings.items()} if isinstance(settings, dict) else {}

@@ -5,6 +5,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from html import escape
+from itertools import product
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -37,6 +38,7 @@ _CHARTS = (
 )
 # In a comparison, a line this many times as high as the lowest leaves the chart, to not flatten the rest.
 _MOST_APART = {"loss": 3, "bpb": 3, "margin": 30, "grad_norm": 30, "lr": 100}
+_FAMILIES = {"expert": "Expert load", "source": "Held out, by source"}  # numbered lines that share a chart
 _NOT_CHARTED = {"step", "tokens", "elapsed_s", "perplexity", "padding"}
 _MOST_EVENTS = 200
 _MOST_SAMPLES = 8  # for each prompt
@@ -137,8 +139,8 @@ def _charts(runs: Sequence[History]) -> str:
     ]
     last_step = max([run.last("step") or 0 for run in runs] + [step for step, _ in marks])
     metrics = {metric.removeprefix("val_") for run in runs for metric in run.series}
-    experts = {metric for metric in metrics if metric.startswith("expert ")}
-    others = sorted(metrics - experts - _NOT_CHARTED - {metric for metric, _, _ in _CHARTS})
+    numbered = {metric for metric in metrics if metric.split(" ")[0] in _FAMILIES}
+    others = sorted(metrics - numbered - _NOT_CHARTED - {metric for metric, _, _ in _CHARTS})
 
     charts = []
     for metric, title, from_zero in (*_CHARTS, *((name, name, False) for name in others)):
@@ -152,11 +154,10 @@ def _charts(runs: Sequence[History]) -> str:
         if lines:
             cut = _MOST_APART.get(metric) if several else None
             charts.append(line_chart(title, lines, marks, last_step, from_zero, cut, peak=metric == "lr"))
-    for run in runs:
-        loads = [(name, points) for name, points in run.series.items() if name in experts]
-        if loads:
-            lines = [Line(name, points, index) for index, (name, points) in enumerate(loads)]
-            charts.append(line_chart(f"Expert load, {run.name}", lines, marks, last_step, from_zero=True))
+    for run, (word, title) in product(runs, _FAMILIES.items()):
+        if family := [(name, points) for name, points in run.series.items() if name.startswith(f"{word} ")]:
+            lines = [Line(name, points, index) for index, (name, points) in enumerate(family)]
+            charts.append(line_chart(f"{title}, {run.name}", lines, marks, last_step, word == "expert"))
     if not charts:
         return "<p>No step has been logged yet.</p>"
     note = "Steps run from left to right, and a legend gives the latest value."

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dataset.batches import Batch, Sample
-from dataset.fitting import FittedCorpus
+from dataset.mixing import Samples
 from dataset.prompts import Prompt, read_prompt
 from model.transformer import Transformer
 from trainer.objectives import scored_states
@@ -95,8 +95,8 @@ class ReplySource:
         found = {number: values for parts in everyones for part in parts for number, values in part.items()}
         return [replace(reply, extras={**reply.extras, name: found[reply.id]}) for reply in replies]
 
-    def _prompt(self, data: FittedCorpus, index: int) -> Prompt:
-        return read_prompt(data.corpus, int(data.records[index]), self.options)
+    def _prompt(self, data: Samples, index: int) -> Prompt:
+        return read_prompt(*data.record_of(index), self.options)
 
 
 def _with_figures(number: int, rollout: Rollout) -> Sample:

@@ -56,7 +56,7 @@ def earlier_choice(out_dir: Path, name: str) -> dict[str, Any] | None:
 
 def _choose(stage: Stage, config: TrainConfig, dtype: torch.dtype, processes: Processes) -> dict[str, int]:
     blank = processes.from_main(lambda: inputs.blank_weights(config, None))
-    lengths = inputs.read_data(stage, config, blank)[0].lengths
+    lengths = inputs.read_data(stage, config, blank)[0].epoch_lengths
     data_tokens, longest = float(lengths.sum()), int(lengths.max())
     planned = config.epochs * data_tokens
     if config.max_steps and config.batch_size:

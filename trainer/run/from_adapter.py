@@ -23,7 +23,7 @@ def find_base(config: TrainConfig, path: Path) -> Path:
         return find_weights(config.base_weight, inputs.out_dir(config), shape)
     name = Adapter.load(path).base_name or "full_sft"  # MiniMind's adapters do not say
     places = [(name, path.parent), (name, inputs.out_dir(config))]
-    with suppress(OSError, yaml.YAMLError, AttributeError):  # its run knows the whole path
+    with suppress(OSError, yaml.YAMLError, RecursionError, AttributeError):  # its run knows the whole path
         settings = yaml.safe_load((path.with_suffix("") / "config.yaml").read_bytes())
         places.insert(0, (str(settings.get("base_weight") or settings.get("from_weight")), path.parent))
     for name_or_path, folder in places:

@@ -1,7 +1,6 @@
 """What a run is made from: a new model or starting weights, a tokenizer, data, and perhaps a teacher."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -9,14 +8,14 @@ from typing import Any
 import torch
 
 from dataset.bpe import train_tokenizer
-from dataset.cache import build_corpus
-from dataset.fitting import FittedCorpus, fit_samples, hold_out
+from dataset.mixing import Samples
+from dataset.preparing import Request, check_weights, prepare
 from dataset.read.reader import ReadOptions, find_files
 from model.building import build_model, skeleton
 from model.chat import MINIMIND2, MINIMIND3
 from model.config import PRESETS, LMConfig
 from model.console import say
-from model.errors import InputError
+from model.errors import InputError, import_extra
 from model.generation.tools import Toolbox
 from model.loading import YARN_FACTOR, read_weights
 from model.lora import Adapter, add_lora, target_names
@@ -76,7 +75,12 @@ def check_flags(stage: Stage, config: TrainConfig) -> None:
         raise InputError("Distillation needs a teacher. Give --from_teacher_weight a name or a path.")
     if config.extend and config.restart:
         raise InputError("--extend goes on with a run, and --restart discards it. Give one of them.")
+    if config.data_weights and config.curriculum:
+        raise InputError("--curriculum would undo the mixing of --data_weights. Give one of them.")
     find_files([*config.data_path, *config.val_path])
+    check_weights(config.data_path, config.data_weights)
+    if config.dedup == "near":
+        import_extra("rensa", "--dedup near")
 
 
 def new_shape(config: TrainConfig, vocab_size: int = 6400) -> LMConfig:
@@ -100,7 +104,11 @@ def blank_weights(config: TrainConfig, known: Tokenizer | None) -> Weights:
     else:
         say(f"There is no tokenizer at {path} yet, so one is trained first, on the same data.")
         tokenizer = train_tokenizer(
-            config.data_path, out_dir(config), size or 6400, options=read_options(config)
+            config.data_path,
+            out_dir(config),
+            size or 6400,
+            options=read_options(config),
+            weights=config.data_weights,
         )
     chat_format = MINIMIND3 if (config.preset or "").startswith("minimind3") else MINIMIND2
     return Weights({}, new_shape(config, tokenizer.vocab_size), tokenizer, chat_format, is_chat=False)
@@ -126,11 +134,11 @@ def with_changed_settings(shape: LMConfig, config: TrainConfig) -> LMConfig:
     return replace(shape, yarn_factor=YARN_FACTOR) if stretch else shape
 
 
-def with_trained_length(shape: LMConfig, train: FittedCorpus, is_new: bool) -> LMConfig:
+def with_trained_length(shape: LMConfig, train: Samples, is_new: bool) -> LMConfig:
     """A model may claim a context only if its data really was that long."""
     if shape.yarn_factor > 1:  # max_seq_len is then the length that is being stretched
         return shape
-    longest = min(train.max_seq_len, int(train.corpus.lengths[train.records].max()) - 1)
+    longest = train.longest_sequence()
     return replace(shape, max_seq_len=longest if is_new else max(shape.max_seq_len, longest))
 
 
@@ -139,7 +147,7 @@ def came_from_elsewhere(origin: dict[str, Any]) -> bool:
     return bool(origin) and ("imported_from" in origin or came_from_elsewhere(origin.get("parent", {})))
 
 
-def has_thoughts(data: FittedCorpus, tokenizer: Tokenizer) -> bool:
+def has_thoughts(data: Samples, tokenizer: Tokenizer) -> bool:
     """Whether it teaches a model to think. What is in under a thousandth of the samples does not."""
     chosen = range(0, len(data), max(1, len(data) // 1000))
     return any("</think>" in tokenizer.decode(ids[mask]) for i in chosen for ids, mask in data[i])
@@ -184,19 +192,12 @@ def make_model(start: Start, config: TrainConfig, device: torch.device, warn: bo
     return model
 
 
-def read_data(stage: Stage, config: TrainConfig, start: Weights) -> tuple[FittedCorpus, FittedCorpus]:
+def read_data(stage: Stage, config: TrainConfig, start: Weights) -> tuple[Samples, Samples]:
     """The samples to train on, and those held out."""
-
-    def read(paths: Sequence[str]) -> FittedCorpus:
-        cache, options = out_dir(config) / "cache", read_options(config)
-        corpus = build_corpus(
-            paths, stage.encoder, start.tokenizer, start.chat_format, cache, options, config.num_workers
-        )
-        return fit_samples(corpus, config.max_seq_len, config.overlong)
-
-    if config.val_path:
-        return read(config.data_path), read(config.val_path)
-    return hold_out(read(config.data_path), config.val_fraction, HELD_OUT_PROMPTS if stage.is_rl else 512)
+    request = Request(**{field.name: getattr(config, field.name) for field in fields(Request)})
+    reading = start.tokenizer, start.chat_format, out_dir(config) / "cache", read_options(config)
+    data = prepare(request, stage.encoder, *reading, HELD_OUT_PROMPTS if stage.is_rl else 512)
+    return data.train, data.validation
 
 
 def find_teacher(config: TrainConfig) -> Path | None:

@@ -61,7 +61,7 @@ class Reporter:
 
     def validation(self, line: dict[str, Any]) -> None:
         self._record(line)
-        metrics = "  ".join(f"{name} {value:.4f}" for name, value in line.items() if name != "step")
+        metrics = "  ".join(f"{name} {_shown(value)}" for name, value in line.items() if name != "step")
         self.say(f"step {line['step']}  {metrics}")
 
     def event(self, step: int, kind: str, message: str) -> None:
@@ -127,6 +127,12 @@ class Reporter:
         except Exception as error:  # whatever is wrong there, the run matters more
             self.wandb = None
             self.say(f"Warning: wandb failed ({error}). Training goes on; metrics.jsonl has it all.")
+
+
+def _shown(value: float | list[float | None] | None) -> str:
+    return (
+        " ".join(map(_shown, value)) if isinstance(value, list) else "-" if value is None else f"{value:.4f}"
+    )
 
 
 def _still_stands(line: bytes, step: int) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from dataset.fitting import FittedCorpus
+from dataset.mixing import Samples
 from model.config import LMConfig
 from model.console import say
 from model.errors import InputError
@@ -32,7 +32,7 @@ _CONTENTS = {
 def run_identity(
     config: TrainConfig,
     start: inputs.Start,
-    data: tuple[FittedCorpus, FittedCorpus],
+    data: tuple[Samples, Samples],
     teacher: Weights | None,
     processes: int,
     shuffle: int,
@@ -45,8 +45,8 @@ def run_identity(
         "step_size": config.batch_size * config.accumulation_steps * processes,
         "shuffle": shuffle,
         "tokenizer": start.weights.tokenizer.fingerprint,
-        "data": data[0].corpus.fingerprint,
-        "validation": data[1].corpus.fingerprint if config.val_path else None,
+        "data": data[0].fingerprint,
+        "validation": data[1].fingerprint if config.val_path else None,
         "base": start.base_hash,
         "adapter": start.adapter_hash,
         "teacher": teacher.identity if teacher else None,

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 
 from dataset.batches import FileSource, Source
+from dataset.mixed_source import MixedSource
+from dataset.mixing import Mixture
 from model.building import build_model
 from model.errors import DamagedFile, InputError, RunError
 from model.files import atomic_write
@@ -212,7 +214,7 @@ def _settle(
     shape = inputs.with_trained_length(shape, data[0], is_new=not inputs.has_base(config))
     start = replace(start, weights=replace(start.weights, config=shape))
     teacher = inputs.read_teacher(config, start.weights)
-    fingerprints = [part.corpus.fingerprint for part in data]
+    fingerprints = [part.fingerprint for part in data]
     if any(other != fingerprints for other in processes.gather(fingerprints)):
         raise InputError("The machines of this run hold different data. Copy the same files to each.")
     if stage.is_rl:  # how long its replies will be is not known
@@ -223,10 +225,14 @@ def _settle(
     else:
         limit = tokens_in_time(config, shape, dtype, processes)
     shuffle = stored["identity"]["shuffle"] if stored else inputs.shuffle_after(stage, config, start.weights)
-    config = derive_settings(config, stage, shape, data[0].lengths, processes.count, limit)
+    config = derive_settings(config, stage, shape, data[0].epoch_lengths, processes.count, limit)
     identity = resume.run_identity(config, start, data, teacher, processes.count, shuffle)
     step_size = (stored["identity"] if stored else identity)["step_size"]
-    files = FileSource(*data, step_size, config.seed, config.drop_last, config.curriculum, shuffle)
+    train, validation = data
+    if isinstance(train, Mixture):
+        files: FileSource = MixedSource(train, validation, step_size, config.seed, shuffle)
+    else:
+        files = FileSource(*data, step_size, config.seed, config.drop_last, config.curriculum, shuffle)
     return _Setup(config, start, teacher, files, identity, limit)
 
 
@@ -341,7 +347,7 @@ def _origin(stage: Stage, setup: _Setup, folder: RunFolder) -> dict[str, Any]:
     return {
         "run": folder.name,
         "stage": stage.name,
-        "data": [path.name for path in setup.files.train.corpus.files[:20]],
+        "data": [path.name for path in setup.files.train.files[:20]],
         "settings": result_settings(setup.config),
         "from_weight": Path(setup.config.from_weight).name,
         **base,

@@ -2,6 +2,7 @@
 
 import math
 
+from dataset.preparing import leaks
 from trainer.config import MB
 from trainer.report.status import Status
 from trainer.run.best import end_with_best
@@ -24,11 +25,17 @@ def log_start(run: Run, token_limit: float) -> None:
     say(f"Held out: {files.validation.summary() if len(files.validation) else 'nothing'}")
     for warning in files.train.warnings(run.description.tokenizer):
         say(warning)
-    if (left_out := len(files.train) - files.steps_per_epoch * files.step_size) > 0:
+    leaked, held_out = leaks(files.train, files.validation)
+    if leaked:
+        say(
+            f"WARNING: {leaked:,} of the {held_out:,} held-out records are in the training data too, so the "
+            "held-out figures will flatter the model. --dedup exact takes them out of training."
+        )
+    if config.drop_last and not config.data_weights and (left_out := len(files.train) % files.step_size):
         say(f"--drop_last drops {left_out:,} samples from each epoch.")
     limit = f" or {config.max_minutes:g} minutes" if config.max_minutes else ""
     int8 = ", int8 matmuls" if plan.int8 else ""
-    step_size = min(files.step_size, len(files.train))
+    step_size = files.step_size if config.data_weights else min(files.step_size, len(files.train))
     unit = f"prompts x {config.num_generations} replies" if run.stage.is_rl else "samples"
     say(
         f"Run: {run.total_steps:,} steps{limit} of {step_size:,} {unit}, {config.optimizer} at "

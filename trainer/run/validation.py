@@ -4,11 +4,14 @@ import math
 import re
 import time
 from collections.abc import Callable, Sequence
+from itertools import pairwise
+from statistics import fmean
 from typing import Any, TypeVar
 
 import torch
 
 from dataset.batches import Batch, FileSource, Sample, collate_fn
+from dataset.mixing import Mixture
 from model.errors import RunError
 from model.generation.sampling import Sampling
 from model.generation.texts import generate_replies
@@ -23,6 +26,7 @@ from trainer.speed.compiling import uncompiled
 from trainer.speed.shared_prefixes import share_prefixes
 
 T = TypeVar("T")
+Means = dict[str, float]
 
 
 class NoRoomToEvaluate(RunError):
@@ -75,10 +79,12 @@ def validate(run: Run) -> None:
     progress = run.progress
     try:
         samples = run.source.held_out()
+        samples, means, by_source = _measure(run, samples)
         if run.stage.is_rl:
-            _validate_rewards(run, samples)
+            if means:
+                run.reporter.validation(_line(run, means, by_source))
+                note_validation(run, -means["reward"])
             return
-        means = _means(run, samples) if samples else {}
         # A high held-out loss may be mere overfitting. Ruined weights also fail on what they just learned.
         in_doubt = run.last_learned and (not means or is_spike(run, means["loss"], samples))
         if in_doubt and is_spike(run, _means(run, run.last_learned)["loss"], run.last_learned):
@@ -91,7 +97,7 @@ def validate(run: Run) -> None:
         return
     if not math.isfinite(means["loss"]):
         raise Diverged
-    line = {"step": progress.step, **{f"val_{name}": mean for name, mean in means.items()}}
+    line = _line(run, means, by_source)
     if run.stage.per_token:  # bits per byte of text, unlike loss per token, compare across tokenizers
         sizes = run.description.tokenizer.token_bytes()
         text_bytes = sum(int(sizes[ids[mask]].sum()) for sample in samples for ids, mask in sample.sequences)
@@ -102,19 +108,42 @@ def validate(run: Run) -> None:
         _generate_for_report(run, samples[:2])
 
 
-def _validate_rewards(run: Run, samples: Sequence[Sample]) -> None:
-    """RL's loss only points the way, and says nothing of quality. Its held-out replies come with figures."""
-    if samples:
-        means = {
-            name: sum(float(s.extras[name][0]) for s in samples) / len(samples) for name in samples[0].extras
+def _measure(run: Run, samples: list[Sample]) -> tuple[list[Sample], Means, list[Means]]:
+    """The samples that the run is judged by, their means, and with --data_weights each source's."""
+    data, sources = run.files.validation, len(run.config.data_weights)
+    if not isinstance(data, Mixture):
+        return samples, _means(run, samples), []
+    groups = [samples[start:end] for start, end in pairwise(data.starts)]
+    each = [_means(run, group) for group in groups]
+    if len(groups) > sources:  # a --val_path for them all
+        return groups[-1], each[-1], each[:sources]
+    parts = [
+        (run.stage.count(g) / run.stage.count(samples), means)
+        for g, means in zip(groups, each, strict=True)
+        if g
+    ]
+    return samples, {name: sum(w * means[name] for w, means in parts) for name in max(each, key=len)}, each
+
+
+def _line(run: Run, means: Means, by_source: list[Means]) -> dict[str, Any]:
+    line: dict[str, Any] = {
+        "step": run.progress.step,
+        **{f"val_{name}": mean for name, mean in means.items()},
+    }
+    if by_source:
+        name = "reward" if run.stage.is_rl else "loss"
+        line[f"val_{name}_by_source"] = [source.get(name) for source in by_source]
+    return line
+
+
+def _means(run: Run, samples: Sequence[Sample]) -> Means:
+    if not samples:
+        return {}
+    if run.stage.is_rl:  # its loss only points the way. Its held-out replies come with their own figures
+        return {
+            name: fmean(float(sample.extras[name][0]) for sample in samples) for name in samples[0].extras
         }
-        run.reporter.validation(
-            {"step": run.progress.step, **{f"val_{name}": m for name, m in means.items()}}
-        )
-        note_validation(run, -means["reward"])
 
-
-def _means(run: Run, samples: Sequence[Sample]) -> dict[str, float]:
     def score(batch: Batch) -> dict[str, torch.Tensor]:
         loss, metrics = run.objective(run.model, batch, run.config)
         return {"loss": loss, **metrics}

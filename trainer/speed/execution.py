@@ -1,6 +1,7 @@
 """Choosing how a run executes on this machine, and saying so before any time is spent."""
 
 import math
+import os
 import shutil
 from dataclasses import replace
 from typing import Any
@@ -13,7 +14,7 @@ from model.hardware import has_native_bfloat16, training_dtype
 from model.torch_builds import find_card, remedy
 from trainer.config import SETTINGS, TrainConfig, parse_memory
 from trainer.speed.flops import flops_per_token
-from trainer.speed.memory_estimate import Workload, fit_plan
+from trainer.speed.memory_estimate import Workload, estimate_training, fit_plan
 from trainer.speed.memory_meter import gpu_room
 from trainer.speed.plan import Plan, compile_pays, fastest_plan
 from trainer.speed.processes import Processes
@@ -70,6 +71,18 @@ def choose_plan(work: Workload, files: FileSource, total_steps: int, processes: 
     return min(processes.gather(mine), key=lambda plan: plan.token_budget)
 
 
+def _refuse_what_cannot_fit(work: Workload, smallest: Plan) -> None:
+    """A CPU's allocator does not say no: the system would swap, or kill the run."""
+    needed = sum(estimate_training(work, smallest).values())
+    if hasattr(os, "sysconf") and needed > (
+        memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    ):
+        raise InputError(
+            f"Training this model needs at least {needed / 2**30:,.0f} GB, and this machine has "
+            f"{memory / 2**30:,.0f}. Use a smaller --d_model or --n_layers."
+        )
+
+
 def _plan_for(work: Workload, longest: int, flops: float, device: torch.device) -> Plan:
     config = work.config
     fastest = fastest_plan(config, device.type, longest, flops)
@@ -79,6 +92,7 @@ def _plan_for(work: Workload, longest: int, flops: float, device: torch.device) 
     if config.max_memory:
         return fit_plan(work, fastest, longest, parse_memory(config.max_memory))
     if device.type != "cuda":
+        _refuse_what_cannot_fit(work, replace(fastest, token_budget=1))
         return fastest
     try:
         return fit_plan(work, fastest, longest, gpu_room(device, config.memory_threshold))

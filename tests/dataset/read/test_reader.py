@@ -4,6 +4,7 @@ import io
 import json
 import sys
 import tracemalloc
+from collections import deque
 
 import pyarrow
 import pyarrow.parquet
@@ -14,7 +15,7 @@ from hypothesis import strategies as st
 from dataset.read.containers import TEXT_DOCUMENT_CHARS
 from dataset.read.json_stream import read_json_values
 from dataset.read.problems import MAX_NESTING, MAX_RECORD_CHARS
-from dataset.read.reader import ReadOptions, find_files
+from dataset.read.reader import Reader, ReadOptions, find_files
 from model.errors import InputError
 from tests.dataset.corpora import TEXTS, read
 
@@ -100,6 +101,45 @@ def test_spaces_after_commas_are_layout_only_if_the_header_has_them(tmp_path):
     assert read(saved(tmp_path, "id,text\n1, a\n", "a.csv"))[0] == [{"id": "1", "text": " a"}]
 
 
+@pytest.mark.parametrize(
+    ("sheet", "says"),
+    [
+        ("id,body,type\n1,first,image\n2,second,text\n3,third,link\n", "header 'id,body,type'"),
+        ("id,body,type\n\nx,first,answer\n\ny,second,text\n", "header 'id,body,type'"),
+        ("7,first,text\n8,second,image\n", "add a header"),
+        ("body\nfirst\ntext\nthird\n", "header 'body'"),
+        ('id\ttext\n1\t"Stop, she said\n2\tsecond\n3\tit is 27"\n', "line 2: a stray quote"),
+        ('text\tlabel\n"Stop\ta\nit is 27"\tb\n', "line 2: a stray quote"),
+        ('id,text\n1,"Stop\n2,it is 27"\n', "line 2: a stray quote"),
+    ],
+)
+def test_a_row_is_never_taken_for_the_header_nor_merged(tmp_path, sheet, says):
+    with pytest.raises(InputError, match=says):
+        read(saved(tmp_path, sheet, "a.csv"))
+
+
+def test_a_cell_of_several_lines_is_read_and_a_doubtful_one_is_remarked_on(tmp_path):
+    path = saved(tmp_path, 'q,a\nHi,"Hello.\nWell, then."\n你好,"你好\n好的,谢谢"\n', "a.csv")
+    records, reader = read(path)
+    assert [record["a"] for record in records] == ["Hello.\nWell, then.", "你好\n好的,谢谢"]
+    (remark,) = reader.skipped.describe_remarks([path])
+    assert "line 4: a quoted cell" in remark
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="links need rights there")
+def test_a_linked_folder_is_read_once(tmp_path):
+    for name in ("data/real", "elsewhere"):
+        (tmp_path / name).mkdir(parents=True)
+        saved(tmp_path / name, GOOD)
+    saved(tmp_path, GOOD, "outside.jsonl")
+    links = {"a": "elsewhere", "b": "elsewhere", "again": "data/real", "up": ".", "../elsewhere/back": "data"}
+    for name, target in links.items():
+        (tmp_path / "data" / name).symlink_to(tmp_path / target)
+    assert find_files([str(tmp_path / "data")]) == [
+        tmp_path / f"data/{name}/data.jsonl" for name in ("a", "real")
+    ]
+
+
 def test_one_nul_does_not_make_a_text_binary(tmp_path):
     text = "word " * 30 + "\0"
     assert read(saved(tmp_path, text, "a.txt"))[0] == [{"text": text}]
@@ -147,15 +187,36 @@ def test_a_long_text_file_is_cut_between_paragraphs_and_loses_nothing(tmp_path):
         ("gb18030", "你好"),
     ],
 )
-def test_a_doubtful_encoding_is_asked_for_and_not_guessed(tmp_path, encoding, text):
+def test_an_encoding_is_detected_and_said_or_else_means_what_it_says(tmp_path, encoding, text):
     path = saved(tmp_path, jsonl([{"text": text}] * 3).encode(encoding))
+    records, reader = read(path)
+    assert records == read(path, encoding=encoding)[0] == [{"text": text}] * 3
+    assert "the text is read as" in reader.skipped.describe_remarks([path])[0]
     with pytest.raises(InputError, match="line 1: .*--encoding"):
+        read(path, encoding="utf-8")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "gb18030"])
+def test_detection_sees_past_a_head_of_ascii_in_little_memory(tmp_path, encoding):
+    path = saved(
+        tmp_path, (jsonl([{"text": "plain words " * 900}]) * 2000 + jsonl(RECORDS[:1])).encode(encoding)
+    )
+    tracemalloc.start()
+    try:
+        (last,) = deque(Reader([path], ReadOptions()).records(dict), maxlen=1)
+        assert last == RECORDS[0] and tracemalloc.get_traced_memory()[1] < path.stat().st_size * 2 / 3
+    finally:
+        tracemalloc.stop()
+
+
+def test_chinese_utf16_with_no_mark_asks_for_the_flag(tmp_path):
+    text = (
+        "　　今天天气很好，我们沿着河边走了很久，看见几只白鹭停在浅水里。傍晚回家的时候，街上的灯已经亮了。"
+    )
+    path = saved(tmp_path, text.encode("utf-16-le"), "a.txt")
+    with pytest.raises(InputError, match="--encoding"):
         read(path)
-    assert read(path, encoding=encoding)[0] == [{"text": text}] * 3
-
-
-def test_the_encoding_flag_does_not_garble_a_utf8_file(tmp_path):
-    assert read(saved(tmp_path, jsonl(RECORDS)), encoding="gb18030")[0] == RECORDS
+    assert read(path, encoding="utf-16-le")[0] == read(path, encoding="UTF16")[0] == [{"text": text}]
     with pytest.raises(InputError, match="not a known encoding"):
         ReadOptions(encoding="chinese-ish")
 
@@ -184,7 +245,7 @@ BROKEN_FILES = {
     "bad first line": (b'{"text": "a\n' + GOOD, "line 1: not valid JSON"),
     "trailing junk": (GOOD + b'{"text": "a"} b"}\n', "line 2: not valid JSON"),
     "bad in array": (b'[\n {\n  "text": "a"\n },\n {\n  "text": b\n }\n]', "line 6: not valid JSON"),
-    "stray byte": (GOOD + b'{"text": "\xff"}\n', "line 2: .*--encoding"),
+    "stray byte": (jsonl(RECORDS[:1]).encode() + b'{"text": "\xff"}\n', "line 2: .*--encoding"),
     "not an object": (GOOD + b"42\n", "line 2: a record is not a JSON object"),
     "long number": (GOOD + b'{"id": ' + b"9" * 5000 + b"}\n", "line 2: .*digits"),
     "deep": (b'{"a": ' + b"[" * MAX_NESTING + b"]" * MAX_NESTING + b"}", "line 1: .*nested"),
@@ -215,7 +276,6 @@ def test_nesting_up_to_the_limit_is_read(tmp_path):
         (b"[", b" "),
         (b'id,text\n1,"', b"a"),
         (b"Once ", b"a"),
-        (GOOD, b"\n"),
     ],
 )
 def test_a_compression_bomb_is_refused_in_little_memory(tmp_path, opening, filler):
@@ -230,6 +290,15 @@ def test_a_compression_bomb_is_refused_in_little_memory(tmp_path, opening, fille
         tracemalloc.stop()
 
 
+@pytest.mark.parametrize(
+    ("opening", "line"), [(GOOD, b"\n"), (b"", b" \n"), (b"id,text\n", b"," + b" " * 99 + b"\n")]
+)
+def test_a_billion_blank_lines_are_refused_early(tmp_path, opening, line):
+    path = saved(tmp_path, gzip.compress(opening) + gzip.compress(line * 2**16) * 2**14, "data.gz")
+    with pytest.raises(InputError, match=r"line \d{1,7}: over the limit"):
+        read(path)
+
+
 def test_an_oversized_parquet_row_is_refused(tmp_path):
     with pytest.raises(InputError, match="line 2: .*size limit"):
         read(saved(tmp_path, parquet([{"text": "a"}, {"text": "a" * (MAX_RECORD_CHARS + 1)}])))
@@ -237,7 +306,7 @@ def test_an_oversized_parquet_row_is_refused(tmp_path):
 
 def test_skipping_counts_by_cause_and_lists_the_lines(tmp_path):
     path = saved(tmp_path, b"oops\n" + GOOD + b"{bad}\n" + b'{"text": "\xff"}\n' + GOOD + b'{"text": "cu')
-    records, reader = read(path, skip_bad_records=True)
+    records, reader = read(path, skip_bad_records=True, encoding="utf-8")
     assert records == [{"text": "fine"}] * 2
     assert reader.skipped.describe([path]) == [
         f"Skipped 2: not valid JSON ({path} line 1, 3)",

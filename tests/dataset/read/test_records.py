@@ -1,22 +1,27 @@
 import contextlib
 import csv
 import json
+import re
+import shutil
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dataset.encoding import CONVERSATIONS, DOCUMENTS, PAIRS, detect_encoder, encode_records
+from dataset.read.fields import as_fields
+from dataset.read.layouts import ASKING
 from dataset.read.problems import BadRecord, EmptyRecord
 from dataset.read.reader import ReadOptions
-from dataset.read.records import MAIN_FIELDS, as_fields
 from model.chat import MINIMIND2, MINIMIND3, encode_chat, parse_messages
 from model.errors import InputError
 from tests.dataset.corpora import TEXTS, assistant, chat, corpus_of, decoded, small_tokenizer, user
-from tests.helpers import reference_file, write_jsonl
+from tests.helpers import FIXTURES, reference_file, write_jsonl
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 TURNS = [SYSTEM, *chat("你好", "  Hello", "Add\n1 and 2", "3")]
+TRANSCRIPT = "\n\nHuman: hi\n\nAssistant: hello\n\nHuman: pick\n\nAssistant:"
 TOOL, CALL = {"name": "add", "parameters": {}}, {"name": "add", "arguments": {"a": "一"}}
 
 
@@ -70,8 +75,15 @@ def build(tmp_path):
             "input": None,
             "output": "3",
         },
-        {"prompt": TURNS[:-1], "completion": TURNS[-1:]},
-        {"prompt": TURNS[:-1], "chosen": "3", "rejected": "4"},
+        {"system": "Be brief.", "history": TURNS[1:3], "query": "Add", "context": "1 and 2", "response": "3"},
+        {"system": "Be brief.", "history": ["你好", "  Hello"], "q": ["Add", "1 and 2"], "a": ["3"]},
+        {"system": "Be brief.", "dialog": ["你好", "  Hello", "Add\n1 and 2", "3"]},
+        {
+            "system": "Be brief.",
+            "conversation": [["你好", "  Hello"], {"human": "Add\n1 and 2", "assistant": 3}],
+        },
+        {"conversation": [{"system": "Be brief.", "input": "你好", "output": "  Hello"}, *TURNS[3:]]},
+        {"messages": TURNS, "rejected_response": "4"},
     ],
 )
 def test_every_convention_gives_the_same_conversation(build, record):
@@ -145,6 +157,25 @@ def test_every_convention_gives_the_same_pair_and_its_prompt_carries_no_loss(bui
     records = [
         whole,
         {**whole, "prompt": "pick", "messages": whole["chosen"]},
+        {f"{key}_messages": side for key, side in whole.items()},
+        {"messages": whole["chosen"], "rejected_response": "no"},
+        {"messages": whole["chosen"], "rejected_messages": whole["rejected"]},
+        {"messages": whole["chosen"], "chosen": " yes", "rejected": "no"},
+        {"history": [["hi", "hello"]], "query": "pick", "response": " yes", "rejected_response": "no"},
+        {
+            "history": [["hi", "hello"]],
+            "question": "pick",
+            "response_chosen": " yes",
+            "response_rejected": "no",
+        },
+        {"history": [["hi", "hello"]], "instruction": "pick", "output": [" yes", "no"]},
+        {"prompt": TRANSCRIPT, "chosen_response": " yes", "rejected_response": "no"},
+        {"chosen": TRANSCRIPT + "  yes", "rejected": TRANSCRIPT + " no"},
+        {
+            "context": [{"role": m["role"], "text": m["content"]} for m in prompt],
+            "chosen": " yes",
+            "rejected": "no",
+        },
         {key: json.dumps(side) for key, side in whole.items()},
         {"prompt": prompt, "chosen": [assistant(" yes")], "rejected": [assistant("no")]},
         {
@@ -166,6 +197,92 @@ def test_every_convention_gives_the_same_pair_and_its_prompt_carries_no_loss(bui
     shared = corpus.supervised.argmax()
     chosen, rejected = (corpus.tokens[start : start + shared].tolist() for start in corpus.starts[0])
     assert chosen == rejected
+
+
+@pytest.mark.parametrize("call_role", ["function_call", "tool_call"])
+@pytest.mark.parametrize("result_role", ["observation", "tool_response", "ipython", "function"])
+def test_calls_in_a_row_are_one_turn_however_they_are_encoded(build, call_role, result_role):
+    padded = {"name": "add", "parameters": {"a": "一", "b": None}}
+    twice = {"name": "add", "arguments": json.dumps(json.dumps(CALL["arguments"]))}
+    calls = [(call_role, call) for call in (json.dumps(CALL), padded, json.dumps(json.dumps(twice)))]
+    results = [(result_role, "1"), (result_role, "<tool_response>\n2\n</tool_response>")]
+    found = {
+        "tools": [json.dumps(TOOL)],
+        "conversations": sharegpt(("human", "q"), ("gpt", "Wait."), *calls, *results),
+    }
+    turns = [
+        user("q"),
+        assistant("Wait.", tool_calls=[CALL] * 3),
+        *({"role": "tool", "content": n} for n in "12"),
+    ]
+    ids, flags = encode_chat(small_tokenizer(), MINIMIND2, parse_messages(turns, [TOOL]))
+    corpus = build([found], CONVERSATIONS)
+    assert (corpus.tokens.tolist(), corpus.supervised.tolist()) == (ids, flags)
+
+
+OFF = [
+    {"weight": 0.0},
+    {"Loss": False},
+    {"train": "false"},
+    {"label": False},
+    {"kto_tag": False},
+    {"masked": True},
+]
+
+
+@pytest.mark.parametrize("mark", OFF)
+def test_a_mark_switches_loss_off_on_every_sort_of_turn_and_record(build, mark):
+    bad_turns = [
+        [user("q"), assistant("bad", **mark)],
+        [user("q"), {"from": "function_call", "value": json.dumps(CALL), **mark}],
+        [{"human": "q", "assistant": "bad", **mark}],
+    ]
+    records = [{"messages": [*turns, *chat("again", "good")]} for turns in bad_turns]
+    records += [{"prompt": chat("q", "bad", "again"), "completion": "good"}]
+    records += [{"messages": chat("q", "bad"), **mark}, {"instruction": "q", "output": "bad", **mark}]
+    assert decoded(build(records, CONVERSATIONS), supervised_only=True) == ["good<|im_end|>"] * 4
+    assert decoded(build([*records, {"text": "bad", **mark}])) == ["<|im_start|>q\nagain\ngood<|im_end|>"] * 4
+    pair = {"prompt": "q", "chosen": "a", "rejected": "b"}
+    assert len(build([pair, {**pair, **mark}], PAIRS)) == 1
+
+
+def test_a_texts_class_number_is_no_mark(build):
+    assert len(build([{"text": "a", "label": 0}, {"text": "b", "label": "0"}])) == 2
+
+
+def test_a_prompts_fields_are_all_used_and_any_other_text_is_named_once(build, capsys):
+    record = {key: key for key in ("context", "input", "query", "question", "instruction", "answer", "note")}
+    records = [{**record, "id": 7}] * 2 + [{"messages": [user("q"), assistant("a", thought="hm")]}]
+    assert (
+        "user\ninstruction\nquestion\nquery\ninput\ncontext<|im_end|>"
+        in decoded(build(records, CONVERSATIONS))[0]
+    )
+    assert re.findall("line (.): the field '(.*)' holds", capsys.readouterr().err) == [
+        ("1", "note"),
+        ("3", "messages[].thought"),
+    ]
+
+
+CASES = json.loads((FIXTURES / "cases" / "cases.json").read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["file"])
+def test_the_cases_that_were_once_misread(tmp_path, case):
+    flags = dict([case["flags"]]) if "flags" in case else {}
+    options = {"text_key": flags.get("--text_key", "text")}
+
+    def arrays(name):
+        path = Path(shutil.copy(FIXTURES / "cases" / name, tmp_path))
+        corpus = corpus_of(path, detect_encoder([str(path)], ReadOptions(**options)), **options)
+        assert (corpus.kind == "pairs") == ("--stage" in flags)
+        return corpus.tokens.tolist(), corpus.supervised.tolist()
+
+    try:
+        found = arrays(case["file"])
+    except InputError as error:
+        assert case["or_refusal_naming"] in str(error).replace(case["file"], "")
+    else:
+        assert found == arrays(case["same_as"])
 
 
 def test_empty_and_identical_pairs_are_dropped_and_counted(build):
@@ -206,8 +323,9 @@ def test_a_book_is_tokenized_in_parts_with_the_same_result(build):
 
 
 def test_lone_surrogates_escaped_or_raw_become_replacement_characters(tmp_path):
-    (tmp_path / "a.jsonl").write_bytes(b'{"text": "a\\ud83d"}\n{"text": "a\xed\xa0\xbd"}\n')
-    assert decoded(corpus_of(tmp_path / "a.jsonl")) == ["<|im_start|>a\ufffd<|im_end|>"] * 2
+    halves = '{"text": "是的\\ud83d"}\n{"text": "是的\ud83d"}\n'.replace("是的", TEXTS[0])
+    (tmp_path / "a.jsonl").write_bytes(halves.encode("utf-8", "surrogatepass"))
+    assert decoded(corpus_of(tmp_path / "a.jsonl")) == [f"<|im_start|>{TEXTS[0]}\ufffd<|im_end|>"] * 2
 
 
 def test_pretraining_takes_conversations_and_other_fields_as_text(build):
@@ -235,7 +353,18 @@ def test_a_sheet_of_instructions_matches_its_json(tmp_path, build):
         (CONVERSATIONS, {"instruction": "a"}, "no conversation"),
         (CONVERSATIONS, {"messages": [user("a"), {"role": "cat", "content": "b"}]}, "'cat', message 2"),
         (CONVERSATIONS, {"messages": "[{'role': 'user'}]"}, "json.dumps"),
-        (PAIRS, {"conversations": chat("q", "a")}, 'needs both "chosen" and "rejected"'),
+        (CONVERSATIONS, {"content": "a"}, "train_pretrain.py with --text_key content"),
+        (CONVERSATIONS, {"src": "a", "tgt": "b"}, 'the question "instruction"'),
+        (CONVERSATIONS, {"id": "x", "data": ["a", "b"]}, "'data' holds its turns"),
+        (CONVERSATIONS, {"input_ids": [1, 2]}, "another tokenizer"),
+        (CONVERSATIONS, {"input": "q", "output": ["good", "bad"]}, "several texts.*DPO"),
+        (
+            CONVERSATIONS,
+            {"messages": [user("q"), assistant("ab", train_detail=[{"train": False}])]},
+            "a part of",
+        ),
+        (PAIRS, {"conversations": chat("q", "a")}, 'needs both "chosen" and "rejected".*only one answer'),
+        (PAIRS, {"prompt": "q", "completion": "a", "label": True}, "KTO"),
         (PAIRS, {"chosen": chat("q", "a"), "rejected": chat("r", "b")}, "different prompts"),
         (PAIRS, {"chosen": "a", "rejected": "b"}, "no prompt"),
     ],
@@ -279,7 +408,20 @@ def test_real_files_are_recognised_and_every_record_is_accounted_for(tmp_path, n
     assert corpus.skipped.total <= expected // 100
 
 
-keys = st.sampled_from([*sorted(MAIN_FIELDS), "input", "history", "system", "tools"])
+keys = st.sampled_from(
+    [
+        *ASKING,
+        "text",
+        "chosen",
+        "rejected",
+        "rejected_response",
+        "conversations",
+        "messages",
+        "output",
+        "answer",
+    ]
+    + ["history", "system", "tools", "label"]
+)
 inner_keys = st.sampled_from(
     ["role", "content", "from", "value", "type", "text", "tool_calls", "name", "function", "weight"]
 )

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from dataset.prompts import as_prompt
+from dataset.read.fields import as_fields
 from dataset.read.reader import ReadOptions
-from dataset.read.records import as_fields
 from model import InputError
 from model.chat import Message
 from model.formats.huggingface_export import write_tokenizer

@@ -1,0 +1,145 @@
+"""From the data flags to the samples that a run trains on, and those that it holds out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from model.chat import ChatFormat
+from model.errors import InputError
+from model.tokenizer import Tokenizer
+
+from .cache import build_corpus
+from .corpus import Corpus
+from .dedup import first_copies, minhash
+from .encoding import Encoder
+from .fitting import FittedCorpus, fit_samples, hold_out
+from .mixing import Mixture, Samples
+from .read.reader import ReadOptions, find_files
+
+
+@dataclass(frozen=True)
+class Request:
+    """The flags, by their own names."""
+
+    data_path: Sequence[str]
+    data_weights: Sequence[float]
+    val_path: Sequence[str]
+    val_fraction: float
+    max_seq_len: int
+    overlong: str
+    dedup: str
+    num_workers: int
+
+
+@dataclass(frozen=True)
+class Prepared:
+    train: Samples
+    validation: Samples  # of a mixture: each source's, and then --val_path's if that is not one for each
+    whole: list[FittedCorpus]  # each source, before any of it was held out
+    first_copies: NDArray[np.int64] | None  # with --dedup, over their corpora's records
+
+
+def leaks(train: Samples, validation: Samples) -> tuple[int, int]:
+    """How many held-out records are in the training data too, white space aside; and of how many."""
+    held, trained = (
+        np.concatenate(
+            [part.corpus.loose_split_hash[part.records[part.offsets == 0]] for part in parts_of(data)]
+        )
+        for data in (validation, train)
+    )
+    return int(np.isin(held, trained[np.isin(trained, held)]).sum()), len(held)
+
+
+def parts_of(data: Samples) -> Sequence[FittedCorpus]:
+    return data.parts if isinstance(data, Mixture) else [data]
+
+
+def check_weights(paths: Sequence[str], weights: Sequence[float]) -> None:
+    if weights and len(weights) != len(paths):
+        raise InputError(
+            f"--data_weights has {len(weights)} entries and --data_path has {len(paths)}. Give one weight "
+            "for each. A pattern in quotes, or a folder, is one source."
+        )
+    if not all(0 < weight < float("inf") for weight in weights):
+        raise InputError("--data_weights must be above 0. To train without a source, leave it out.")
+    owners: dict[Path, str] = {}
+    for path in paths if weights else ():
+        for file in find_files([path]):
+            if file.resolve() in owners:
+                raise InputError(
+                    f"{file} is in two sources, {owners[file.resolve()]} and {path}. Give it to one."
+                )
+            owners[file.resolve()] = path
+
+
+def prepare(
+    request: Request,
+    encoder: Encoder,
+    tokenizer: Tokenizer,
+    chat_format: ChatFormat,
+    cache_dir: Path,
+    options: ReadOptions,
+    most_held_out: int = 512,
+) -> Prepared:
+    def build(paths: Sequence[str], apart: bool) -> list[Corpus]:
+        groups = [[path] for path in paths] if apart else [paths] * bool(paths)
+        return [
+            build_corpus(g, encoder, tokenizer, chat_format, cache_dir, options, request.num_workers)
+            for g in groups
+        ]
+
+    def fit(corpus: Corpus, kept: NDArray[np.bool_] | None = None) -> FittedCorpus:
+        return fit_samples(corpus, request.max_seq_len, request.overlong, kept)
+
+    check_weights(request.data_path, request.data_weights)
+    mixed = bool(request.data_weights)
+    one_for_each = len(request.val_path) == len(request.data_path) if mixed else bool(request.val_path)
+    sources, given = build(request.data_path, mixed), build(request.val_path, mixed and one_for_each)
+    if request.dedup == "off":
+        whole, copies = [fit(corpus) for corpus in sources], None
+    else:
+        signatures = [
+            minhash(c, encoder, options, chat_format) for c in (*given, *sources) if request.dedup == "near"
+        ]
+        kept, copies = _without_copies(given, sources, signatures)
+        whole = list(map(fit, sources, kept))
+
+    train, held = whole, [fit(corpus) for corpus in given]
+    if not one_for_each:
+        splits = [
+            hold_out(part, request.val_fraction, max(32, most_held_out // len(whole))) for part in whole
+        ]
+        train, held = [split[0] for split in splits], [split[1] for split in splits] + held
+    if request.dedup != "off":  # a pair leaks by its prompt alone
+        asked = np.concatenate([part.corpus.loose_split_hash[part.records] for part in held])
+        train = [part.take(~np.isin(part.corpus.loose_split_hash[part.records], asked)) for part in train]
+        for part in (part for part in train if not len(part)):
+            raise _only_copies(part.corpus)
+    if not mixed:
+        return Prepared(train[0], held[0], whole, copies)
+    names = [*(request.val_path if one_for_each else request.data_path), "--val_path"][: len(held)]
+    weights = request.data_weights
+    return Prepared(Mixture(train, request.data_path, weights), Mixture(held, names, ()), whole, copies)
+
+
+def _without_copies(
+    held_out: list[Corpus], sources: list[Corpus], signatures: list[NDArray[np.uint16]]
+) -> tuple[list[NDArray[np.bool_]], NDArray[np.int64]]:
+    """The first of each group stays. Held-out records come first, so that their copies all go."""
+    first, skipped = first_copies([*held_out, *sources], signatures), sum(map(len, held_out))
+    is_first = (first == np.arange(len(first)))[skipped:]
+    kept = np.split(is_first, np.cumsum([len(corpus) for corpus in sources])[:-1])
+    for corpus, mask in zip(sources, kept, strict=True):
+        if not mask.any():
+            raise _only_copies(corpus)
+    return kept, first[skipped:] - skipped
+
+
+def _only_copies(corpus: Corpus) -> InputError:
+    return InputError(
+        f"After --dedup nothing is left of {corpus.files[0]}: it only repeats the held-out data, or an "
+        "earlier source. Give other files, or --dedup off."
+    )

@@ -1,0 +1,99 @@
+"""One record, and an account of which of its fields were read, so that none is dropped unseen."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from .layouts import Layout, find_layout
+from .problems import BadRecord
+
+# What the usual tools write, on a turn or on a record, to keep it from being learned.
+_ON_SWITCHES = frozenset(
+    {"weight", "loss_weight", "loss_scale", "loss", "train", "training", "label", "kto_tag"}
+)
+_OFF_SWITCHES = frozenset({"mask", "masked"})
+SWITCHES = _ON_SWITCHES | _OFF_SWITCHES
+
+
+class Fields(dict[str, Any]):
+    """A record, with keys in lower case and no nulls."""
+
+    __slots__ = ("ignored_inside", "original", "place", "used")
+    original: Any  # as the file has it
+    place: tuple[int, int]  # the number of its file, and its line
+    used: set[str]
+    ignored_inside: tuple[str, ...]  # fields of its turns
+
+    def take(self, key: str) -> Any:
+        self.used.add(key)
+        return self.get(key)
+
+    def layout(self, pair: bool = False) -> Layout | None:
+        return find_layout(tuple(self), tuple([key for key, value in self.items() if value == ""]), pair)
+
+    def ignored(self, known: Any) -> Iterator[str]:
+        """The fields with text that were not read, apart from those `known` already."""
+        if len(self.used) > 0 and self.keys() - self.used:
+            yield from (
+                k
+                for k in self
+                if k not in self.used and k not in known and k not in SWITCHES and has_text(self[k])
+            )
+        yield from (key for key in self.ignored_inside if key not in known)
+
+
+def as_fields(value: Any, text_key: str) -> Fields:
+    if not isinstance(value, dict | str):
+        found = f"found {repr(value)[:40]}"
+        raise BadRecord("a record is not a JSON object", 'Write it like {"text": ...}.', found)
+    fields = Fields(tidy(value) if isinstance(value, dict) else {text_key.lower(): value})
+    fields.original, fields.used, fields.ignored_inside = value, set(), ()
+    return fields
+
+
+def tidy(fields: dict[str, Any]) -> dict[str, Any]:
+    lowered = {key.strip().lower(): value for key, value in fields.items() if value is not None}
+    if len(lowered) < len(fields):  # of "text" and "Text", the exact spelling wins
+        lowered.update({key: fields[key] for key in lowered if fields.get(key) is not None})
+    return lowered
+
+
+def has_text(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(has_text, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str) and any(map(str.isalpha, value))
+
+
+def is_switched_off(fields: dict[str, Any], numbered_classes: bool = False) -> bool:
+    """With `numbered_classes`, a label of 0 is the first of them, and no verdict."""
+    for key in SWITCHES.intersection(fields):
+        word = str(fields[key]).strip().lower()
+        if key in _OFF_SWITCHES and word in ("true", "1"):
+            return True
+        is_class = key == "label" and numbered_classes
+        if key in _ON_SWITCHES and (word == "false" or word in ("0", "0.0", "no") and not is_class):
+            return True
+    return False
+
+
+def as_text(value: Any, key: str) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, int | float) and not isinstance(value, bool):  # a spreadsheet's reading of "42"
+        return str(value)
+    if isinstance(value, list) and all(isinstance(line, str) for line in value):
+        return "\n".join([line.removesuffix("\n") for line in value[:-1]] + value[-1:])
+    raise BadRecord(f'"{key}" is not a string', "Put the text in double quotes.", f"found {repr(value)[:40]}")
+
+
+def as_list(value: Any, key: str) -> list[Any]:
+    """A list, which a table's cell holds as JSON text."""
+    try:
+        value = json.loads(value or "[]") if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        remedy = "In a table, write the cell with json.dumps."
+        found = f"found {value[:40]!r}"
+        raise BadRecord(f'"{key}" is neither a list nor a list in JSON', remedy, found) from None
+    if not isinstance(value, list):
+        raise BadRecord(f'"{key}" is not a list', "Put its items in [...].", f"found {repr(value)[:40]}")
+    return value

@@ -1,0 +1,136 @@
+"""CSV and TSV: finding the header, and reading the rows under it."""
+
+import csv
+import re
+from collections.abc import Iterator
+from typing import TextIO
+
+from .json_stream import Rows
+from .layouts import is_known
+from .lines import UNDECODABLE, read_lines, undecodable
+from .problems import MAX_RECORD_CHARS, BadRecord, Remark, cut_short, too_large
+
+_ONE_COLUMN = "\x1f"  # as the separator: no comma in such a table separates anything
+
+
+def find_header(lines: list[str], text_key: str, named_table: bool) -> tuple[int, str] | None:
+    """How many lines come before a table's header, such as a title, and what separates its fields."""
+    for number, line in enumerate(lines):
+        for delimiter in "\t,;|" if named_table else "\t,;":
+            cells = _cells(line, delimiter)
+            # A sentence can hold "text" between two commas, but a program puts no space after them.
+            spaced = f"{delimiter} " in line
+            like_prose = spaced or any(len(cell) > 40 for cell in cells)
+            if len(cells) > 1 and _names_a_field(cells, text_key) and (named_table or not like_prose):
+                # A data row can say "text" too. But it has its like above it, or starts with a number.
+                above = [
+                    _cells(row, delimiter) for row in lines[:number] if spaced or f"{delimiter} " not in row
+                ]
+                if cells[0].isdigit() or any(_filled(row) >= max(2, _filled(cells)) for row in above):
+                    return None
+                return number, f"{delimiter} " if spaced else delimiter
+        only_cell = line.strip().strip('"')
+        if only_cell == text_key or (named_table and _names_a_field([only_cell], text_key)):
+            under_a_title = number < 2 or not lines[number - 1].strip(' ,;\t"')
+            in_a_table = any(re.search(r"\w[,;\t]\w", row) for row in lines[: min(1, number)])
+            return (number, _ONE_COLUMN) if under_a_title and not in_a_table else None
+    return None
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return [cell.strip().strip('"').strip().lower() for cell in line.split(delimiter)]
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(map(bool, cells))
+
+
+def _names_a_field(cells: list[str], text_key: str) -> bool:
+    names = [cell.lower() for cell in cells]
+    return "text" in names or text_key.lower() in names or is_known(names)
+
+
+def no_header(lines: list[str], text_key: str) -> str:
+    return (
+        f'no "{text_key}" column in the header {lines[0][:100]!r}. Name the text\'s column with --text_key, '
+        "call the columns instruction, input and output, or add a header if that line is none."
+    )
+
+
+def read_table(lines_before_header: int, separator: str, text: TextIO) -> Rows:
+    csv.field_size_limit(MAX_RECORD_CHARS)
+    problems: list[BadRecord] = []
+    row_lines: list[str] = []
+    row_chars = 0
+
+    def lines() -> Iterator[str]:
+        nonlocal row_chars
+        for number, line in read_lines(text):
+            if isinstance(line, BadRecord) or UNDECODABLE in line:
+                problems.append(line if isinstance(line, BadRecord) else undecodable())
+            if isinstance(line, BadRecord) or number <= lines_before_header:
+                line = "\n"
+            row_lines.append(line)
+            row_chars += len(line)
+            if row_chars > MAX_RECORD_CHARS:
+                problems.append(too_large(skippable=False))
+                return
+            yield line.removeprefix("\ufeff")
+
+    rows = csv.reader(lines(), delimiter=separator[0], skipinitialspace=len(separator) > 1, strict=True)
+    header: list[str] = []
+    if lines_before_header:
+        yield 1, Remark("what stands above the header is taken for a title, and not read")
+    while True:
+        number, row_chars, cells = rows.line_num + 1, 0, []
+        row_lines.clear()
+        try:
+            cells = next(rows)
+        except StopIteration:
+            if not problems:
+                return
+        except csv.Error as error:
+            remedy = 'Put the field in double quotes, and write each " inside it twice.'
+            unclosed = "end of data" in str(error)
+            problems.append(
+                cut_short("or a quote is never closed") if unclosed else BadRecord("a stray quote", remedy)
+            )
+        if problems:
+            yield number, problems[0]
+            problems.clear()
+        elif not "".join(cells).strip() or cells == header:
+            continue
+        elif not header:
+            header = cells
+            names = [name.strip().lower() for name in header]
+            if twice := [n for n in names if names.count(n) > 1 and (n == "text" or is_known([n]))]:
+                yield number, BadRecord("two columns have one name", "Rename one.", twice[0], skippable=False)
+        elif any(header[len(cells) :]) or any(cells[len(header) :]):
+            remedy = "Put double quotes around a field that holds the delimiter or a line break."
+            detail = f"{len(cells)} for {len(header)}"
+            yield number, BadRecord("a row's fields do not match the header's", remedy, detail)
+        else:
+            doubt = _merged_rows(row_lines, cells, separator) if len(row_lines) > 1 else None
+            if doubt:
+                yield number, doubt
+            if not isinstance(doubt, BadRecord):
+                yield number, dict(zip(header, cells, strict=False))
+
+
+def _merged_rows(lines: list[str], cells: list[str], separator: str) -> BadRecord | Remark | None:
+    """A quoted cell may span lines. If each would do as a row by itself, its quotes may be two stray ones."""
+    rows = [line.rstrip("\n").split(separator) for line in lines if line.strip()]
+    if len(cells) < 2 or len(rows) < 2 or any(len(row) != len(cells) or not row[0].strip() for row in rows):
+        return None
+    if (
+        any(cell.startswith(" ") for row in rows for cell in row[1:]) and separator != "\t"
+    ):  # a sentence's commas
+        return None
+    numbers = [[cell.strip('"').isdigit() for cell in column] for column in zip(*rows, strict=True)]
+    numbered = any(map(all, numbers))
+    if any('""' in line for line in lines) or (numbers[0][0] and not numbered):  # a program did the quoting
+        return None
+    if separator != "\t" and not numbered:
+        return Remark("a quoted cell spans lines that look like rows. If they are, double each stray quote")
+    remedy = 'Put the cell in double quotes, and write each " inside it twice. Or save the file as JSONL.'
+    return BadRecord("a stray quote would merge several rows", remedy, f"{len(rows)} of them")

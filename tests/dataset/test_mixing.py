@@ -1,0 +1,117 @@
+"""--data_weights."""
+
+import random
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from dataset.bpe import learn_tokenizer
+from dataset.fitting import fit_samples
+from dataset.mixed_source import MixedSource
+from dataset.mixing import Mixture
+from model.errors import InputError
+from tests.dataset.corpora import corpus_of
+from tests.helpers import read_jsonl, write_jsonl
+from tests.trainer.interference import assert_identical, stop_at
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_shares_hold_throughout_and_a_step_follows_from_its_number(tmp_path, seed):
+    draw, parts = random.Random(seed), []
+    for number, longest in enumerate((200, 20, 60)):
+        records = ["x " * draw.randint(1, longest) for _ in range(draw.choice((3, 40, 400)))]
+        parts.append(fit_samples(corpus_of(write_jsonl(tmp_path / f"{number}.jsonl", records)), 128, "split"))
+    mixture = Mixture(parts, "abc", [draw.uniform(0.5, 6) for _ in parts])
+    steps = [MixedSource(mixture, mixture, 8, seed, 0).indices(step) for step in range(1, 4)]
+    source = MixedSource(mixture, mixture, 8, seed, 0)
+    order = [source.indices(step) for step in range(1, 301)]
+    assert order[:3] == steps and MixedSource(mixture, mixture, 8, seed, 0).indices(300) == order[-1]
+    assert source.indices(2) == order[1] and {*map(len, order)} == {8}
+
+    seen = np.concatenate(order)
+    owner = np.searchsorted(mixture.starts, seen, side="right") - 1
+    for number, share in enumerate(mixture.shares):
+        own = np.cumsum(mixture.lengths[seen] * (owner == number))
+        assert np.abs(own - share * np.cumsum(mixture.lengths[seen])).max() <= 128  # one sample, at any point
+        times = Counter(seen[owner == number])
+        assert max(times.values()) - min(times[i] for i in range(*mixture.starts[number : number + 2])) <= 1
+
+
+@pytest.fixture
+def halves(toy, tmp_path):
+    def split(stage):
+        records = read_jsonl({"pretrain": toy.text, "dpo": toy.pairs}.get(stage, toy.chats))
+        return [
+            write_jsonl(tmp_path / f"{n}.jsonl", part)
+            for n, part in enumerate((records[:34], records[34:40]))
+        ]
+
+    return split
+
+
+@pytest.mark.parametrize("stage", ["pretrain", "dpo", "grpo"])
+def test_a_mixed_run_reports_each_source_and_resumes_exactly(train, halves, capsys, stage):
+    flags = ["--data_path", *halves(stage), "--data_weights", 1, 9, "--max_steps", 7]
+    whole = train(stage, "a", *flags)
+    said = capsys.readouterr().err
+    assert "a share of 90.0%" in said and "1.jsonl will be seen" in said and "0.jsonl will be" not in said
+    name, last = (
+        "val_reward" if stage == "grpo" else "val_loss",
+        read_jsonl(whole.folder / "metrics.jsonl")[-1],
+    )
+    one, other = last[f"{name}_by_source"]
+    assert min(one, other) < last[name] < max(one, other)
+    assert "Held out, by source" in (whole.folder / "report.html").read_text(encoding="utf-8")
+
+    train(stage, "b", *flags, expect=143, before_step=stop_at(3))
+    with pytest.raises(InputError, match="data_weights"):
+        train(stage, "b", *flags, "--data_weights", 2, 1)
+    assert_identical(train(stage, "b", *flags).weights, whole.weights)
+
+
+def test_each_source_has_its_own_cache_and_its_own_held_out_loss(train, halves, toy, capsys):
+    first, second = halves("pretrain")
+    same = ["--restart", "--max_steps", 1]
+    alone = [
+        train("pretrain", "a", *same, "--data_path", first, "--val_path", p).val_losses[0]
+        for p in (first, second)
+    ]
+    capsys.readouterr()
+    mixed = ["--data_path", first, second, "--data_weights", 3, 1]
+
+    def first_line(*held_out):
+        return read_jsonl(
+            train("pretrain", "a", *same, *mixed, "--val_path", *held_out).folder / "metrics.jsonl"
+        )[0]
+
+    assert first_line(first, second)["val_loss_by_source"] == pytest.approx(alone)
+    for_both = first_line(second)
+    assert for_both["val_loss"] == pytest.approx(alone[1]) and len(for_both["val_loss_by_source"]) == 2
+    assert "Tokenizing" not in capsys.readouterr().err
+
+
+def test_a_tokenizer_samples_by_the_weights(tmp_path):
+    draw = random.Random(0)
+    letters = {"large": ("abcdef", 2000), "small": ("uvwxyz", 50)}
+    paths = [
+        str(
+            write_jsonl(
+                tmp_path / f"{name}.jsonl", ["".join(draw.choices(alphabet, k=30)) for _ in range(count)]
+            )
+        )
+        for name, (alphabet, count) in letters.items()
+    ]
+    sizes = [
+        len(learn_tokenizer(paths, 300, weights=w, sample_mb=0.1).encode("uvwxyzzyxwvu"))
+        for w in ((), (1, 9))
+    ]
+    assert sizes[0] == 12 and sizes[1] < 9
+
+
+@pytest.mark.parametrize(
+    ("flags", "says"), [([1], "one weight"), ([1, 0], "above 0"), ([1, 1, "--curriculum"], "undo")]
+)
+def test_bad_weights_are_refused(train, halves, flags, says):
+    with pytest.raises(InputError, match=says):
+        train("sft", "a", "--data_path", *halves("sft"), "--data_weights", *flags)
