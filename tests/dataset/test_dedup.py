@@ -85,7 +85,7 @@ def test_inspect_names_the_largest_groups_and_reads_datatroves_output(toy, tmp_p
     flags = ["--data_path", tmp_path / "data", "--out_dir", tmp_path, "--tokenizer_path", toy.folder]
     facts = json.loads(run("scripts/inspect_data.py", *flags, "--dedup", "near", "--json").stdout)
     assert (facts["records"], facts["duplicates"], facts["dropped_records"]) == (3, 3, 0)
-    places = [[place.rpartition("0000")[2] for place in group["places"]] for group in facts["largest_groups"]]
+    places = [[place[-18:] for place in group["places"]] for group in facts["largest_groups"]]
     assert places == [
         ["0.jsonl.gz, line 2", "1.jsonl.gz, line 1", "1.jsonl.gz, line 3"],
         ["0.jsonl.gz, line 1", "1.jsonl.gz, line 2"],

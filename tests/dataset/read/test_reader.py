@@ -201,6 +201,7 @@ def test_detection_sees_past_a_head_of_ascii_in_little_memory(tmp_path, encoding
     path = saved(
         tmp_path, (jsonl([{"text": "plain words " * 900}]) * 2000 + jsonl(RECORDS[:1])).encode(encoding)
     )
+    read(saved(tmp_path, jsonl(RECORDS).encode(encoding), "small.jsonl"))  # chardet loads its tables once
     tracemalloc.start()
     try:
         (last,) = deque(Reader([path], ReadOptions()).records(dict), maxlen=1)
