@@ -1,5 +1,6 @@
 """--dedup: which records are copies of an earlier one, exactly or nearly."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ from .read.reader import Reader, ReadOptions
 DEDUP = ("off", "exact", "near")
 SIMILAR = 0.6  # the fraction of their shingles (Jaccard's index) that near-copies share
 _HASHES = 128  # in a signature. Two agree at each with that same probability
+_ANSWER_HASHES = 16  # two questions on one passage are no copies: their answers must be half as alike too
+_STOCK = 10  # prompts that hold a line, for it to count as a template's
 _BATCH_BYTES = 1 << 20
 _BLOCK = 1 << 16  # pairs compared at once
 
@@ -38,11 +41,14 @@ def first_copies(
 def _join_near_copies(first: NDArray[np.int64], signatures: NDArray[np.uint16]) -> None:
     """Comparing every pair would never end. But near-copies almost surely agree on some band of four hashes,
     which sorting finds, and only those are compared in full."""
-    for band in signatures.view(np.uint64).T:
+    for band in signatures.view(np.uint64).T[: _HASHES // 4]:
         earlier = _first_equal(np.ascontiguousarray(band))
         candidates = np.flatnonzero(earlier < first)
         for block in np.split(candidates, range(_BLOCK, len(candidates), _BLOCK)):
-            alike = block[(signatures[block] == signatures[earlier[block]]).mean(1) >= SIMILAR]
+            agree = signatures[block] == signatures[earlier[block]]
+            alike = block[
+                (agree[:, :_HASHES].mean(1) >= SIMILAR) & (agree[:, _HASHES:].mean(1) >= SIMILAR / 2)
+            ]
             first[alike] = earlier[alike]
 
 
@@ -58,16 +64,25 @@ def minhash(
     rensa = import_extra("rensa", "--dedup near")
     path = corpus.folder / f"minhash-{rensa.RMinHash.ALGORITHM_VERSION}.bin"
     if not _is_whole(path):
-        records = Reader(corpus.files, options).records(
-            lambda fields: _words(encoder.render(fields, options, chat_format)), "Finding near-copies in"
-        )
+
+        def records(progress: str) -> Iterator[Rendered]:
+            return Reader(corpus.files, options).records(
+                lambda f: encoder.render(f, options, chat_format), progress
+            )
+
+        def signatures(texts: Sequence[bytes], hashes: int) -> NDArray[np.uint16]:
+            matrix = rensa.RMinHash.digest_matrix_from_flat_token_hashes(*_shingles(texts), hashes, 0)
+            return np.array(matrix.to_rows(), np.uint32).astype("<u2")
+
+        stock = set() if corpus.can_split else _stock_lines(records("Finding stock lines in"))
         with atomic_write(path) as file:
-            for batch in _batches(records):
-                matrix = rensa.RMinHash.digest_matrix_from_flat_token_hashes(*_shingles(batch), _HASHES, 0)
-                file.write(np.array(matrix.to_rows(), np.uint32).astype("<u2").tobytes())
+            for batch in _batches(_words(record, stock) for record in records("Finding near-copies in")):
+                wholes, answers = zip(*batch, strict=True)
+                parts = signatures(wholes, _HASHES), signatures(answers, _ANSWER_HASHES)
+                file.write(np.hstack(parts).tobytes())
         with atomic_write(path.with_suffix(".sha256")) as file:
             file.write(_digest(path))
-    return np.asarray(np.memmap(path, "<u2", mode="r")).reshape(len(corpus), _HASHES)
+    return np.asarray(np.memmap(path, "<u2", mode="r")).reshape(len(corpus), _HASHES + _ANSWER_HASHES)
 
 
 def _is_whole(path: Path) -> bool:
@@ -79,22 +94,35 @@ def _digest(path: Path) -> bytes:
     return file_digests([path], path.with_suffix(".digests"))[0].encode()
 
 
-def _words(record: Rendered) -> bytes:
-    """What its author wrote. Role names, a system prompt and tools would make any two short chats alike."""
-    texts = [
-        content if carries_loss else content.removeprefix("user\n").removeprefix("assistant\n")
-        for sequence in record.sequences
-        for content, carries_loss in sequence
-        if isinstance(content, str) and (carries_loss or not content.startswith("system\n"))
-    ]
-    return "".join("".join(texts).casefold().split()).encode("utf-8", "replace").ljust(8)
+def _asking_lines(record: Rendered) -> Iterator[str]:
+    """Role names, a system prompt and tools would make any two short chats alike."""
+    for content, carries_loss in record.sequences[0]:
+        if isinstance(content, str) and not carries_loss and not content.startswith("system\n"):
+            yield from content.removeprefix("user\n").removeprefix("assistant\n").split("\n")
 
 
-def _batches(texts: Iterable[bytes]) -> Iterator[list[bytes]]:
+def _stock_lines(records: Iterable[Rendered]) -> set[int]:
+    """So would an instruction that many share."""
+    counts = Counter(line for record in records for line in {*map(hash, _asking_lines(record))})
+    return {line for line, count in counts.items() if count >= _STOCK}
+
+
+def _words(record: Rendered, stock: set[int]) -> tuple[bytes, bytes]:
+    """All that is its own, and its answers alone. A document has only the first."""
+    asked = list(_asking_lines(record))
+    learned = "".join(
+        text for sequence in record.sequences for text, loss in sequence if loss and isinstance(text, str)
+    )
+    texts = "".join(line for line in asked if hash(line) not in stock) + learned, learned if asked else ""
+    whole, answers = ("".join(text.casefold().split()).encode("utf-8", "replace").ljust(8) for text in texts)
+    return whole, answers
+
+
+def _batches(records: Iterable[tuple[bytes, bytes]]) -> Iterator[list[tuple[bytes, bytes]]]:
     batch, size = [], 0
-    for text in texts:
-        batch.append(text)
-        size += len(text)
+    for record in records:
+        batch.append(record)
+        size += len(record[0]) + _HASHES
         if size >= _BATCH_BYTES:
             yield batch
             batch, size = [], 0
@@ -102,7 +130,7 @@ def _batches(texts: Iterable[bytes]) -> Iterator[list[bytes]]:
         yield batch
 
 
-def _shingles(texts: list[bytes]) -> tuple[NDArray[np.uint64], NDArray[np.uint64]]:
+def _shingles(texts: Sequence[bytes]) -> tuple[NDArray[np.uint64], NDArray[np.uint64]]:
     """The eight bytes from each character on: about three Chinese characters, or eight letters.
 
     So no language has to be cut into words. Returns them end to end, and where each text's begin.

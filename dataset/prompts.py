@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,14 +13,15 @@ from model.messages import tool_name, with_tools
 from .corpus import Corpus
 from .encoding import Encoder, Rendered
 from .read.fields import Fields, as_fields
-from .read.problems import BadRecord, EmptyRecord
+from .read.problems import EmptyRecord
 from .read.reader import ReadOptions
 from .read.records import as_messages
 
 _LONGEST_CHECKABLE = 100  # characters. A longer answer has too many right wordings to look for
 _MARKED_RESULT = re.compile(
-    r"(?:^####(?!#)|\\boxed\{(?=[^{}]*\}))([^{}\n]+)", re.MULTILINE
-)  # GSM8K's, MATH's
+    r"^####(?!#)(.+)\Z|\\boxed\{((?:[^{}]|\{[^{}]*\})+)\}", re.MULTILINE
+)  # GSM8K, MATH
+_PLACEHOLDER = "无"  # what MiniMind's RL records have where the answer would be
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,10 @@ class Prompt:
 
 def as_prompt(fields: Fields, options: ReadOptions, place: str = "") -> Prompt:
     """A conversation without its last answer. Where tools may be called, without that answer's calls too."""
+    record = fields.original if isinstance(fields.original, dict) else dict(fields)
+    if isinstance(fields.get("answer"), list | dict):  # several wordings, or whatever a user's reward needs
+        fields["answer"] = ""
+    fields.pop("label", None)  # that judges the record's own answer, which is not learned here
     messages = as_messages(fields, options.text_key)
     fields.used.update(fields)  # they all reach the reward
     asks = ("user", "tool") if options.tools is None else ("user",)
@@ -45,7 +51,6 @@ def as_prompt(fields: Fields, options: ReadOptions, place: str = "") -> Prompt:
         raise EmptyRecord("the record has no question")
     asked, rest = messages[:end], messages[end:]
     answer = rest[-1].content if rest and rest[-1].role == "assistant" and rest[-1].trained else ""
-    record = fields.original if isinstance(fields.original, dict) else dict(fields)
     asked = with_tools(asked, options.tools) if options.tools else asked
     prompt = Prompt(asked, _expected(fields, answer), rest[0].tool_calls if rest else (), record, place)
     if options.tools and (lacking := prompt.tool_names - {*map(tool_name, options.tools)}):
@@ -56,23 +61,27 @@ def as_prompt(fields: Fields, options: ReadOptions, place: str = "") -> Prompt:
 
 
 def _expected(fields: Fields, answer: str) -> tuple[str, ...]:
-    values = next((fields[key] for key in ("gt", "ground_truth") if fields.get(key) not in (None, "")), None)
+    of_verl = fields.get("reward_model")
+    given = [
+        fields.get("gt"),
+        fields.get("ground_truth"),
+        isinstance(of_verl, dict) and of_verl.get("ground_truth") or None,
+    ]
+    values = next((value for value in given if value not in (None, "")), None)
     if isinstance(values, str) and values.startswith("["):  # a list, from a table's cell
-        try:
+        with suppress(ValueError, RecursionError):
             values = json.loads(values)
-        except (ValueError, RecursionError):
-            values = [values]
     if values is None:
         said = [
             fields[key] for key in ("answer", "solution") if isinstance(fields.get(key), str | int | float)
         ]
-        text = final_words(str(said[0]) if said else answer)
-        text = [text, *_MARKED_RESULT.findall(text)][-1]
+        text = final_words(str(said[0]) if said else "" if answer == _PLACEHOLDER else answer)
+        text = [text, *map("".join, _MARKED_RESULT.findall(text))][-1]
         values = [text] if len(text) <= _LONGEST_CHECKABLE else []
-    values = values if isinstance(values, list) else [values]
-    if not all(isinstance(value, str | int | float) for value in values):
-        raise BadRecord('"gt" is not a list of texts or numbers', 'Write it like "gt": ["42"].')
-    return tuple(filter(None, (str(value).strip() for value in values)))
+    values = values if isinstance(values, list) else [values]  # anything else is for a user's own reward
+    return tuple(
+        filter(None, (str(value).strip() for value in values if isinstance(value, str | int | float)))
+    )
 
 
 def _render(fields: Fields, options: ReadOptions, chat_format: ChatFormat) -> Rendered:

@@ -20,7 +20,9 @@ def no_conversation(fields: Fields, text_key: str) -> BadRecord:
     if text_key.lower() in fields:
         cause = "this is plain text, and fine-tuning learns from the answers in conversations"
         remedy = f"Give plain text to trainer/train_pretrain.py, or write each record like {_CHAT}."
-    elif lists := [key for key in texts if isinstance(fields[key], list)]:
+    elif fields.keys() & {"segments", "labels"}:
+        remedy = f"Here a whole turn is learned or not, and no part of one. Write it like {_CHAT}."
+    elif lists := [key for key in texts if isinstance(fields[key], list) and not fields.keys() & {*ASKING}]:
         remedy = f'If {lists[0]!r} holds its turns, rename that field to "conversations".'
     elif len(texts) > 1:
         remedy = 'Name the field with the question "instruction", and the one with the answer "output".'

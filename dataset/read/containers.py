@@ -22,7 +22,10 @@ from .tables import find_header, no_header, read_table
 
 TEXT_DOCUMENT_CHARS = 32_000  # a longer text file is cut into documents of about this size
 _HEAD_BYTES = 1 << 16
-_MOST_ASCII_BLOCKS = 4096  # of that size. If nothing else has come by then, the file is taken for UTF-8
+_SAMPLE_BYTES = 4096  # few, because one damaged byte among them makes UTF-8 pass for something else
+_MOST_ASCII_BLOCKS = (
+    4096  # the size of the head. If nothing else has come by then, the file is taken for UTF-8
+)
 # The last four are seldom met, but without them such a file would pass for garbled Chinese.
 _ENCODINGS = [
     "ascii",
@@ -89,7 +92,11 @@ def _detect_encoding(file: IO[bytes], head: bytes) -> str:
             sample = block[max(0, first // 4 * 4 - 256) :] + next(blocks, b"")
     file.seek(0)
     found = chardet.detect(
-        sample, include_encodings=_ENCODINGS, no_match_encoding="utf-8", compat_names=False
+        sample,
+        include_encodings=_ENCODINGS,
+        no_match_encoding="utf-8",
+        compat_names=False,
+        max_bytes=_SAMPLE_BYTES,
     )
     # Where it cannot tell, strict decoding gives an error that names --encoding.
     return "utf-8" if found["encoding"] in (None, "ascii", "utf-8-sig") else str(found["encoding"])

@@ -8,9 +8,8 @@ from .layouts import Layout, find_layout
 from .problems import BadRecord
 
 # What the usual tools write, on a turn or on a record, to keep it from being learned.
-_ON_SWITCHES = frozenset(
-    {"weight", "loss_weight", "loss_scale", "loss", "train", "training", "label", "kto_tag"}
-)
+_ON_SWITCHES = frozenset({"weight", "loss", "train", "label", "kto_tag", "training", "trainable"})
+_ON_SWITCHES |= {"loss_weight", "loss_scale", "loss_mask"}
 _OFF_SWITCHES = frozenset({"mask", "masked"})
 SWITCHES = _ON_SWITCHES | _OFF_SWITCHES
 
@@ -18,11 +17,11 @@ SWITCHES = _ON_SWITCHES | _OFF_SWITCHES
 class Fields(dict[str, Any]):
     """A record, with keys in lower case and no nulls."""
 
-    __slots__ = ("ignored_inside", "original", "place", "used")
+    __slots__ = ("original", "place", "remarks", "used")
     original: Any  # as the file has it
     place: tuple[int, int]  # the number of its file, and its line
     used: set[str]
-    ignored_inside: tuple[str, ...]  # fields of its turns
+    remarks: tuple[str, ...]
 
     def take(self, key: str) -> Any:
         self.used.add(key)
@@ -31,15 +30,16 @@ class Fields(dict[str, Any]):
     def layout(self, pair: bool = False) -> Layout | None:
         return find_layout(tuple(self), tuple([key for key, value in self.items() if value == ""]), pair)
 
-    def ignored(self, known: Any) -> Iterator[str]:
-        """The fields with text that were not read, apart from those `known` already."""
-        if len(self.used) > 0 and self.keys() - self.used:
-            yield from (
-                k
-                for k in self
-                if k not in self.used and k not in known and k not in SWITCHES and has_text(self[k])
-            )
-        yield from (key for key in self.ignored_inside if key not in known)
+    def all_remarks(self) -> Iterator[str]:
+        """A reader that keeps no account, as an exam's, has nothing said of it."""
+        yield from self.remarks
+        for key in self if self.used else ():
+            if key not in self.used and key not in SWITCHES and has_text(self[key]):
+                yield is_ignored(key)
+
+
+def is_ignored(name: str) -> str:
+    return f"the field {name[:60]!r} holds text, and is ignored"
 
 
 def as_fields(value: Any, text_key: str) -> Fields:
@@ -47,7 +47,7 @@ def as_fields(value: Any, text_key: str) -> Fields:
         found = f"found {repr(value)[:40]}"
         raise BadRecord("a record is not a JSON object", 'Write it like {"text": ...}.', found)
     fields = Fields(tidy(value) if isinstance(value, dict) else {text_key.lower(): value})
-    fields.original, fields.used, fields.ignored_inside = value, set(), ()
+    fields.original, fields.used, fields.remarks = value, set(), ()
     return fields
 
 
@@ -61,17 +61,21 @@ def tidy(fields: dict[str, Any]) -> dict[str, Any]:
 def has_text(value: Any) -> bool:
     if isinstance(value, dict | list):
         return any(map(has_text, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, str) and any(map(str.isalpha, value))
+    return isinstance(value, str) and any(map(str.isalnum, value))
 
 
 def is_switched_off(fields: dict[str, Any], numbered_classes: bool = False) -> bool:
     """With `numbered_classes`, a label of 0 is the first of them, and no verdict."""
     for key in SWITCHES.intersection(fields):
+        if isinstance(fields[key], list) and key != "label" and not numbered_classes and not all(fields[key]):
+            raise BadRecord(
+                f'"{key}" is a list of marks', 'Put "weight": 0 on each turn that is not to be learned.'
+            )
         word = str(fields[key]).strip().lower()
         if key in _OFF_SWITCHES and word in ("true", "1"):
             return True
         is_class = key == "label" and numbered_classes
-        if key in _ON_SWITCHES and (word == "false" or word in ("0", "0.0", "no") and not is_class):
+        if key in _ON_SWITCHES and (word == "false" or word in ("0", "0.0", "-1") and not is_class):
             return True
     return False
 

@@ -25,7 +25,7 @@ from .records import convention
 T = TypeVar("T")
 
 _DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".txt", ".md", ".csv", ".tsv", ".parquet", ".gz", "")
-_MOST_IGNORED = 30  # fields that are named
+_MOST_REMARKS = 40
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.|$)", re.IGNORECASE)
 
 
@@ -126,7 +126,6 @@ class Reader:
         self.formats: dict[int, str] = {}  # by position in `files`
         self.skipped = Tally()
         self._first_problem = ""
-        self._ignored: set[str] = set()
 
     def records(self, convert: Callable[[Fields], T], progress: str | None = None) -> Iterator[T]:
         """`convert` of each record. It may raise BadRecord or EmptyRecord. `progress` labels the bar."""
@@ -177,8 +176,8 @@ class Reader:
                     else:
                         if file_index not in self.formats:
                             self.formats[file_index] = f"{convention(fields, text_key)} ({container})"
-                        if len(fields) > 1 or fields.ignored_inside:
-                            self._note_ignored(fields)
+                        if len(fields) > 1 or fields.remarks:
+                            self._note_remarks(fields)
                         yield record
             advance(path.stat().st_size - done)
         except EOFError:
@@ -190,10 +189,9 @@ class Reader:
         except OSError as error:
             raise unreadable(path, error) from error
 
-    def _note_ignored(self, fields: Fields) -> None:
-        for name in fields.ignored(self._ignored) if len(self._ignored) < _MOST_IGNORED else ():
-            self._ignored.add(name)
-            self.skipped.remarks[f"the field {name[:60]!r} holds text, and is ignored"] = fields.place
+    def _note_remarks(self, fields: Fields) -> None:
+        for remark in fields.all_remarks() if len(self.skipped.remarks) < _MOST_REMARKS else ():
+            self.skipped.remarks.setdefault(remark, fields.place)
 
     def _skip_or_stop(self, problem: BadRecord, file_index: int, line: int) -> None:
         message = f"{self.files[file_index]}, line {line}: {problem}"

@@ -9,7 +9,7 @@ from model.errors import InputError
 from model.tokenizer import END_TOKEN, START_TOKEN
 
 from . import advice
-from .fields import Fields, as_text, is_switched_off
+from .fields import SWITCHES, Fields, as_text, is_switched_off
 from .layouts import ASKING, PROMPT_ONLY, Layout
 from .problems import BadRecord, EmptyRecord
 from .turns import clean_tools, read_turns, said, turns_in
@@ -32,7 +32,7 @@ def convention(fields: Fields, text_key: str) -> str | None:
 def as_documents(fields: Fields, text_key: str) -> list[str]:
     """The texts of a record: one, unless it holds several marked documents."""
     if text_key.lower() in fields:
-        _obey_switch(fields, numbered_classes=True)
+        _obey_switch(fields)
         documents = _unmark(as_text(fields.take(text_key.lower()), text_key))
     elif convention(fields, text_key) and text_key == "text":
         _obey_switch(fields)
@@ -68,7 +68,7 @@ def as_conversation(fields: Fields, text_key: str) -> list[Message]:
 
 def as_messages(fields: Fields, text_key: str) -> list[Message]:
     """A record's conversation, which need have no answer. Plain text is a user's message."""
-    _obey_switch(fields, numbered_classes=True)
+    _obey_switch(fields)
     found, asks = convention(fields, text_key), PROMPT_ONLY.matches(fields)
     if found == "text" and (text_key != "text" or not asks):
         return [Message("user", as_text(fields[text_key.lower()], text_key))]
@@ -108,9 +108,19 @@ def _alike(one: Message, other: Message) -> bool:
     return one == replace(other, trained=one.trained)
 
 
-def _obey_switch(fields: Fields, numbered_classes: bool = False) -> None:
-    if is_switched_off(fields, numbered_classes):
+def _obey_switch(fields: Fields) -> None:
+    """KTO's files are conversations or completions. In any other layout a label of 0 is likelier a class."""
+    if SWITCHES.isdisjoint(fields):
+        return
+    layout = None if fields.layout(pair=True) else fields.layout()
+    if is_switched_off(
+        fields, numbered_classes=not layout or not (layout.turns or layout.answer == "completion")
+    ):
         raise EmptyRecord("the record is marked as not to be learned, by a false label or the like")
+    if layout and str(fields.get("label")) in ("0", "-1"):
+        fields.remarks += (
+            f"a label of {fields['label']} is taken for a class, and learned. False would leave it out",
+        )
 
 
 def _is_answer(message: Message) -> bool:
@@ -136,8 +146,10 @@ def _conversation(fields: Fields) -> list[Message]:
 def _side(fields: Fields, key: str) -> list[Message]:
     turns = _answer(fields, key)
     if not turns or turns[0].get("role") == "assistant":
-        prompt = _opening(fields, fields.layout() or PROMPT_ONLY)
-        while prompt and prompt[-1].get("role") == "assistant":  # which this side takes the place of
+        prompt = _opening(fields, layout := fields.layout() or PROMPT_ONLY)
+        while (
+            not (layout.question and "prompt" in fields) and prompt and prompt[-1].get("role") == "assistant"
+        ):  # which this side takes the place of
             prompt.pop()
         if not prompt:
             raise advice.refusal(fields, "an answer has no prompt", 'Add a "prompt" to the record.')
@@ -170,12 +182,15 @@ def _opening(fields: Fields, layout: Layout) -> list[Any]:
             fields.take(key)
             while given and given[-1] == said("assistant", ""):  # a transcript ends with the speaker's name
                 given.pop()
-            turns += _as_prompt(given)
+            turns += [said("system", "\n".join(texts))] * bool(texts) + _as_prompt(given)  # said of them all
+            texts = []
             if given and given[-1].get("role") in ("user", "tool"):  # it has asked: the rest only repeat it
                 return turns
             continue
         text = as_text(fields.take(key), key)
-        if key in ASKING[-2:] or not any(text in earlier for earlier in texts[:1] if keys[0] == "prompt"):
+        if not (
+            keys[0] == "prompt" and key not in ASKING[-2:] and texts and len(text) > 10 and text in texts[0]
+        ):
             texts.append(text)
     return turns + [said("user", "\n".join(texts))] if texts else turns
 
@@ -207,6 +222,9 @@ def _with_calls_together(messages: list[Message]) -> list[Message]:
     for message in messages:
         only_calls = message.tool_calls and not message.content and not message.reasoning
         if only_calls and joined and joined[-1].role == message.role == "assistant":
+            if joined[-1].content and joined[-1].trained != message.trained:  # one turn could not obey both
+                joined.append(message)
+                continue
             last = joined.pop()
             calls, trained = last.tool_calls + message.tool_calls, last.trained and message.trained
             message = replace(last, tool_calls=calls, trained=trained)

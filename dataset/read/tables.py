@@ -2,14 +2,20 @@
 
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import TextIO
 
 from .json_stream import Rows
-from .layouts import is_known
+from .layouts import ASKING, LAYOUTS, is_known
 from .lines import UNDECODABLE, read_lines, undecodable
 from .problems import MAX_RECORD_CHARS, BadRecord, Remark, cut_short, too_large
 
+_READ = {
+    "text",
+    *ASKING,
+    *(name for row in LAYOUTS for name in (row.turns, row.answer, row.chosen, row.rejected, *row.question)),
+}
 _ONE_COLUMN = "\x1f"  # as the separator: no comma in such a table separates anything
 
 
@@ -22,11 +28,7 @@ def find_header(lines: list[str], text_key: str, named_table: bool) -> tuple[int
             spaced = f"{delimiter} " in line
             like_prose = spaced or any(len(cell) > 40 for cell in cells)
             if len(cells) > 1 and _names_a_field(cells, text_key) and (named_table or not like_prose):
-                # A data row can say "text" too. But it has its like above it, or starts with a number.
-                above = [
-                    _cells(row, delimiter) for row in lines[:number] if spaced or f"{delimiter} " not in row
-                ]
-                if cells[0].isdigit() or any(_filled(row) >= max(2, _filled(cells)) for row in above):
+                if _is_data(lines, number, delimiter, text_key):
                     return None
                 return number, f"{delimiter} " if spaced else delimiter
         only_cell = line.strip().strip('"')
@@ -35,6 +37,40 @@ def find_header(lines: list[str], text_key: str, named_table: bool) -> tuple[int
             in_a_table = any(re.search(r"\w[,;\t]\w", row) for row in lines[: min(1, number)])
             return (number, _ONE_COLUMN) if under_a_title and not in_a_table else None
     return None
+
+
+def _is_data(lines: list[str], number: int, delimiter: str, text_key: str) -> bool:
+    """A data row can say "text" too. But it has a header above it, or rows like itself below."""
+    cells, spaced = _cells(lines[number], delimiter), f"{delimiter} "
+    below = [
+        row
+        for line in lines[number + 1 :]
+        if len(row := _cells(line, delimiter)) == len(cells) and row != cells
+    ]
+    if any(
+        a == b and _names_a_field([a], text_key) for row in below for a, b in zip(cells, row, strict=True)
+    ):
+        return True
+    if len(cells) > 2 and below and _count_on([cells[0], below[0][0]]):
+        return True
+    set_apart = (
+        number > 1
+        and not _filled(_cells(lines[number - 1], delimiter))
+        and "".join(lines[number + 1 : number + 2]).strip()
+    )
+    titles = set_apart or number == 1 and re.search(r"[:：]|\d{4}", lines[0])  # such as "Exported,2024-01-01"
+    above = [
+        _cells(line, delimiter) for line in lines[:number] if spaced in lines[number] or spaced not in line
+    ]
+    return not titles and any(_filled(row) >= max(2, _filled(cells)) for row in above)
+
+
+def _count_on(cells: Sequence[str]) -> bool:
+    """Whether they are row numbers: 7, 8, 9, or a7, a8, a9."""
+    numbers = [
+        int(match[1]) for cell in cells if (match := re.fullmatch(r"[a-z_-]{0,4}(\d{1,15})", cell.strip('"')))
+    ]
+    return len(numbers) == len(cells) and all(b == a + 1 for a, b in pairwise(numbers))
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -103,7 +139,7 @@ def read_table(lines_before_header: int, separator: str, text: TextIO) -> Rows:
         elif not header:
             header = cells
             names = [name.strip().lower() for name in header]
-            if twice := [n for n in names if names.count(n) > 1 and (n == "text" or is_known([n]))]:
+            if twice := [n for n in names if names.count(n) > 1 and n in _READ]:
                 yield number, BadRecord("two columns have one name", "Rename one.", twice[0], skippable=False)
         elif any(header[len(cells) :]) or any(cells[len(header) :]):
             remedy = "Put double quotes around a field that holds the delimiter or a line break."
@@ -120,17 +156,13 @@ def read_table(lines_before_header: int, separator: str, text: TextIO) -> Rows:
 def _merged_rows(lines: list[str], cells: list[str], separator: str) -> BadRecord | Remark | None:
     """A quoted cell may span lines. If each would do as a row by itself, its quotes may be two stray ones."""
     rows = [line.rstrip("\n").split(separator) for line in lines if line.strip()]
-    if len(cells) < 2 or len(rows) < 2 or any(len(row) != len(cells) or not row[0].strip() for row in rows):
+    if len(cells) < 2 or len(rows) < 2 or min(len(rows[0]), len(rows[-1])) < len(cells):
         return None
-    if (
-        any(cell.startswith(" ") for row in rows for cell in row[1:]) and separator != "\t"
-    ):  # a sentence's commas
+    aligned = all(len(row) == len(cells) and row[0].strip() for row in rows)
+    by_a_program = any('""' in line for line in lines) or rows[0][0].isdigit()  # if its numbers do not go on
+    if _count_on([row[0] for row in rows]) or (separator == "\t" and aligned and not by_a_program):
+        remedy = 'Put the cell in double quotes, and write each " inside it twice. Or save the file as JSONL.'
+        return BadRecord("a stray quote would merge several rows", remedy, f"{len(rows)} of them")
+    if rows[-1][1].startswith(" ") and separator != "\t":  # a sentence's comma
         return None
-    numbers = [[cell.strip('"').isdigit() for cell in column] for column in zip(*rows, strict=True)]
-    numbered = any(map(all, numbers))
-    if any('""' in line for line in lines) or (numbers[0][0] and not numbered):  # a program did the quoting
-        return None
-    if separator != "\t" and not numbered:
-        return Remark("a quoted cell spans lines that look like rows. If they are, double each stray quote")
-    remedy = 'Put the cell in double quotes, and write each " inside it twice. Or save the file as JSONL.'
-    return BadRecord("a stray quote would merge several rows", remedy, f"{len(rows)} of them")
+    return Remark("a quoted cell spans lines that look like rows. If they are, double each stray quote")

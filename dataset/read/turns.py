@@ -7,7 +7,7 @@ from typing import Any
 
 from model.messages import ROLES
 
-from .fields import SWITCHES, Fields, as_list, as_text, has_text, is_switched_off, tidy
+from .fields import SWITCHES, Fields, as_list, as_text, has_text, is_ignored, is_switched_off, tidy
 from .layouts import find_layout
 from .problems import BadRecord
 
@@ -23,6 +23,7 @@ _ROLE_KEYS, _CONTENT_KEYS = ("role", "from", "speaker"), ("content", "value", "t
 _READ = {"reasoning_content", "reasoning", "tool_calls", "function_call", "tools", "functions", *SWITCHES}
 _NOT_TEXT = {"id", "name", "type", "tool_call_id"}
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
+_WRITTEN_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 _WRAPPED_RESULT = re.compile(r"<tool_response>\s*(.*?)\s*</tool_response>\s*", re.DOTALL)
 
 
@@ -51,7 +52,10 @@ def said(role: str, content: str) -> dict[str, Any]:
 
 def turns_in(value: Any, key: str, record: Fields) -> list[Any] | None:
     """The turns of a field that could also have been one text. None if it is one."""
-    if isinstance(value, str) and re.match(r'\[?\{"(role|from|content)":', value):  # from a table's cell
+    may_be_json = key.startswith(
+        ("prompt", "chosen", "rejected")
+    )  # in a table's cell. An answer may be about JSON
+    if isinstance(value, str) and may_be_json and re.match(r'\[?\{"(role|from|content)":', value):
         with suppress(BadRecord):
             value = as_list(value if value[0] == "[" else f"[{value}]", key)
     if isinstance(value, dict):
@@ -77,7 +81,9 @@ def _from_object(turn: dict[str, Any], key: str, record: Fields) -> list[Any]:
     else:
         turns = _from_message(turn, turn.get(role_key), turn.get(content_key))
         read = {role_key, content_key, *_READ, *_NOT_TEXT}
-    record.ignored_inside += tuple(f"{key}[].{name}" for name in turn.keys() - read if has_text(turn[name]))
+    record.remarks += tuple(
+        is_ignored(f"{key}[].{name}") for name in turn.keys() - read if has_text(turn[name])
+    )
     turns[-1]["weight"] = int(not is_switched_off(turn))
     return turns
 
@@ -106,10 +112,16 @@ def _from_message(turn: dict[str, Any], role: Any, content: Any) -> list[Any]:
         role = "assistant"
         if isinstance(content, str) and "</think>" in content and content.startswith("<think>"):
             message["reasoning"], _, content = content.removeprefix("<think>").partition("</think>")
-        if not (
-            isinstance(content, str) and content.lstrip().startswith("<tool_call>")
-        ):  # or already written out
-            message["tool_calls"], content = content, ""
+        if isinstance(content, str) and content.lstrip().startswith("<tool_call>"):  # already written out
+            content = _WRITTEN_CALL.findall(content) or content
+        message["tool_calls"], content = content or message.get("tool_calls"), ""
+    elif (
+        isinstance(content, list)
+        and content
+        and role != "tool"
+        and all(isinstance(line, str) for line in content)
+    ):
+        content = as_text(content, "content")
     elif are_parts:
         role, content = "assistant" if role == _CALL else role, parts
     elif isinstance(content, int | float) or (role == "tool" and isinstance(content, dict | list)):
@@ -145,7 +157,9 @@ def _clean_call(call: dict[str, Any]) -> dict[str, Any]:
     function = _decoded(call.get("function") or call)
     if not isinstance(function, dict):
         return call
-    arguments = function.get("arguments", function.get("parameters", function.get("args")))
+    arguments = next(
+        (function[key] for key in ("arguments", "parameters", "args", "input") if key in function), None
+    )
     if isinstance(arguments, str) and arguments.lstrip().startswith('"'):  # encoded twice, or more
         decoded = _decoded(arguments)
         arguments = decoded if isinstance(decoded, dict) else arguments

@@ -53,6 +53,17 @@ def test_a_shared_system_prompt_makes_no_two_chats_alike(prepared):
     assert len(prepared([*chats, chats[0]], "near", encoder=CONVERSATIONS).train) == 40
 
 
+def test_a_shared_instruction_or_passage_makes_no_copies(prepared):
+    instruction, *passages = texts(9)
+    inputs = [text[:30] for text in texts(60, seed=1)]
+    records = [{"instruction": instruction, "input": text, "output": "yes"} for text in inputs[:20]]
+    records += [
+        {"context": passages[i // 5], "question": t[:9], "answer": t[9:]} for i, t in enumerate(inputs[20:])
+    ]
+    near = [{**records[0], "input": inputs[0] + "!"}, {**records[-1], "context": passages[-1][1:]}]
+    assert prepared(records + near, "near", encoder=CONVERSATIONS).train.records.tolist() == list(range(60))
+
+
 def test_what_matches_the_held_out_data_is_counted_or_removed(prepared):
     own = texts(60)
     held_out = [*own[:10], *(text + " " for text in own[10:20]), *(text + "!" for text in own[20:30])]

@@ -11,18 +11,24 @@ _NUMBER = re.compile(
     r"(?:e[-+]?[0-9]{1,3}(?![0-9]))?"
 )
 
+_COMPOUND = re.compile(r"[0-9.]+[/^][0-9]+")  # 1/2 holds neither 1 nor 2
+
 
 def fraction_found(expected: Sequence[str], answer: str) -> float:
-    answer = _plain(answer)
-    return sum(_holds(answer, _plain(value)) for value in expected) / len(expected) if expected else 0.0
+    return sum(_holds(answer, value) for value in expected) / len(expected) if expected else 0.0
 
 
 def _plain(text: str) -> str:
-    text = text.replace("，", ", ")  # it parts numbers, and never groups digits
+    text = re.sub("[²³]", r"^\g<0>", text).replace("，", ", ")  # that comma never groups digits
     return " ".join(unicodedata.normalize("NFKC", text).replace("−", "-").casefold().split())
 
 
 def _holds(answer: str, value: str) -> bool:
+    if re.fullmatch("[A-J]", value):  # a choice's letter, and not the article
+        return (
+            re.search(rf"(?<![A-Za-z]){value}(?![A-Za-z])", unicodedata.normalize("NFKC", answer)) is not None
+        )
+    answer, value = _plain(answer), _plain(value)
     value = value.rstrip(".。!") or value
     if _NUMBER.fullmatch(value):
         wanted = Decimal(value.replace(",", ""))
@@ -30,10 +36,11 @@ def _holds(answer: str, value: str) -> bool:
         places = len(value.partition(".")[2].rstrip("0")) if "e" not in value else 0
         slack = Decimal(5).scaleb(-places - 1) if places >= 2 else 0
         return any(
-            abs(Decimal(found.replace(",", "")) - wanted) <= slack for found in _NUMBER.findall(answer)
+            abs(Decimal(found.replace(",", "")) - wanted) <= slack
+            for found in _NUMBER.findall(_COMPOUND.sub(" ", answer))
         )
     # Whole words and whole numbers. Chinese puts no space between words, so there any occurrence counts.
     before = r"(?<![0-9])(?<![0-9][.,])" if value[0].isdigit() else r"(?<![a-z])" * value[0].isalpha()
     after = r"(?![0-9]|[.,][0-9])" if value[-1].isdigit() else r"(?![a-z])" * value[-1].isalpha()
-    before, after = before * value[0].isascii(), after * value[-1].isascii()
+    before, after = before if value[0].isascii() else "(?<![不没])", after * value[-1].isascii()
     return re.search(before + re.escape(value) + after, answer) is not None

@@ -112,9 +112,10 @@ def _users_reward(function: Callable[[str, dict[str, Any]], Any], file: Path, at
     except (Exception, SystemExit) as error:
         fault = explain(error, file)
     else:
-        if (
-            hasattr(value, "__float__") and not getattr(value, "ndim", 0) and abs(value) < 1e30
-        ):  # NaN fails too
+        is_number = (
+            hasattr(value, "__float__") and not isinstance(value, str) and not getattr(value, "ndim", 0)
+        )
+        if is_number and abs(value) < 1e30:  # NaN fails too
             return float(value)
         line = getattr(getattr(function, "__code__", None), "co_firstlineno", 1)
         fault = f"{file}, line {line}: reward() returned {repr(value)[:80]}, where a finite number is needed"

@@ -106,6 +106,9 @@ def test_spaces_after_commas_are_layout_only_if_the_header_has_them(tmp_path):
     [
         ("id,body,type\n1,first,image\n2,second,text\n3,third,link\n", "header 'id,body,type'"),
         ("id,body,type\n\nx,first,answer\n\ny,second,text\n", "header 'id,body,type'"),
+        ("a1,text,hello there\na2,image,a cat\n", "add a header"),
+        ("Hello\ttext\nA cat\timage\nBye\ttext\n", "add a header"),
+        ('id\ttext\tnote\n1\t"hello\tx\n2\tworld\n3\tbye"\ty\n', "line 2: a stray quote"),
         ("7,first,text\n8,second,image\n", "add a header"),
         ("body\nfirst\ntext\nthird\n", "header 'body'"),
         ('id\ttext\n1\t"Stop, she said\n2\tsecond\n3\tit is 27"\n', "line 2: a stray quote"),
@@ -116,6 +119,20 @@ def test_spaces_after_commas_are_layout_only_if_the_header_has_them(tmp_path):
 def test_a_row_is_never_taken_for_the_header_nor_merged(tmp_path, sheet, says):
     with pytest.raises(InputError, match=says):
         read(saved(tmp_path, sheet, "a.csv"))
+
+
+@pytest.mark.parametrize(
+    "sheet", ["0,text\n1,{}\n", "Export,2024-01-01\nid,text\n1,{}\n", "By,Bo\n\nid,text\n1,{}"]
+)
+def test_an_odd_header_and_a_cell_that_starts_with_numbers_are_read(tmp_path, sheet):
+    (record,) = read(saved(tmp_path, sheet.format('"Total\n1,000 came"'), "a.csv"))[0]
+    assert record["text"] == "Total\n1,000 came"
+
+
+def test_a_damaged_byte_far_into_utf8_is_an_error_and_garbles_nothing(tmp_path):
+    path = saved(tmp_path, jsonl([{"text": "the model’s résumé"}] * 200).encode() + b'{"text": "caf\xe9"}\n')
+    with pytest.raises(InputError, match="line 201: .*--encoding"):
+        read(path)
 
 
 def test_a_cell_of_several_lines_is_read_and_a_doubtful_one_is_remarked_on(tmp_path):

@@ -204,7 +204,10 @@ def test_every_convention_gives_the_same_pair_and_its_prompt_carries_no_loss(bui
 def test_calls_in_a_row_are_one_turn_however_they_are_encoded(build, call_role, result_role):
     padded = {"name": "add", "parameters": {"a": "一", "b": None}}
     twice = {"name": "add", "arguments": json.dumps(json.dumps(CALL["arguments"]))}
-    calls = [(call_role, call) for call in (json.dumps(CALL), padded, json.dumps(json.dumps(twice)))]
+    calls = [
+        (call_role, call)
+        for call in (f"<tool_call>\n{json.dumps(CALL)}\n</tool_call>", padded, json.dumps(json.dumps(twice)))
+    ]
     results = [(result_role, "1"), (result_role, "<tool_response>\n2\n</tool_response>")]
     found = {
         "tools": [json.dumps(TOOL)],
@@ -246,8 +249,24 @@ def test_a_mark_switches_loss_off_on_every_sort_of_turn_and_record(build, mark):
     assert len(build([pair, {**pair, **mark}], PAIRS)) == 1
 
 
-def test_a_texts_class_number_is_no_mark(build):
+def test_a_class_number_is_no_mark(build, capsys):
     assert len(build([{"text": "a", "label": 0}, {"text": "b", "label": "0"}])) == 2
+    records = [
+        {"instruction": "q", "output": "negative", "label": 0},
+        {"prompt": "q", "completion": "a", "label": 0},
+    ]
+    assert decoded(build(records, CONVERSATIONS), supervised_only=True) == ["negative<|im_end|>"]
+    assert "taken for a class" in capsys.readouterr().err
+
+
+def test_json_in_an_answer_stays_text_and_an_instruction_stays_before_turns(build):
+    answer = '{"role": "assistant", "content": "hi"}'
+    records = [
+        {"input": answer, "output": answer},
+        {"instruction": "Be terse", "input": chat("q"), "output": "a"},
+    ]
+    first, second = decoded(build(records, CONVERSATIONS))
+    assert first.count(answer) == 2 and "system\nBe terse<|im_end|>" in second
 
 
 def test_a_prompts_fields_are_all_used_and_any_other_text_is_named_once(build, capsys):

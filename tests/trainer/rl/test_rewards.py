@@ -45,6 +45,9 @@ def attempt(*turns, tokens=10, cut_off=False):
         ("0.5", [".5", "0.50", "5e-1"], ["0.54", "5"]),
         ("1/2", ["so 1/2."], ["11/2", "1/23"]),
         ("Paris.", ["paris!", "是Paris吧"], ["comparison", "Parish"]),
+        ("2", ["x=2"], ["1/2", "5²", "2^8"]),
+        ("A", ["(A)", "选Ａ。"], ["It is a cat, so B"]),
+        ("是", ["是的"], ["不是"]),
         ("北京", ["首都是北京。"], ["南京"]),
     ],
 )
@@ -75,6 +78,12 @@ def test_a_number_is_found_exactly_when_it_was_written():
         ({"messages": chat("Q", "<think>\n9\n</think>\n\nParis")}, ("Paris",)),
         ({"instruction": "Q", "output": "An essay. " * 20}, ()),
         ({"messages": chat("Q")}, ()),
+        ({"conversations": chat("Q", "无")}, ()),
+        ({"prompt": "Q", "gt": "false", "label": False}, ("false",)),
+        ({"prompt": chat("Q"), "reward_model": {"ground_truth": "7"}}, ("7",)),
+        ({"problem": "Q", "solution": r"So \boxed{\frac{1}{2}}."}, (r"\frac{1}{2}",)),
+        ({"question": "Q", "answer": "#### Conclusion\n" + "An essay. " * 20}, ()),
+        ({"question": "Q", "answer": {"any": ["a", "b"]}}, ()),
         ("Q", ()),
     ],
 )
