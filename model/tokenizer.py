@@ -120,19 +120,30 @@ class Tokenizer:
     def stream(self, skip_markers: bool = False) -> "TextStream":
         return TextStream(self, skip_markers)
 
-    def token_bytes(self) -> NDArray[np.int64]:
-        """[vocab] UTF-8 bytes of text that each token stands for. Markers stand for none."""
+    @cached_property
+    def pieces(self) -> list[bytes]:
+        """The UTF-8 bytes that each token stands for, which may be a part of a character."""
         byte_level = "ByteLevel" in json.dumps(json.loads(self.json).get("decoder"))
-        sizes = np.zeros(self.vocab_size, dtype=np.int64)
+        # Byte-level BPE spells a printable byte as itself, and the others as the characters from U+0100 on.
+        printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+        others = [byte for byte in range(256) if byte not in printable]
+        as_byte = {256 + number: byte for number, byte in enumerate(others)}
+        pieces = [b""] * self.vocab_size
         for token, token_id in self._backend.get_vocab().items():
-            if byte_level:  # one printable character for each byte
-                sizes[token_id] = len(token)
+            if byte_level:
+                pieces[token_id] = token.translate(as_byte).encode("latin-1", "replace")
             elif len(token) == 6 and token.startswith("<0x"):  # SentencePiece's spelling of a byte
-                sizes[token_id] = 1
+                pieces[token_id] = bytes.fromhex(token[3:5])
             else:
-                sizes[token_id] = len(token.replace("▁", " ").encode())
+                pieces[token_id] = token.replace("▁", " ").encode()
         for token_id, added in self._backend.get_added_tokens_decoder().items():
-            sizes[token_id] = 0 if added.special else len(added.content.encode())
+            pieces[token_id] = added.content.encode()
+        return pieces
+
+    def token_bytes(self) -> NDArray[np.int64]:
+        """[vocab] how many bytes of text each token stands for. Markers stand for none."""
+        sizes = np.fromiter(map(len, self.pieces), np.int64)
+        sizes[[i for i, added in self._backend.get_added_tokens_decoder().items() if added.special]] = 0
         return sizes
 
 

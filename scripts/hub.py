@@ -8,14 +8,16 @@ import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from http.client import HTTPException
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 from urllib.parse import quote
+from urllib.request import Request, urlopen
 
 import huggingface_hub as hub
+from huggingface_hub import constants
 from huggingface_hub import errors as hub_errors
-from huggingface_hub.file_download import http_get
-from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+from tqdm import tqdm
 
 from dataset.standard_files import PRETRAIN_FILE, SFT_FILE
 from model.console import say
@@ -54,7 +56,7 @@ class HuggingFace:
     """Follows HF_ENDPOINT, as huggingface_hub does."""
 
     def __init__(self, revision: str | None) -> None:
-        self.revision, self.name = revision or "main", f"{HUGGINGFACE_REPO} at {hub.constants.ENDPOINT}"
+        self.revision, self.name = revision or "main", f"{HUGGINGFACE_REPO} at {constants.ENDPOINT}"
 
     def sizes(self) -> dict[str, int]:
         entries = hub.HfApi().list_repo_tree(HUGGINGFACE_REPO, repo_type="dataset", revision=self.revision)
@@ -70,9 +72,8 @@ class HuggingFace:
             raise
         if about.size is None:
             raise ValueError("the answer gives no file size, so this may not be a hub")
-        return RemoteFile(
-            url, about.size, about.etag or "", about.commit_hash or self.revision, build_hf_headers()
-        )
+        headers = {"Authorization": f"Bearer {token}"} if (token := hub.get_token()) else {}
+        return RemoteFile(url, about.size, about.etag or "", about.commit_hash or self.revision, headers)
 
 
 class ModelScope:
@@ -206,14 +207,16 @@ def _fetch(source: Source, remote: RemoteFile, path: Path) -> None:
     resuming = f", from byte {done:,} on" if done else ""
     say(f"Downloading {path.name} ({remote.size / 1e6:,.1f} MB, revision {remote.revision}){resuming} ...")
     with partial.open("ab") as file, _talking_to(source):
-        http_get(
-            remote.url,
-            file,
-            resume_size=done,
-            headers=remote.headers,
-            expected_size=remote.size,
-            displayed_filename=path.name,
-        )
+        while (
+            before := file.tell()
+        ) < remote.size:  # a broken connection is taken up again, while that gains
+            try:
+                _append_the_rest(remote, file, path.name)
+            except (OSError, HTTPException):
+                if file.tell() <= before:
+                    raise
+            if file.tell() <= before:
+                raise ConnectionError("the connection closed early")
     if not _matches(partial, remote):
         partial.unlink()
         raise RunError(f"{path.name} arrived damaged: its checksum is not the hub's. Run the command again.")
@@ -224,6 +227,21 @@ def _fetch(source: Source, remote: RemoteFile, path: Path) -> None:
         f"Saved {path}, verified by "
         + ("checksum." if _new_digest(remote) else "size: the hub gave no checksum.")
     )
+
+
+def _append_the_rest(remote: RemoteFile, file: BinaryIO, name: str) -> None:
+    request = Request(remote.url, headers={"Range": f"bytes={file.tell()}-", "User-Agent": "pocketmind"})
+    for header, value in remote.headers.items():  # the token is for the hub, and not for where it sends us
+        request.add_unredirected_header(header, value)
+    with urlopen(request, timeout=_TIMEOUT_S) as response:
+        if response.status != 206:  # it sends the whole file
+            file.truncate(file.seek(0))
+        with tqdm(
+            desc=name, total=remote.size, initial=file.tell(), unit="B", unit_scale=True, disable=None
+        ) as bar:
+            while file.tell() <= remote.size and (block := response.read1(1 << 20)):
+                bar.update(file.write(block))
+                file.flush()
 
 
 def _new_digest(remote: RemoteFile) -> "hashlib._Hash | None":

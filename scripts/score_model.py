@@ -27,7 +27,7 @@ from model.generation.tools import Toolbox
 from scripts.scoring.questions import Question, read_exam
 from scripts.scoring.table import format_scores
 from trainer.cli.command import Parser, run_command
-from trainer.cli.weight_flags import add_weight_flags, find_weights, open_model, shape_of
+from trainer.cli.weight_flags import add_weight_flags, find_model, open_model
 
 if TYPE_CHECKING:
     from model.loading import LoadedModel
@@ -138,7 +138,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parse_flags(argv)
     # Everything that can be checked without a model is checked before the first one is loaded.
     for name in args.weight:
-        find_weights(name, args.out_dir, shape_of(args))
+        find_model(args, name)
     options = ReadOptions.from_flags(args)
     sampling = Sampling(args.max_new_tokens, args.temperature, seed=args.seed)
     encoder = detect_encoder(args.data_path, options) if args.data_path and not args.answers else None

@@ -20,7 +20,7 @@ from model.console import say
 from model.errors import InputError, import_extra
 from scripts.chat.minimind_flags import add_minimind_flags, apply_minimind_flags
 from trainer.cli.command import Parser, run_command
-from trainer.cli.weight_flags import add_weight_flags, find_weights, open_model, shape_of
+from trainer.cli.weight_flags import add_weight_flags, find_model, open_model
 from trainer.config import LONGEST
 
 if TYPE_CHECKING:
@@ -39,6 +39,13 @@ def parse_flags(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--api_key", help="the key that clients must send; or set POCKETMIND_API_KEY")
     context = f"the model's own, up to {_DEFAULT_CONTEXT}"
     add("--max_seq_len", type=int, help=f"tokens in a prompt and its reply together (default: {context})")
+    add(
+        "--truncation",
+        choices=("auto", "disabled"),
+        default="disabled",
+        help="auto drops old turns, then tools, until a chat fits",
+    )
+    add("--cors_origin", nargs="+", action="extend", metavar="URL", help="web pages that may call it, or *")
     add("--max_batch_size", type=int, default=8, help="replies generated at once")
     add("--max_queue", type=int, default=64, help="replies that may wait; past it, a request gets 429")
     parser.add_switch("--use_compile", help="on a CPU: compile at the start, for a faster lone reply")
@@ -52,6 +59,11 @@ def parse_flags(argv: Sequence[str] | None = None) -> argparse.Namespace:
     # An empty key is usually a variable that was never set, and must not quietly mean no key.
     if args.api_key is not None and not re.fullmatch(r"[!-~]+", args.api_key):
         raise InputError("The API key must be one or more ASCII letters, digits or signs, with no spaces.")
+    args.cors_origin = [origin.rstrip("/").lower() for origin in args.cors_origin or ()]
+    for origin in (o for o in args.cors_origin if not re.fullmatch(r"\*|[a-z][\w+.-]*://[^/\s]+", o)):
+        raise InputError(
+            f"--cors_origin takes a scheme and a host, such as http://localhost:3000; not {origin}."
+        )
     if not 0 <= args.port <= 65535:
         raise InputError(f"--port must be from 0 to 65535, not {args.port}.")
     for flag, least in (("max_seq_len", 2), ("max_batch_size", 1), ("max_queue", 0)):
@@ -88,7 +100,7 @@ def main() -> None:
     args = parse_flags()
     for package in ("fastapi", "uvicorn"):
         import_extra(package, "Serving")
-    name = find_weights(args.weight, args.out_dir, shape_of(args)).resolve().name.removesuffix(".pth")
+    name = find_model(args, args.weight).resolve().name.removesuffix(".pth")
 
     from scripts.server.listener import Server, exposure_warning, listen, url_of
 
@@ -106,7 +118,9 @@ def main() -> None:
         loaded, generator = loader.submit(_load, args).result()
     trained, context = loaded.model.config.context_len, generator.length
     engine = Engine(generator, args.max_queue)
-    app = create_app(engine, Prompts(loaded, context), name, args.api_key)
+    app = create_app(
+        engine, Prompts(loaded, context, args.truncation), name, args.api_key, cors_origins=args.cors_origin
+    )
 
     say(f"{name}: {loaded.runs_as}")
     if context > trained:

@@ -151,7 +151,8 @@ class TrainConfig:
     log_interval: int = _setting("Reporting", 10, int, "steps between training lines", least=1)
     eval_interval: int | None = _setting("Reporting", None, int, "(default: 100, or more if it would cost over 5%)", least=1)
     save_interval: int = _setting("Reporting", 100, int, "steps between checkpoints", least=1)
-    use_wandb: bool = _setting("Reporting", False, switch, "also log to Weights & Biases")
+    use_wandb: bool = _setting("Reporting", False, switch, "also log to the --tracker")
+    tracker: str = _setting("Reporting", "wandb", str, "Weights & Biases, or SwanLab, which is easier to reach from China", choices=("wandb", "swanlab"))
     wandb_project: str = _setting("Reporting", "PocketMind", str, "its project")
     # fmt: on
 

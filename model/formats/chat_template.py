@@ -1,11 +1,12 @@
 """The chat format as a Jinja template, which is how transformers and llama.cpp take it, and back."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import NoReturn
 
 import tokenizers
-from jinja2.sandbox import ImmutableSandboxedEnvironment  # torch depends on jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ..chat import TOOLS_AFTER, TOOLS_BEFORE, ChatFormat, Message, encode_prompt
 from ..errors import InputError
@@ -21,7 +22,7 @@ _TEMPLATE = r"""
 {%- set has_system = messages[0].role in ['system', 'developer'] %}
 {%- set system = text_of(messages[0]) if has_system else '' %}
 {%- if tools %}
-    {{- start + 'system\n' + (system + '\n\n' if system else '') + before_tools }}
+    {{- start + 'system\n' + (system + '\n\n' if has_system else '') + before_tools }}
     {%- for tool in tools %}{{ '' if loop.first else '\n' }}{{ tool | tojson }}{% endfor %}
     {{- after_tools + end + '\n' }}
 {%- elif has_system or default_system is not none %}
@@ -37,10 +38,10 @@ _TEMPLATE = r"""
         {%- endif %}
         {%- set turn.reasoning = turn.reasoning.strip('\n') %}
         {{- start + 'assistant\n' }}
-        {%- if turn.reasoning or think_block %}
-            {%- set turn.text = turn.text.lstrip('\n') %}
-            {{- '<think>\n' + turn.reasoning + '\n</think>\n\n' }}
-        {%- endif %}
+        {%- if turn.reasoning or think_block %}{% set turn.text = turn.text.lstrip('\n') %}{% endif %}
+        {%- if think_block and not turn.reasoning %}{{ '<think>\n\n</think>\n\n' }}{% endif %}
+        {%- generation %}
+        {%- if turn.reasoning %}{{ '<think>\n' + turn.reasoning + '\n</think>\n\n' }}{% endif %}
         {{- turn.text }}
         {%- for entry in message.tool_calls or [] %}
             {%- set tool_call = entry.function or entry %}
@@ -50,7 +51,9 @@ _TEMPLATE = r"""
             {%- if arguments is string %}{{ arguments }}{% else %}{{ arguments | tojson }}{% endif %}
             {{- '}\n</tool_call>' }}
         {%- endfor %}
-        {{- end + '\n' }}
+        {{- end }}
+        {%- endgeneration %}
+        {{- '\n' }}
     {%- elif message.role == 'tool' %}
         {%- if loop.first or messages[loop.index0 - 1].role != 'tool' %}{{ start + 'user' }}{% endif %}
         {{- '\n<tool_response>\n' + content + '\n</tool_response>' }}
@@ -62,7 +65,7 @@ _TEMPLATE = r"""
 {%- endfor %}
 {%- if add_generation_prompt %}
     {{- start + 'assistant\n' }}
-    {%- if open_thinking %}{{ '<think>\n' }}
+    {%- if open_thinking or enable_thinking %}{{ '<think>\n' }}
     {%- elif think_block %}{{ '<think>\n\n</think>\n\n' }}
     {%- endif %}
 {%- endif %}"""
@@ -76,7 +79,8 @@ _CONVERSATION = [
 ]
 
 
-def write_template(chat_format: ChatFormat, tokenizer: Tokenizer) -> str:
+def write_template(chat_format: ChatFormat, tokenizer: Tokenizer, marked: bool = True) -> str:
+    """`marked`: with the tags by which transformers finds the tokens that carry loss. Only it knows them."""
     constants = {
         "start": tokenizer.start_token,
         "end": tokenizer.end_token,
@@ -89,7 +93,13 @@ def write_template(chat_format: ChatFormat, tokenizer: Tokenizer) -> str:
         "{%- set " + f"{name} = {'none' if value is None else json.dumps(value, ensure_ascii=False)}" + " %}"
         for name, value in constants.items()
     )
-    return "\n".join(lines) + _TEMPLATE
+    return "\n".join(lines) + (_TEMPLATE if marked else _unmarked(_TEMPLATE))
+
+
+def _unmarked(template: str) -> str:
+    return re.sub(
+        r"(\{%[-+]?\s*)(end)?generation\b", lambda tag: tag[1] + ("endif" if tag[2] else "if true"), template
+    )
 
 
 def read_template(template: str, tokenizer: Tokenizer, named_tokens: Mapping[str, str]) -> ChatFormat:
@@ -124,7 +134,7 @@ def _render(template: str, messages: list[Message], named_tokens: Mapping[str, s
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     try:
-        return jinja.from_string(template).render(
+        return jinja.from_string(_unmarked(template)).render(
             messages=[{"role": message.role, "content": message.content} for message in messages],
             add_generation_prompt=True,
             tools=None,

@@ -57,6 +57,7 @@ def write_tokenizer(weights: Weights, folder: Path) -> None:
         "bos_token": tokenizer.start_token,
         "eos_token": tokenizer.end_token,
         "pad_token": tokenizer.decode([tokenizer.pad_id]),
+        "padding_side": "left",  # or in a batch, a shorter prompt would be continued after its padding
         "clean_up_tokenization_spaces": False,
         "model_input_names": ["input_ids", "attention_mask"],  # 4.x adds one that generate() refuses
         "chat_template": write_template(weights.chat_format, tokenizer),

@@ -1,5 +1,6 @@
 """Generating text: many replies at once, each free to join or leave between two tokens."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,6 +12,7 @@ from ..errors import InputError, RunError
 from ..hardware import send
 from ..loading import LoadedModel
 from .decoding import Decoding
+from .guided import Guided, Scored, score_prompt
 from .kv_cache import KVCache, Prefill
 from .reply import Reply as Reply
 from .sampling import Sampling
@@ -109,6 +111,12 @@ class Generator:
         unread = send(torch.tensor(prompt[already_read:]), self._cache.device)
         hidden = self.model.hidden_states(unread, Prefill(self._cache, slot, len(unread), already_read))
         logits = self._on_host(self.model.lm_head(hidden[-1:]).float())
+        if isinstance(asked := replies[0].sampling, Guided) and asked.score_prompt:  # a group asks alike
+            scored = score_prompt(
+                self.model.lm_head, hidden, prompt, logits.shape[1], asked.alternatives or 0
+            )
+            for reply in replies:
+                reply.scored = [Scored(prompt[0], math.nan, []), *scored]
         for other in range(slot + 1, slot + len(replies)):
             self._cache.fill(other, self._cache.contents(slot, len(prompt)))
         self.active += replies

@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from ..tokenizer import Tokenizer
+from .guided import Guided, Scored, score
 from .sampling import Sampling, choose_token, is_looping, log_softmax
 from .thinking import start_of_thought
 
@@ -27,6 +29,10 @@ class Reply:
         self._stream = tokenizer.stream(skip_markers=True)
         self._held = ""
         self._forbidden = [] if sampling.may_think else start_of_thought(tokenizer, prompt)
+        self._grammar = (
+            sampling.grammar and sampling.grammar.deep_copy() if isinstance(sampling, Guided) else None
+        )
+        self.scored: list[Scored] = []  # if a Guided sampling asks: its tokens, perhaps after the prompt's
 
     @property
     def read(self) -> int:
@@ -35,9 +41,11 @@ class Reply:
 
     def advance(self, logits: NDArray[np.float32]) -> None:
         log_probs = log_softmax(logits, self.sampling.temperature)
-        if self._forbidden and self.tokens == self._forbidden[:-1]:
-            logits = np.where(np.arange(len(logits)) == self._forbidden[-1], np.float32(-np.inf), logits)
-        token = choose_token(logits, self.tokens, self.sampling, self.random)
+        token = choose_token(self._allowed(logits), self.tokens, self.sampling, self.random)
+        if self._grammar:
+            self._grammar.consume_token(token)
+        if isinstance(self.sampling, Guided) and self.sampling.alternatives is not None:
+            self.scored += score(torch.from_numpy(logits)[None], [token], self.sampling.alternatives)
         self.tokens.append(token)
         self.log_probs.append(float(log_probs[token]))
         self.entropy -= float((np.exp(log_probs) * log_probs).sum())
@@ -50,6 +58,15 @@ class Reply:
             elif len(self.tokens) >= self._limit:
                 self.finish_reason = "length"
         self._release_text()
+
+    def _allowed(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
+        if self._grammar:
+            allowed = np.frombuffer(self._grammar.compute_logit_bias(), np.uint8)[: len(logits)] > 0
+        elif self._forbidden and self.tokens == self._forbidden[:-1]:
+            allowed = np.arange(len(logits)) != self._forbidden[-1]
+        else:
+            return logits
+        return np.where(allowed, logits, np.float32(-np.inf))
 
     def _release_text(self) -> None:
         held, stops = self._held, self.sampling.stop

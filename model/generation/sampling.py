@@ -23,6 +23,9 @@ class Sampling:
     stop: tuple[str, ...] = ()  # end the reply before any of these texts
     stop_loops: bool = True  # end a reply that only repeats itself
     may_think: bool = True  # False keeps the reply from opening a <think> block
+    frequency_penalty: float = 0.0  # taken off a token's logit for each time that the reply has it
+    presence_penalty: float = 0.0  # and this once
+    logit_bias: tuple[tuple[int, float], ...] = ()  # (a token's id, what is added to its logit)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
@@ -48,6 +51,11 @@ def choose_token(
         seen, penalty = list(set(so_far)), sampling.repetition_penalty
         # Dividing a negative logit would raise it.
         scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
+    if (sampling.frequency_penalty or sampling.presence_penalty) and so_far:
+        counts = np.bincount(so_far, minlength=len(scores))
+        scores -= sampling.frequency_penalty * counts + sampling.presence_penalty * (counts > 0)
+    for token, bias in sampling.logit_bias:
+        scores[token] += bias
     if sampling.temperature == 0:
         return int(scores.argmax())
     if sampling.top_p == 1 and not sampling.top_k:

@@ -3,13 +3,15 @@
 import asyncio
 import hmac
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from fastapi import APIRouter, Depends, FastAPI, Request
 from fastapi.responses import Response, StreamingResponse
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from .api_error import ApiError
@@ -23,6 +25,7 @@ MAX_BODY_BYTES = 1 << 20
 _PAGE = {
     "/": ("chat.html", "text/html"),
     "/chat.css": ("chat.css", "text/css"),
+    "/chats.js": ("chats.js", "text/javascript"),
     "/chat.js": ("chat.js", "text/javascript"),
 }
 # The browser itself then refuses outside assets, and any script that a reply might smuggle in.
@@ -30,7 +33,12 @@ _PAGE_POLICY = "default-src 'self'; img-src data:; frame-ancestors 'none'"
 
 
 def create_app(
-    engine: Engine, prompts: Prompts, name: str, api_key: str | None, body_seconds: float = 30
+    engine: Engine,
+    prompts: Prompts,
+    name: str,
+    api_key: str | None,
+    body_seconds: float = 30,
+    cors_origins: Sequence[str] = (),
 ) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -54,6 +62,10 @@ def create_app(
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)  # FastAPI's own pages load outside assets
     app.include_router(api)
+    if cors_origins:
+        app.add_middleware(
+            CORSMiddleware, allow_origins=cors_origins, allow_methods=["GET", "POST"], allow_headers=["*"]
+        )
     for path, (file, media_type) in _PAGE.items():
         app.get(path)(_page_file(file, media_type))
     for kind in (ApiError, HTTPException, Exception):
@@ -84,16 +96,13 @@ class _Routes:
     async def chat(self, request: Request) -> Response:
         body = parse_body(await self._read(request), ChatBody)
         prompt = await asyncio.to_thread(self.prompts.of_chat, body)
-        jobs = self._submit(request, body, [prompt])
-        thinking = self.prompts.opens_thinking(body)
-        return await _respond(ChatCompletion(self.name, body, jobs, thinking, bool(body.offered_tools)))
+        jobs = self._submit(request, body, [prompt.ids], prompt.grammar)
+        return await _respond(ChatCompletion(self.name, body, jobs, self.prompts.loaded.tokenizer, prompt))
 
     async def complete(self, request: Request) -> Response:
         body = parse_body(await self._read(request), TextBody)
         jobs = self._submit(request, body, await asyncio.to_thread(self.prompts.of_text, body))
-        decode = self.prompts.loaded.tokenizer.decode
-        openings = [decode(job.prompt, skip_markers=True) if body.echo else "" for job in jobs]
-        return await _respond(Completion(self.name, body, jobs, openings))
+        return await _respond(Completion(self.name, body, jobs, self.prompts.loaded.tokenizer))
 
     async def _read(self, request: Request) -> bytes:
         self.engine.require_room(1)  # a busy server refuses before it does any work
@@ -104,9 +113,13 @@ class _Routes:
         except ClientDisconnect:
             raise _client_left() from None
 
-    def _submit(self, request: Request, body: Body, prompts: list[list[int]]) -> list[Job]:
+    def _submit(
+        self, request: Request, body: Body, prompts: list[list[int]], grammar: object = None
+    ) -> list[Job]:
         wanted = [
-            (prompt, body.sampling(self.prompts.context, i)) for prompt in prompts for i in range(body.n)
+            (prompt, replace(body.sampling(self.prompts.context, i), grammar=grammar))
+            for prompt in prompts
+            for i in range(body.n)
         ]
         if len(wanted) > self.engine.capacity:  # unlike a 429, this would never pass
             raise ApiError(400, f"This server takes {self.engine.capacity} completions at once.", param="n")

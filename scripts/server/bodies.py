@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from model.generation.sampling import Sampling
+from model.generation.guided import Guided
 
 from .api_error import ApiError
 
@@ -15,19 +15,15 @@ MAX_CHOICES = 32
 # Fields that would change the answer, and that this server does not honour. Clients often send them
 # with a value that changes nothing, so only the other values are refused.
 _ONLY_NEUTRAL: dict[str, tuple[Any, ...]] = {
-    "frequency_penalty": (0,),
-    "presence_penalty": (0,),
-    "logit_bias": ({},),
-    "top_logprobs": (0,),
-    "response_format": ({"type": "text"},),
     "modalities": (["text"],),
     "functions": ([],),
-    "tool_choice": ("auto", "none"),
     "best_of": (1,),
     "suffix": ("",),
 }
 
 _StopText = Annotated[str, Field(max_length=200)]
+_TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
+_Alternatives = Annotated[int, Field(ge=0, le=20)]
 
 
 class _Strict(BaseModel):
@@ -41,6 +37,23 @@ class _StreamOptions(_Strict):
 class _TemplateOptions(_Strict):
     open_thinking: bool | None = None
     enable_thinking: bool | None = None
+
+
+class _Named(_Strict):
+    name: str
+
+
+class _OneTool(_Strict):
+    function: _Named
+
+
+class _JsonSchema(_Strict):
+    given: dict[str, Any] = Field({"type": "object"}, alias="schema")
+
+
+class _ResponseFormat(_Strict):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: _JsonSchema = _JsonSchema()
 
 
 class Body(_Strict):
@@ -59,9 +72,12 @@ class Body(_Strict):
     seed: int | None = None
     stop: _StopText | Annotated[list[_StopText], Field(max_length=16)] = []
     stop_loops: bool = True
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    logit_bias: dict[_TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=1024)
 
-    def sampling(self, context: int, choice: int = 0) -> Sampling:
-        return Sampling(
+    def sampling(self, context: int, choice: int = 0) -> Guided:
+        return Guided(
             max_new_tokens=self.max_completion_tokens or self.max_tokens or context,
             temperature=self.temperature if self.temperature > 1e-6 else 0.0,
             top_p=self.top_p,
@@ -70,16 +86,23 @@ class Body(_Strict):
             seed=None if self.seed is None else self.seed + choice,
             stop=tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop)),
             stop_loops=self.stop_loops,
+            frequency_penalty=self.frequency_penalty,
+            presence_penalty=self.presence_penalty,
+            logit_bias=tuple((int(token), bias) for token, bias in self.logit_bias.items()),
         )
 
 
 class ChatBody(Body):
     messages: list[Any]
     tools: list[dict[str, Any]] = []
-    tool_choice: str = "auto"
+    tool_choice: Literal["auto", "none", "required"] | _OneTool = "auto"
+    parallel_tool_calls: bool = True
+    response_format: _ResponseFormat = _ResponseFormat()
+    logprobs: bool = False
+    top_logprobs: _Alternatives = 0
     open_thinking: bool | None = None
     chat_template_kwargs: _TemplateOptions = _TemplateOptions()
-    truncation: Literal["auto", "disabled"] = "disabled"
+    truncation: Literal["auto", "disabled"] | None = None  # None leaves it to the server's flag
 
     @property
     def thinking(self) -> bool | None:
@@ -88,8 +111,23 @@ class ChatBody(Body):
         asked = [self.open_thinking, options.open_thinking, options.enable_thinking]
         return max((choice for choice in asked if choice is not None), default=None)
 
-    def sampling(self, context: int, choice: int = 0) -> Sampling:
-        return replace(super().sampling(context, choice), may_think=self.thinking is not False)
+    def sampling(self, context: int, choice: int = 0) -> Guided:
+        alternatives = self.top_logprobs if self.logprobs or self.top_logprobs else None
+        return replace(
+            super().sampling(context, choice), may_think=self.thinking is not False, alternatives=alternatives
+        )
+
+    @property
+    def forced_tool(self) -> str | None:
+        return self.tool_choice.function.name if isinstance(self.tool_choice, _OneTool) else None
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    @property
+    def response_schema(self) -> dict[str, Any] | None:
+        return None if self.response_format.type == "text" else self.response_format.json_schema.given
 
     @property
     def offered_tools(self) -> list[dict[str, Any]]:
@@ -98,8 +136,23 @@ class ChatBody(Body):
 
 class TextBody(Body):
     prompt: Any
-    max_tokens: int | None = Field(16, ge=1)  # OpenAI's default on this route
+    max_tokens: int | None = Field(16, ge=0)  # OpenAI's default on this route. 0 only scores the prompt
     echo: bool = False
+    logprobs: _Alternatives | Literal[False] = False
+
+    @property
+    def prompts(self) -> list[Any]:
+        given = self.prompt
+        return given if isinstance(given, list) and given and not isinstance(given[0], int) else [given]
+
+    @property
+    def writes_nothing(self) -> bool:
+        return self.max_tokens == 0 and not self.max_completion_tokens
+
+    def sampling(self, context: int, choice: int = 0) -> Guided:
+        alternatives = None if self.logprobs is False else self.logprobs
+        usual = super().sampling(1 if self.writes_nothing else context, choice)
+        return replace(usual, alternatives=alternatives, score_prompt=self.echo and alternatives is not None)
 
 
 _B = TypeVar("_B", bound=Body)
@@ -115,11 +168,8 @@ def parse_body(data: bytes, kind: type[_B]) -> _B:
     fields = {name: value for name, value in fields.items() if value is not None}  # null asks for the default
 
     refused = [name for name, neutral in _ONLY_NEUTRAL.items() if fields.get(name, neutral[0]) not in neutral]
-    if fields.get("logprobs", False) is not False:
-        refused.append("logprobs")
     if refused:
-        remedy = "Use repetition_penalty instead." if "penalty" in refused[0] else "Leave it out."
-        message = f"This server does not support that value of {refused[0]}. {remedy}"
+        message = f"This server does not support that value of {refused[0]}. Leave it out."
         raise ApiError(400, message, "unsupported_parameter", refused[0])
     try:
         return kind.model_validate(fields)

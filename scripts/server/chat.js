@@ -9,8 +9,13 @@ const TEXTS = {
     input: "Enter sends; Shift+Enter starts a new line", hint: "A small model often makes things up.",
     stopped: "Stopped", length: "Cut at the length limit", loop: "Stopped: it was repeating itself",
     broken: "The reply broke off", offline: "Cannot reach the server. Is it still running?",
-    unsaved: "This browser could not save the history. Delete some chats.",
-    invalid_api_key: "Enter this server's API key under Settings.",
+    waiting: "Waiting for the model…", speed: "{} tokens · {} tokens/s", deleted: "Chat deleted.", undo: "Undo",
+    forgot: "The model could not read the turns above this line: they do not fit its context.",
+    unsaved: "This browser's storage is full, so this chat ends with the tab. Delete some chats to keep it.",
+    no_key: "Enter this server's API key under Settings.", wrong_key: "That API key is wrong.",
+    long_system: "The system prompt is longer than the model can read. Shorten it under Settings.",
+    shutting_down: "The server is shutting down.", invalid: "A setting is out of its range.",
+    failed: "The server could not answer. Its log may say why.",
     queue_full: "The server is busy. Try again shortly.",
     context_length_exceeded: "This message is longer than the model can read. Shorten it.",
   },
@@ -21,117 +26,122 @@ const TEXTS = {
     input: "Enter 发送，Shift+Enter 换行", hint: "小模型常会编造内容。",
     stopped: "已停止", length: "已达到长度上限", loop: "内容不断重复，已停止",
     broken: "回复中断", offline: "无法连接服务器，请确认它仍在运行。",
-    unsaved: "浏览器无法保存历史记录，请删除一些对话。",
-    invalid_api_key: "请在“设置”中填写此服务器的 API 密钥。",
+    waiting: "正在等待模型…", speed: "{} 个词元 · 每秒 {} 个", deleted: "对话已删除。", undo: "撤销",
+    forgot: "此线以上的内容超出了上下文长度，模型没有读到。",
+    unsaved: "浏览器的存储空间已满，关闭页面后此对话会丢失。删除一些对话即可保存。",
+    no_key: "请在“设置”中填写此服务器的 API 密钥。", wrong_key: "API 密钥不正确。",
+    long_system: "系统提示词超出了模型的上下文长度，请在“设置”中缩短。",
+    shutting_down: "服务器正在关闭。", invalid: "有一项设置超出了允许范围。",
+    failed: "服务器未能回答，原因请查看它的日志。",
     queue_full: "服务器繁忙，请稍后再试。",
     context_length_exceeded: "这条消息超出了模型的上下文长度，请缩短后再发送。",
   },
 };
-const STORE = "pocketmind.v1."; // each chat has a key of its own, so that two tabs keep each other's
 
 const byId = (id) => document.getElementById(id);
 const settings = byId("settings");
 const fields = [...settings.elements].filter((field) => field.name);
 let language = load("language") ?? (navigator.language.startsWith("zh") ? "zh" : "en");
-let chat = load(load("current")) ?? newChat();
-let running = null; // the AbortController of the reply being written
+let chatId = history.state?.chatId ?? load("current") ?? `chat.${newId()}`; // a reloaded tab keeps its own
+let running = null; // the reply being written: { chatId, reply, controller }
+let problem = ""; // the name of a text
+const deleted = []; // for Undo, the latest last
 
 const say = (name) => TEXTS[language][name] ?? "";
-
-function load(name) {
-  try {
-    return JSON.parse(localStorage.getItem(STORE + name));
-  } catch {
-    return null;
-  }
-}
-
-function save(name, value) {
-  try {
-    if (value === null) localStorage.removeItem(STORE + name);
-    else localStorage.setItem(STORE + name, JSON.stringify(value));
-  } catch {
-    byId("error").textContent ||= say("unsaved");
-  }
-}
-
-function savedChats() {
-  try {
-    const keys = Object.keys(localStorage).filter((key) => key.startsWith(STORE + "chat."));
-    return keys.sort().reverse().map((key) => load(key.slice(STORE.length))).filter(Boolean);
-  } catch {
-    return [];
-  }
-}
-
-function newChat() {
-  return { id: `chat.${Date.now()}`, messages: [] };
-}
+// A double click is one request, though its second half lands on whatever has moved under the pointer.
+const once = (action) => (event) => event.detail > 1 || action();
 
 function element(tag, className, text = "") {
   return Object.assign(document.createElement(tag), { className, textContent: text });
 }
 
 function drawMessage(message) {
-  const article = element("article", message.role);
-  const note = [say(message.ending), message.speed].filter(Boolean).join(" · ");
+  const live = running !== null && message.id === running.reply.id;
+  const { role, reasoning, content, ending, tokens, rate, speed } = live ? running.reply : message;
+  const state = live ? (content || reasoning ? "" : say("waiting")) : say(ending);
+  const figures = tokens ? say("speed").replace("{}", tokens).replace("{}", rate) : speed;
+  const article = element("article", live ? `${role} live` : role);
   article.append(
-    element("div", "reasoning", message.reasoning),
-    element("div", "content", message.content),
-    element("div", "note", note),
+    element("div", "reasoning", reasoning),
+    element("div", "content", content),
+    element("div", "note", [state, figures].filter(Boolean).join(" · ")),
   );
   return article;
 }
 
 function drawHistoryRow(saved) {
-  const row = element("div", saved.id === chat.id ? "current" : "");
+  const row = element("div", saved.id === chatId ? "current" : "");
   const open = element("button", "open", saved.messages[0].content.slice(0, 80));
   const remove = element("button", "remove", "×");
   remove.title = remove.ariaLabel = say("remove");
-  open.onclick = () => openChat(saved.id === chat.id ? chat : (load(saved.id) ?? newChat()));
-  remove.onclick = () => {
+  open.onclick = once(() => openChat(saved.id));
+  remove.onclick = once(() => {
+    if (running?.chatId === saved.id) stop();
+    deleted.push(load(saved.id) ?? saved);
     save(saved.id, null);
-    if (saved.id !== chat.id) return draw();
-    chat.messages = []; // or a reply still being written would save it again
-    openChat(newChat());
-  };
+    if (saved.id === chatId) chatId = `chat.${newId()}`;
+    draw();
+  });
   row.append(open, remove);
   return row;
 }
 
+// Make a change to the messages, and follow their end unless the user is reading further up.
+function keepingThePlace(change) {
+  const list = byId("messages");
+  const { scrollTop } = list;
+  const following = list.scrollHeight - scrollTop - list.clientHeight < 40;
+  change();
+  list.scrollTop = following ? list.scrollHeight : scrollTop;
+}
+
 function draw() {
-  document.documentElement.lang = language === "zh" ? "zh-CN" : "en";
-  for (const node of document.querySelectorAll("[data-text]")) node.textContent = say(node.dataset.text);
-  byId("language").textContent = say("language");
-  byId("input").placeholder = byId("input").ariaLabel = say("input");
-  byId("send").hidden = running !== null;
-  byId("stop").hidden = running === null;
-  byId("history").replaceChildren(...savedChats().map(drawHistoryRow));
-  byId("messages").dataset.hint = say("hint");
-  byId("messages").replaceChildren(...chat.messages.map(drawMessage));
+  keepingThePlace(() => {
+    document.documentElement.lang = language === "zh" ? "zh-CN" : "en";
+    for (const node of document.querySelectorAll("[data-text]")) node.textContent = say(node.dataset.text);
+    byId("input").placeholder = byId("input").ariaLabel = say("input");
+    byId("send").hidden = running !== null;
+    byId("stop").hidden = running === null;
+    byId("error").textContent = say(problem);
+    byId("unsaved").hidden = !hasUnsavedChats();
+    byId("deleted").hidden = !deleted.length;
+    byId("history").replaceChildren(...savedChats().map(drawHistoryRow));
+
+    const messages = load(chatId)?.messages ?? [];
+    const nodes = messages.map(drawMessage);
+    const firstRead = messages.findLast((message) => "firstRead" in message)?.firstRead;
+    if (firstRead) nodes.splice(firstRead, 0, element("p", "forgot", say("forgot")));
+    byId("messages").dataset.hint = say("hint");
+    byId("messages").replaceChildren(...nodes);
+  });
+}
+
+function showTheEnd() {
+  draw();
   byId("messages").scrollTop = byId("messages").scrollHeight;
 }
 
-function drawLastMessage() {
-  const list = byId("messages");
-  const following = list.scrollHeight - list.scrollTop - list.clientHeight < 40; // not reading further up
-  list.lastChild.replaceWith(drawMessage(chat.messages.at(-1)));
-  if (following) list.scrollTop = list.scrollHeight;
+function rememberChat() {
+  save("current", chatId);
+  history.replaceState({ chatId }, "");
 }
 
-function openChat(other) {
-  if (other !== chat) running?.abort();
-  chat = other;
-  save("current", chat.id);
-  byId("error").textContent = "";
+function openChat(id) {
+  if (id !== chatId) stop();
+  [chatId, problem] = [id, ""];
+  rememberChat();
   byId("side").classList.remove("open");
-  draw();
+  showTheEnd();
   byId("input").focus();
 }
 
-function showError(error) {
-  const message = error instanceof TypeError ? say("offline") : say(error.code) || error.message;
-  byId("error").textContent = message;
+function problemOf(error) {
+  if (error instanceof TypeError) return "offline";
+  if (error.code === "invalid_api_key") return byId("key").value ? "wrong_key" : "no_key";
+  if (error.param === "messages[0]") return "long_system";
+  if (error.code === "body_too_large") return "context_length_exceeded";
+  console.error(error.message);
+  return say(error.code) ? error.code : "failed";
 }
 
 async function call(path, options = {}) {
@@ -166,11 +176,24 @@ function requestFor(messages) {
   return {
     ...Object.fromEntries(numbers.map((field) => [field.name, field.valueAsNumber])),
     messages: [...system, ...messages.map(({ role, content }) => ({ role, content }))],
-    open_thinking: settings.open_thinking.checked,
+    open_thinking: settings.open_thinking.checked || null, // unticked, the model chooses
     truncation: "auto",
     stream: true,
     stream_options: { include_usage: true },
   };
+}
+
+// While it is being written, a reply is stored as broken off: that is what it is if the tab goes.
+function saveRunning() {
+  const { chatId, reply } = running;
+  return saveReply(chatId, reply.id, { ...reply, ending: reply.ending ?? "broken" });
+}
+
+function stop() {
+  if (!running || running.reply.ending !== undefined) return;
+  running.reply.ending = "stopped";
+  saveRunning();
+  running.controller.abort();
 }
 
 async function send() {
@@ -178,52 +201,69 @@ async function send() {
   if (running || !text.trim()) return;
   if (!settings.checkValidity()) {
     byId("side").classList.add("open");
-    return settings.reportValidity();
+    settings.querySelector("input:invalid").focus();
+    problem = "invalid";
+    return draw();
   }
-  const own = chat; // the user may open another before this reply ends
-  own.messages = load(own.id)?.messages ?? own.messages; // another tab may have added to it
-  own.messages.push({ role: "user", content: text });
-  const body = JSON.stringify(requestFor(own.messages));
-  const reply = { role: "assistant", content: "", reasoning: "", ending: "" };
-  own.messages.push(reply);
-  running = new AbortController();
-  byId("input").value = byId("error").textContent = "";
-  draw();
+  const messages = [...(load(chatId)?.messages ?? []), { role: "user", content: text }];
+  // The model is not shown a question that got no answer.
+  const unanswered = (i) => messages[i]?.role === "assistant" && !messages[i].content;
+  const places = [...messages.keys()].filter((i) => !unanswered(i) && !unanswered(i + 1));
+  const body = JSON.stringify(requestFor(places.map((i) => messages[i])));
+  const reply = { role: "assistant", id: newId(), content: "", reasoning: "" };
+  running = { chatId, reply, controller: new AbortController() };
+  save(chatId, { id: chatId, messages: [...messages, { ...reply, ending: "broken" }] });
+  rememberChat();
+  byId("input").value = problem = "";
+  showTheEnd();
 
-  const started = performance.now();
   try {
-    const response = await call("v1/chat/completions", { method: "POST", body, signal: running.signal });
-    for await (const { choices: [choice], usage } of chunksOf(response)) {
-      reply.content += choice?.delta.content ?? "";
-      reply.reasoning += choice?.delta.reasoning_content ?? "";
-      if (choice?.finish_reason === "length") reply.ending = choice.stop_reason ?? "length";
-      if (usage) {
-        const rate = (1000 * usage.completion_tokens) / (performance.now() - started);
-        reply.speed = `${usage.completion_tokens} tokens · ${Math.round(rate)} tokens/s`;
-      }
-      if (own === chat) drawLastMessage();
-    }
+    await receive(await call("v1/chat/completions", { method: "POST", body, signal: running.controller.signal }), places);
+    reply.ending ??= "";
   } catch (error) {
-    reply.ending = running.signal.aborted ? "stopped" : "broken";
-    if (!running.signal.aborted) showError(error);
-    if (!reply.content && !reply.reasoning) { // nothing was said, so hand the question back
-      own.messages.splice(-2);
-      byId("input").value ||= text;
-    }
+    if (!running.controller.signal.aborted) problem = problemOf(error);
+    reply.ending ??= "broken";
   }
+  // If nothing was said, the question goes back to be edited: but never over other text, or into another chat.
+  const failedAtOnce = ["broken", "stopped"].includes(reply.ending) && !reply.content && !reply.reasoning;
+  if (failedAtOnce && running.chatId === chatId && !byId("input").value) {
+    saveReply(chatId, reply.id, null);
+    byId("input").value = text;
+  } else saveRunning();
   running = null;
-  save(own.id, own.messages.length ? own : null);
-  save("current", chat.id);
   draw();
+}
+
+async function receive(response, places) {
+  const { reply } = running;
+  const started = performance.now();
+  let savedAt = 0;
+  for await (const { choices: [choice], usage, truncated } of chunksOf(response)) {
+    reply.content += choice?.delta.content ?? "";
+    reply.reasoning += choice?.delta.reasoning_content ?? "";
+    reply.firstRead ??= truncated ? places[truncated.messages] : 0;
+    if (choice?.finish_reason === "length") reply.ending = choice.stop_reason ?? "length";
+    if (usage) {
+      reply.tokens = usage.completion_tokens;
+      reply.rate = Math.round((1000 * reply.tokens) / (performance.now() - started));
+    }
+    if (!savedAt || performance.now() - savedAt > 500) {
+      if (!saveRunning()) stop(); // another tab has deleted the chat
+      if (!savedAt) draw();
+      savedAt = performance.now();
+    }
+    keepingThePlace(() => document.querySelector("article.live")?.replaceWith(drawMessage(reply)));
+  }
 }
 
 async function showModel() {
   try {
     byId("model").textContent = (await (await call("v1/models")).json()).data[0].id;
-    byId("error").textContent = "";
+    problem = "";
   } catch (error) {
-    showError(error);
+    problem = problemOf(error);
   }
+  byId("error").textContent = say(problem); // no more: redrawing would swallow the click that left the field
 }
 
 const valueOf = (field) => (field.type === "checkbox" ? "checked" : "value");
@@ -246,9 +286,21 @@ byId("language").onclick = () => {
   save("language", language);
   draw();
 };
-byId("stop").onclick = () => running?.abort();
-byId("new").onclick = () => openChat(newChat());
+byId("send").onclick = (event) => event.detail < 2; // false cancels it
+byId("stop").onclick = once(stop);
+byId("new").onclick = () => openChat(`chat.${newId()}`);
+byId("undo").onclick = once(() => {
+  const chat = deleted.pop();
+  save(chat.id, chat);
+  openChat(chat.id);
+});
 byId("menu").onclick = () => byId("side").classList.toggle("open");
 byId("key").onchange = showModel;
-draw();
+addEventListener("storage", draw); // another tab has written
+addEventListener("pagehide", () => running && saveRunning());
+addEventListener("beforeunload", (event) => {
+  if (running) saveRunning();
+  if (hasUnsavedChats()) event.preventDefault();
+});
+showTheEnd();
 showModel();

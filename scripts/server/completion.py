@@ -7,10 +7,13 @@ from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from model.generation.answer import Answer, split_answer
+from model.tokenizer import Tokenizer
 
+from . import logprobs
 from .api_error import ApiError
-from .bodies import Body
+from .bodies import Body, TextBody
 from .engine import Job
+from .prompts import ChatPrompt
 
 Json = dict[str, Any]
 
@@ -28,9 +31,14 @@ class Completion:
 
     id_prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, model: str, body: Body, jobs: Sequence[Job], openings: Sequence[str]) -> None:
-        """Each job's text is read as following its opening: an echoed prompt, or an open <think>."""
-        self.body, self.jobs, self.openings = body, jobs, openings
+    def __init__(self, model: str, body: Body, jobs: Sequence[Job], tokenizer: Tokenizer) -> None:
+        self.body, self.jobs, self.tokenizer = body, jobs, tokenizer
+        self.left_out: Json = {}  # by truncation. The first chunk says so, or the whole answer
+        self._scored_sent = [0] * len(jobs)
+        self._silent = isinstance(body, TextBody) and body.writes_nothing  # its one token is not shown
+        # Each job's text is read as following its opening: an echoed prompt, or an open <think>.
+        echo = isinstance(body, TextBody) and body.echo
+        self.openings = [tokenizer.decode(job.prompt, skip_markers=True) if echo else "" for job in jobs]
         self._head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "created": int(time.time()),
@@ -55,7 +63,13 @@ class Completion:
         for index in range(len(self.jobs)):
             answer = self.answer(index)
             choices.append(self._choice(index, answer, self.whole_fields(answer)))
-        return {**self._head, "object": self.whole_kind, "choices": choices, "usage": self._usage()}
+        return {
+            **self._head,
+            "object": self.whole_kind,
+            "choices": choices,
+            "usage": self._usage(),
+            **self._notice(),
+        }
 
     async def stream(self) -> AsyncIterator[bytes]:
         """Server-sent events. Clients wait for the last line, [DONE], so it is sent after an error too."""
@@ -85,7 +99,14 @@ class Completion:
         yield b"data: [DONE]\n\n"
 
     def answer(self, index: int) -> Answer:
-        return Answer(content=self.openings[index] + self.jobs[index].text)
+        return Answer(content=self.openings[index] + ("" if self._silent else self.jobs[index].text))
+
+    def logprobs(self, index: int, first: int) -> Json:
+        assert isinstance(self.body, TextBody)
+        scored = self.jobs[index].scored[: -1 if self._silent else None]
+        if self.body.echo and isinstance(self.body.prompts[index // self.body.n], str):
+            scored, first = scored[1:], max(0, first - 1)  # the start marker is ours, and not the client's
+        return logprobs.for_text(scored, first, self.tokenizer)
 
     def whole_fields(self, answer: Answer) -> Json:
         return {"text": answer.content}
@@ -99,16 +120,22 @@ class Completion:
         if answer.tool_calls and reason == "stop":
             reason = "tool_calls"
         why = {"stop_reason": "loop"} if cause == "loop" else {}  # OpenAI has no word for it
-        return {"index": index, **fields, "logprobs": None, "finish_reason": reason, **why}
+        first, self._scored_sent[index] = self._scored_sent[index], len(self.jobs[index].scored)
+        scores = self.logprobs(index, first) if self.jobs[index].scored else None
+        return {"index": index, **fields, "logprobs": scores, "finish_reason": reason, **why}
+
+    def _notice(self) -> Json:
+        left_out, self.left_out = self.left_out, {}
+        return {"truncated": left_out} if left_out else {}
 
     def _chunk(self, choices: list[Json], extra: Json) -> bytes:
         return b"data: %b\n\n" % to_json(
-            {**self._head, "object": self.chunk_kind, "choices": choices, **extra}
+            {**self._head, "object": self.chunk_kind, "choices": choices, **extra, **self._notice()}
         )
 
     def _usage(self) -> Json:
         prompt = sum(len(job.prompt) for job in self.jobs[:: self.body.n])  # once, however many choices
-        completion = sum(job.token_count for job in self.jobs)
+        completion = 0 if self._silent else sum(job.token_count for job in self.jobs)
         return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
 
 
@@ -117,9 +144,15 @@ class ChatCompletion(Completion):
 
     id_prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, model: str, body: Body, jobs: Sequence[Job], thinking: bool, has_tools: bool) -> None:
-        super().__init__(model, body, jobs, ["<think>" if thinking else ""] * len(jobs))
-        self._has_tools = has_tools
+    def __init__(
+        self, model: str, body: Body, jobs: Sequence[Job], tokenizer: Tokenizer, prompt: ChatPrompt
+    ) -> None:
+        super().__init__(model, body, jobs, tokenizer)
+        self.openings = ["<think>" if prompt.thinking else ""] * len(jobs)
+        self._has_tools, self.left_out = bool(prompt.tools), prompt.left_out
+
+    def logprobs(self, index: int, first: int) -> Json:
+        return logprobs.for_chat(self.jobs[index].scored[first:], self.tokenizer)
 
     def answer(self, index: int) -> Answer:
         finished = bool(self.jobs[index].finish_reason)

@@ -9,13 +9,14 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
 from model.console import say
 from model.errors import RunError
 from model.generation.generator import Generator, Reply
+from model.generation.guided import Scored
 from model.generation.sampling import Sampling
 
 from .api_error import ApiError
@@ -34,6 +35,7 @@ class Job:
     token_count: int = 0
     finish_reason: str | None = None
     error: ApiError | None = None
+    scored: list[Scored] = field(default_factory=list)
 
     def abort(self, error: ApiError) -> None:
         if not self.finish_reason:
@@ -96,9 +98,9 @@ class Engine:
             self._publish()
 
     def _next_group(self) -> list[Job]:
-        """The next job, and as many after it as share its prompt and have a slot."""
+        """The next job, and as many of its request after it as share its prompt and have a slot."""
         jobs, free = [self._waiting.popleft()], self.generator.slots - len(self._running)
-        while self._waiting and len(jobs) < free and self._waiting[0].prompt == jobs[0].prompt:
+        while self._waiting and len(jobs) < free and self._waiting[0].prompt is jobs[0].prompt:
             jobs.append(self._waiting.popleft())
         return jobs
 
@@ -122,6 +124,7 @@ class Engine:
         for job, reply in list(self._running.items()):
             if not job.error and job.token_count != len(reply.tokens):
                 job.text, job.token_count = reply.text, len(reply.tokens)
+                job.scored += reply.scored[len(job.scored) :]
                 job.finish_reason = reply.finish_reason
                 job.changed.set()
             if job.finish_reason:

@@ -2,90 +2,156 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from model.chat import Message, encode_prompt, parse_messages
 from model.errors import InputError
 from model.generation.thinking import learned_to_think
 from model.loading import LoadedModel
+from model.messages import tool_name
 
 from .api_error import ApiError
-from .bodies import MAX_CHOICES, ChatBody, TextBody
+from .bodies import MAX_CHOICES, Body, ChatBody, TextBody
+from .grammar import Grammars
+
+_MOST_TOOLS_TRIED = 64  # under truncation; each try tokenizes the prompt
+
+
+@dataclass
+class ChatPrompt:
+    ids: list[int]
+    thinking: bool = False  # whether it ends inside a <think> block
+    tools: tuple[str, ...] = ()
+    left_out: dict[str, Any] = field(default_factory=dict)
+    grammar: Any = None
 
 
 class Prompts:
-    def __init__(self, loaded: LoadedModel, context: int) -> None:
-        self.loaded, self.context = loaded, context
+    def __init__(self, loaded: LoadedModel, context: int, truncation: str = "disabled") -> None:
+        self.loaded, self.context, self.truncation = loaded, context, truncation
+        self._grammars = Grammars(loaded.tokenizer)
         # No text longer than this can fit, so it is refused without the work of tokenizing it.
         self._most_chars = context * int(loaded.tokenizer.token_bytes().max())
 
-    def opens_thinking(self, body: ChatBody) -> bool:
-        """A model that never learned to would leave the block open, and the answer empty."""
-        learned = learned_to_think(self.loaded.origin, self.loaded.chat_format.think_block)
-        return bool(body.thinking) and self.loaded.is_chat and learned is not False
-
-    def of_chat(self, body: ChatBody) -> list[int]:
+    def of_chat(self, body: ChatBody) -> ChatPrompt:
+        self._check_bias(body)
         try:
             messages = parse_messages(body.messages, body.offered_tools)
         except (InputError, RecursionError) as error:
             raise ApiError(400, f"messages: {error}.", "invalid_value", "messages") from None
-        if not self.loaded.is_chat:  # a pretrained model has never seen a conversation
-            return self._of_one_text(messages[-1].content, "messages")
-        if body.truncation == "auto":
-            room = self.context - min(body.sampling(self.context).max_new_tokens, self.context // 4)
-            messages = self._latest_turns(messages, self.opens_thinking(body), room)
-        return self._checked(self._encode(messages, self.opens_thinking(body)), "messages")
+        names = [tool_name(tool) for message in messages for tool in message.tools]
+        if body.must_call and (not names or body.forced_tool not in (None, *names)):
+            raise ApiError(
+                400, "tool_choice asks for a tool that is not in tools.", "invalid_value", "tool_choice"
+            )
+        if self.loaded.is_chat:
+            prompt = self._of_conversation(body, messages)
+        else:  # a pretrained model has never seen a conversation
+            prompt = ChatPrompt(self._of_one_text(messages[-1].content, "messages"), tools=messages[0].tools)
+        prompt.grammar = self._grammars.matcher(body, prompt.tools, prompt.thinking)
+        return prompt
 
     def of_text(self, body: TextBody) -> list[list[int]]:
         """A prompt is a text or a list of ids, and a request may hold a list of either."""
-        given = body.prompt
-        prompts = given if isinstance(given, list) and given and not isinstance(given[0], int) else [given]
-        if len(prompts) * body.n > MAX_CHOICES:
+        self._check_bias(body)
+        if len(body.prompts) * body.n > MAX_CHOICES:
             message = f"A request may ask for {MAX_CHOICES} completions at most, counting n. Send several."
             raise ApiError(400, message, "invalid_value", "prompt")
-        return [self._of_one_text(p, "prompt") if isinstance(p, str) else self._of_ids(p) for p in prompts]
+        return [
+            self._of_one_text(p, "prompt") if isinstance(p, str) else self._of_ids(p) for p in body.prompts
+        ]
+
+    def _of_conversation(self, body: ChatBody, messages: list[Message]) -> ChatPrompt:
+        # A model that never learned to think would leave the block open, and the answer empty.
+        learned = learned_to_think(self.loaded.origin, self.loaded.chat_format.think_block)
+        thinking = bool(body.thinking) and learned is not False
+        tools = offered = tuple(tool for message in messages for tool in message.tools)
+        kept, truncates = messages, (body.truncation or self.truncation) == "auto"
+        if truncates:
+            kept, tools = self._truncated(body, messages, offered, thinking)
+        ids = self._encode(kept, tools, thinking)
+        if not self._fits(ids):
+            is_system = kept[0].role == "system" and not self._fits(self._encode(kept[:1], (), thinking))
+            remedy = (
+                ""
+                if truncates or is_system
+                else "start the server with --truncation auto to drop old turns and tools, "
+            )
+            raise self._too_long(
+                ids,
+                "messages[0]" if is_system else "messages",
+                "the system prompt" if is_system else "it",
+                remedy,
+            )
+        assert ids is not None
+        left_out = {
+            "messages": len(messages) - len(kept),
+            "tools": [tool_name(t) for t in offered if t not in tools],
+        }
+        return ChatPrompt(ids, thinking, tools, left_out if any(left_out.values()) else {})
+
+    def _truncated(
+        self, body: ChatBody, messages: list[Message], offered: tuple[str, ...], thinking: bool
+    ) -> tuple[list[Message], tuple[str, ...]]:
+        """Whole old turns go first, and then tools. The system prompt stays, as does a required tool."""
+        room = self.context - min(body.sampling(self.context).max_new_tokens, self.context // 4)
+        system = messages[:1] if messages[0].role == "system" else []
+        starts = [len(system), *(i for i, m in enumerate(messages) if m.role == "user" and i > len(system))]
+
+        def fits(start: int, tools: tuple[str, ...]) -> bool:
+            ids = self._encode(system + messages[start:], tools, thinking)
+            return ids is not None and len(ids) <= room
+
+        tools = offered
+        if not fits(starts[-1], tools):
+            tools = tuple(tool for tool in offered if tool_name(tool) == body.forced_tool)[:1]
+            for tool in () if tools else offered[:_MOST_TOOLS_TRIED]:
+                tools += (tool,) if fits(starts[-1], (*tools, tool)) else ()
+            tools = tools or offered[: body.must_call]
+        first = bisect_left(starts, True, hi=len(starts) - 1, key=lambda start: fits(start, tools))
+        return system + messages[starts[first] :], tools
+
+    def _encode(
+        self, messages: Sequence[Message], tools: tuple[str, ...], thinking: bool
+    ) -> list[int] | None:
+        """None if it is plain, without counting, that they cannot fit."""
+        calls = [call for message in messages for call in message.tool_calls]
+        texts = [*tools, *(text for m in messages for text in (m.content, m.reasoning))]
+        texts += [text for call in calls for text in (call.name, call.arguments)]
+        if len(messages) + len(calls) > self.context or sum(map(len, texts)) > self._most_chars:
+            return None
+        messages = [replace(message, tools=() if i else tools) for i, message in enumerate(messages)]
+        return encode_prompt(self.loaded.tokenizer, self.loaded.chat_format, messages, thinking)
 
     def _of_one_text(self, text: str, param: str) -> list[int]:
         tokenizer = self.loaded.tokenizer
         ids = [tokenizer.start_id, *tokenizer.encode(text)] if len(text) <= self._most_chars else None
-        return self._checked(ids, param)
+        if ids is None or not self._fits(ids):
+            raise self._too_long(ids, param)
+        return ids
 
     def _of_ids(self, ids: object) -> list[int]:
         size = self.loaded.tokenizer.vocab_size
         if not isinstance(ids, list) or not ids or not all(type(i) is int and 0 <= i < size for i in ids):
             message = f"prompt must be a text, a list of token ids from 0 to {size - 1}, or a list of either."
             raise ApiError(400, message, "invalid_value", "prompt")
-        return self._checked(ids, "prompt")
-
-    def _encode(self, messages: Sequence[Message], thinking: bool) -> list[int] | None:
-        """None if it is plain, without counting, that they cannot fit."""
-        texts = (text for m in messages for text in (m.content, m.reasoning, *m.tools))
-        if len(messages) > self.context or sum(map(len, texts)) > self._most_chars:
-            return None
-        return encode_prompt(self.loaded.tokenizer, self.loaded.chat_format, messages, thinking)
-
-    def _latest_turns(self, messages: list[Message], thinking: bool, room: int) -> list[Message]:
-        """Forget whole old turns until `room` tokens hold the rest. The system prompt and tools stay."""
-        system = messages[:1] if messages[0].role == "system" else []
-        later_questions = [i for i, m in enumerate(messages) if m.role == "user" and i > len(system)]
-        starts = [len(system), *later_questions]
-
-        def kept(start: int) -> list[Message]:
-            first, *others = system + messages[start:]
-            return [replace(first, tools=messages[0].tools), *others]
-
-        def fits(start: int) -> bool:
-            ids = self._encode(kept(start), thinking)
-            return ids is not None and len(ids) <= room
-
-        return kept(starts[bisect_left(starts, True, hi=len(starts) - 1, key=fits)])
-
-    def _checked(self, ids: list[int] | None, param: str) -> list[int]:
-        if ids is None or len(ids) >= self.context:
-            message = (
-                f"This model's maximum context length is {self.context} tokens, the reply included, and the "
-                f"prompt has {'far more' if ids is None else len(ids)}. Shorten it, or raise the server's "
-                "--max_seq_len."
-            )
-            raise ApiError(400, message, "context_length_exceeded", param)
+        if not self._fits(ids):
+            raise self._too_long(ids, "prompt")
         return ids
+
+    def _check_bias(self, body: Body) -> None:
+        if any(int(token) >= (size := self.loaded.tokenizer.vocab_size) for token in body.logit_bias):
+            message = f"logit_bias takes this model's own token ids, from 0 to {size - 1}."
+            raise ApiError(400, message, "invalid_value", "logit_bias")
+
+    def _fits(self, ids: list[int] | None) -> bool:
+        return ids is not None and len(ids) < self.context
+
+    def _too_long(self, ids: list[int] | None, param: str, what: str = "it", remedy: str = "") -> ApiError:
+        message = (
+            f"This model's maximum context length is {self.context} tokens, the reply included, and the "
+            f"prompt has {'far more' if ids is None else len(ids)}. Shorten {what}, {remedy}or raise the "
+            "server's --max_seq_len."
+        )
+        return ApiError(400, message, "context_length_exceeded", param)

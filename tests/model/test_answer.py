@@ -10,6 +10,7 @@ from model.generation.sampling import Sampling
 from scripts.server.bodies import ChatBody
 from scripts.server.completion import ChatCompletion
 from scripts.server.engine import Job
+from scripts.server.prompts import ChatPrompt
 
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "北京"}}\n</tool_call>'
 WEATHER = ToolCall("weather", '{"city": "北京"}')
@@ -39,7 +40,7 @@ def test_a_call_stays_text_when_no_tool_was_offered():
 def test_the_official_types_read_a_tool_call():
     async def both():
         job = Job([1], Sampling(), asyncio.Event(), CALL, 9, "end")
-        completion = ChatCompletion("m", ChatBody(messages=[]), [job], thinking=False, has_tools=True)
+        completion = ChatCompletion("m", ChatBody(messages=[]), [job], None, ChatPrompt([1], tools=("{}",)))
         return await completion.whole(), [event async for event in completion.stream()]
 
     whole, events = asyncio.run(both())

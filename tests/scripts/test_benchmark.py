@@ -16,7 +16,7 @@ import torch
 from scripts.benchmarks.recipes import climb, share_needed
 from scripts.benchmarks.scaling import fit
 from scripts.benchmarks.turns import Rounds, take_short_turns, take_turns
-from tests.helpers import run
+from tests.helpers import linux_only, run
 from trainer.scaling import ScalingLaw
 
 CPU = torch.device("cpu")
@@ -150,3 +150,10 @@ def test_the_headline_is_the_speed_suite_on_made_up_text(tmp_path):
             result["decoding_over_llama_cpp_q8_0"]
             == rate["decoding, ours int8"] / rate["decoding, llama.cpp q8_0"]
         )
+
+
+@linux_only
+def test_dedup_counts_what_it_planted(benchmark):
+    own, *planted, timed = benchmark("dedup", "--planted", 20, "--sizes_mb", 0.02)["rows"]
+    assert len(planted) == 3 and all(row["removed"] > 0.5 for row in planted) and timed["dedup_cpu_s"] > 0
+    assert own["removed"] < 1

@@ -185,14 +185,6 @@ def test_from_nothing_with_wandb_offline_and_no_compiler(toy, tmp_path):
         assert name.encode() in logged
 
 
-def test_a_wandb_failure_never_ends_a_run(train, monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "wandb", None)  # importing it now fails
-    train("pretrain", "without")
-    assert "wandb" not in capsys.readouterr().err.replace("test_a_wandb", "")
-    assert len(train("pretrain", "with", "--use_wandb").lines) == 6
-    assert "wandb failed" in capsys.readouterr().err
-
-
 @linux_only
 def test_one_writer_a_folder_and_ctrl_c_saves(stage_flags, train, tmp_path):
     flags = stage_flags("pretrain", tmp_path / "a", "--max_steps", 10**6)

@@ -1,7 +1,10 @@
 """The flags that name a weight file, and how a name such as `full_sft` becomes one."""
 
 import argparse
+import glob
 import re
+import shlex
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -101,10 +104,25 @@ def add_weight_flags(parser: Parser, several: bool = False, runs: bool = True) -
         parser.add_switch("--int8", help="on a CPU: round the weights to 8 bits, for speed")
 
 
+def find_model(args: argparse.Namespace, name: str) -> Path:
+    """For a command that only reads it. Many a first one comes straight after the quick start."""
+    try:
+        return find_weights(name, args.out_dir, shape_of(args))
+    except InputError as error:
+        folder = args.out_dir / "quickstart"
+        if not str(error).startswith("No weights") or not any(folder.glob(f"{glob.escape(name)}_*.pth")):
+            raise
+    shown = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
+    raise InputError(
+        f"No weights named {name!r} in {args.out_dir}. The quick start keeps its own apart. For those, run:\n"
+        f"  {shlex.join([Path(sys.executable).as_posix(), *sys.argv, '--out_dir', shown.as_posix()])}"
+    )
+
+
 def open_weights(args: argparse.Namespace, name: str | None = None) -> tuple["Weights", "Adapter | None"]:
     """The base weights that the flags (or `name`, one of several) point at, and the adapter, if any."""
     shape = shape_of(args)
-    path = find_weights(name or args.weight, args.out_dir, shape)
+    path = find_model(args, name or args.weight)
 
     from model.loading import read_weights
     from model.lora import Adapter

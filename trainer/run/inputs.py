@@ -1,6 +1,7 @@
 """What a run is made from: a new model or starting weights, a tokenizer, data, and perhaps a teacher."""
 
 from dataclasses import dataclass, fields, replace
+from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -79,6 +80,8 @@ def check_flags(stage: Stage, config: TrainConfig) -> None:
         raise InputError("--curriculum would undo the mixing of --data_weights. Give one of them.")
     find_files([*config.data_path, *config.val_path])
     check_weights(config.data_path, config.data_weights)
+    if config.tracker == "swanlab" and not find_spec("swanlab"):
+        raise InputError("--tracker swanlab needs swanlab. Install it with: pip install swanlab")
     if config.dedup == "near":
         import_extra("rensa", "--dedup near")
 

@@ -1,8 +1,7 @@
-"""Where a run's metrics go: the terminal, metrics.jsonl, events.jsonl, and wandb if asked for."""
+"""Where a run's metrics go: the terminal, metrics.jsonl, events.jsonl, and a tracker if asked for."""
 
 import json
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from tqdm import tqdm
 from model.errors import RunError
 from model.files import atomic_write
 from trainer.config import TrainConfig
+from trainer.run.tracker import Tracker
 
 
 class Reporter:
@@ -19,7 +19,7 @@ class Reporter:
     def __init__(self, folder: Path | None) -> None:
         self.folder, self.begun = folder, False
         self.bar = tqdm(disable=True)
-        self.wandb: Any = None
+        self.tracker: Tracker | None = None
 
     def begin(self, config: TrainConfig, run_id: str, step: int, total_steps: int) -> None:
         """Call once the run is sure to go ahead. Until then nothing is written."""
@@ -30,8 +30,11 @@ class Reporter:
             total=total_steps, initial=step, disable=silent, dynamic_ncols=True, bar_format=layout
         )
         self.forget_after(step or -1)  # step 0's validation is run again too
-        if (folder := self.folder) and config.use_wandb:
-            self._try_wandb(lambda: self._start_wandb(folder, config, run_id))
+        if self.folder and (config.use_wandb or config.tracker != "wandb"):
+            about = {"tracker": config.tracker, "project": config.wandb_project, "name": self.folder.name}
+            self.tracker = Tracker(
+                about | {"id": run_id, "folder": str(self.folder), "config": config.settings()}
+            )
 
     def forget_after(self, step: int) -> None:
         """Steps after the checkpoint will be run again, so their lines go, as does a half-written one."""
@@ -85,14 +88,13 @@ class Reporter:
 
     def close(self) -> None:
         self.bar.close()
-        if self.wandb:
-            self._try_wandb(self.wandb.finish)
+        if self.tracker and (warning := self.tracker.close()):
+            self.say(warning)
 
     def _record(self, line: dict[str, Any]) -> None:
         self._append("metrics.jsonl", line)
-        if self.wandb:
-            metrics = {name: value for name, value in line.items() if name != "step"}
-            self._try_wandb(lambda: self.wandb.log({"train_step": line["step"], **metrics}))
+        if self.tracker:
+            self.tracker.log(line)
 
     def _append(self, name: str, line: dict[str, Any]) -> None:
         if self.folder and self.begun:
@@ -104,29 +106,6 @@ class Reporter:
                     f"Could not write {self.folder / name}: {error.strerror}. The last checkpoint is "
                     "whole. Free some disk space, then run the same command again."
                 ) from error
-
-    def _start_wandb(self, folder: Path, config: TrainConfig, run_id: str) -> None:
-        import wandb
-
-        patience = wandb.Settings(login_timeout=60, init_timeout=60)  # nobody may be there to log in
-        self.wandb = wandb.init(
-            project=config.wandb_project,
-            name=folder.name,
-            id=run_id,
-            resume="allow",
-            dir=folder,
-            config=config.settings(),
-            settings=patience,
-        )
-        # wandb drops a step lower than one it has seen, as after a resume. An axis of our own does not.
-        self.wandb.define_metric("*", step_metric="train_step")
-
-    def _try_wandb(self, call: Callable[[], object]) -> None:
-        try:
-            call()
-        except Exception as error:  # whatever is wrong there, the run matters more
-            self.wandb = None
-            self.say(f"Warning: wandb failed ({error}). Training goes on; metrics.jsonl has it all.")
 
 
 def _shown(value: float | list[float | None] | None) -> str:

@@ -25,6 +25,7 @@ CONVERSATIONS = [  # messages, and tools
     ([user("a"), {**assistant("\nb"), "reasoning_content": "\nwhy\n"}, user("c")], None),
     ([user("a"), assistant("<think>\nwhy\n</think>\n\nb"), user([{"type": "text", "text": "c"}])], None),
     ([_SYSTEM, user("a")], _TOOLS),
+    ([{"role": "system", "content": ""}, user("a")], _TOOLS),
     (
         [
             user("a"),

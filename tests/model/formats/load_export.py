@@ -17,7 +17,18 @@ def observe(folder, ids, texts, conversations):
     ]
     inputs = tokenizer(prompts[0], return_tensors="pt")
     reply = model.generate(**inputs, max_new_tokens=8, do_sample=False)[0, inputs.input_ids.shape[1] :]
+    batch = tokenizer(prompts[:2], padding=True, return_tensors="pt")
+    together = model.generate(**batch, max_new_tokens=8, do_sample=False)[0, batch.input_ids.shape[1] :]
+    marked = tokenizer.apply_chat_template(
+        conversations[1][0], return_dict=True, return_assistant_tokens_mask=True
+    )
+    asked = conversations[0][0]
     return {
+        "reply_in_a_batch": together.tolist()[: len(reply)],
+        "assistant_mask": list(marked["assistant_masks"]),
+        "thinking": tokenizer.apply_chat_template(
+            asked, add_generation_prompt=True, tokenize=False, enable_thinking=True
+        ),
         "version": transformers.__version__,
         "complaints": [*loading["missing_keys"], *loading["unexpected_keys"]],
         "logits": model(torch.tensor(ids)).logits.tolist(),

@@ -40,7 +40,9 @@ def check(weights, seen):
     assert seen["ids"] == weights.tokenizer.encode_batch(TEXTS)
     assert seen["prompts"] == [weights.tokenizer.decode(prompt) for prompt in prompts]
     assert seen["prompt_ids"] == prompts[0]
-    assert seen["reply"] == greedy(weights, prompts[0], 8).tokens
+    assert seen["reply"] == seen["reply_in_a_batch"] == greedy(weights, prompts[0], 8).tokens
+    answered = encode_chat(weights.tokenizer, weights.chat_format, parse_messages(CONVERSATIONS[1][0]))
+    assert seen["assistant_mask"] == answered[1] and seen["thinking"].endswith("assistant\n<think>\n")
 
 
 @pytest.mark.parametrize("name", SHAPES)

@@ -32,12 +32,16 @@ class GatedGenerator(Generator):
 
 
 @contextmanager
-def local_server(slots=8, queue=64, api_key=None, context=256, is_chat=True, **options):
+def local_server(
+    slots=8, queue=64, api_key=None, context=256, is_chat=True, truncation="disabled", **options
+):
     loaded = replace(prepare_model(parrot(), "cpu", "float32"), is_chat=is_chat)
     generator = GatedGenerator(loaded, slots, context)
     engine, listener = Engine(generator, queue), listen("127.0.0.1", 0)
     url = url_of(listener)
-    server = Server(create_app(engine, Prompts(loaded, context), "parrot", api_key, **options), engine.close)
+    server = Server(
+        create_app(engine, Prompts(loaded, context, truncation), "parrot", api_key, **options), engine.close
+    )
     thread = threading.Thread(target=server.run, args=([listener],))
     thread.start()
     try:

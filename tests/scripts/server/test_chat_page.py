@@ -1,8 +1,11 @@
 """The chat page, in a real browser."""
 
+import json
+
 import pytest
 
 from tests.browser import open_browser, watched_page
+from tests.helpers import FIXTURES
 from tests.scripts.parrot import GREETING, MARKUP
 from tests.scripts.server.local_server import eventually, local_server
 
@@ -99,4 +102,150 @@ def test_errors_are_shown_and_the_question_is_kept(browser):
         send(page, "你好")
         expect(error).to_contain_text("Cannot reach the server")
         expect(page.locator("#input")).to_have_value("你好")
+    assert not surprises
+
+
+@pytest.fixture
+def chat(browser):
+    """A server, and tabs of one browser that hold what the first release stored."""
+    stored = json.loads((FIXTURES / "v1/chat_page.json").read_text(encoding="utf-8"))
+    with local_server() as server:
+        origin = {"origin": server.url, "localStorage": [{"name": k, "value": v} for k, v in stored.items()]}
+        context, surprises = browser.new_context(locale="en-US", storage_state={"origins": [origin]}), []
+
+        def tab():
+            page = context.new_page()
+            page.on("pageerror", surprises.append)
+            page.goto(server.url)
+            return page
+
+        server.tab = tab
+        yield server
+        context.close()
+    assert not surprises
+
+
+def shows(page, *texts):
+    expect(page.locator("article .content")).to_have_text(list(texts))
+
+
+def test_a_reload_keeps_the_question_and_the_reply_so_far(chat):
+    page = chat.tab()
+    shows(page, "你好", GREETING)
+    page.click("#new")
+    chat.generator.gated = True
+    send(page, "你好")
+    chat.generator.permits.release(len(chat.loaded.tokenizer.encode("你好！")) - 1)
+    shows(page, "你好", "你好！")
+    page.reload()
+    shows(page, "你好", "你好！")
+    expect(page.locator(".assistant .note")).to_have_text("The reply broke off")
+
+
+def test_a_double_click_deletes_one_chat_which_can_come_back(chat):
+    page = chat.tab()
+    page.click("#new")
+    page.fill("#input", "html")
+    chat.generator.gated = True
+    page.dblclick("#send")  # its second half lands on Stop
+    chat.generator.gated = False
+    shows(page, "html", MARKUP)
+    expect(page.locator("#send")).to_be_visible()
+    page.locator("#history .remove").first.dblclick()
+    expect(page.locator("#history .open")).to_have_text(["你好"])
+    page.click("#undo")
+    page.reload()
+    shows(page, "html", MARKUP)
+
+
+def test_stopping_before_the_first_token_loses_nothing(chat):
+    page = chat.tab()
+    page.route("**/completions", lambda route: None)  # as in a queue
+    send(page, "first")
+    expect(page.locator(".note").last).to_contain_text("Waiting")
+    page.fill("#input", "more")
+    page.click("#stop")
+    expect(page.locator(".note").last).to_have_text("Stopped")
+    expect(page.locator("#input")).to_have_value("more")
+    send(page, "second")
+    page.click("#new")
+    expect(page.locator("#send")).to_be_visible()
+    expect(page.locator("#input")).to_have_value("")
+    page.locator("#history .open").click()
+    shows(page, "你好", GREETING, "first", "", "second", "")
+
+
+def test_two_tabs_keep_each_others_turns_and_deletions(chat):
+    one, other = chat.tab(), chat.tab()
+    chat.generator.gated = True
+    send(one, "And?")
+    expect(other.locator("article")).to_have_count(4)
+    send(other, "html")
+    chat.generator.gated = False
+    for page in (one, other):
+        expect(page.locator(".user .content")).to_have_text(["你好", "And?", "html"])
+        expect(page.locator(".assistant .content").nth(1)).to_have_text("That is all.")
+        expect(page.locator("#send")).to_be_visible()
+
+    chat.generator.gated = True
+    send(one, "Echo")
+    expect(other.locator("article")).to_have_count(8)
+    other.click("#history .remove")
+    shows(one)
+    chat.generator.gated = False
+    expect(one.locator("#send")).to_be_visible()
+    other.reload()
+    expect(other.locator("#history .open")).to_have_count(0)
+
+
+FILL = """() => { for (let size = 2 ** 22, n = 0; size >= 1; ) {
+  try { localStorage.setItem(`f${n++}`, "x".repeat(size)) } catch { size /= 2 } } }"""
+
+
+def test_with_storage_full_a_turn_stays_and_is_saved_once_there_is_room(chat):
+    page = chat.tab()
+    send(page, "And?")
+    shows(page, "你好", GREETING, "And?", "That is all.")
+    expect(page.locator("#send")).to_be_visible()
+    page.evaluate(FILL)
+    page.click("#new")
+    send(page, "html")
+    shows(page, "html", MARKUP)
+    expect(page.locator("#unsaved")).to_be_visible()
+    page.locator("#history .remove").last.click()
+    expect(page.locator("#unsaved")).to_be_hidden()
+    page.reload()
+    shows(page, "html", MARKUP)
+
+
+def test_forgotten_turns_are_marked_and_the_view_stays_where_it_is(chat):
+    page = chat.tab()
+    page.set_viewport_size({"width": 360, "height": 360})
+    chat.generator.gated = True
+    send(page, "ab\n" * 50)
+    expect(page.locator("article.user + .forgot, article.assistant + .forgot + .user")).to_have_count(1)
+    page.evaluate("document.getElementById('messages').scrollTop = 0")
+    chat.generator.gated = False
+    expect(page.locator("#send")).to_be_visible()
+    assert page.evaluate(
+        "const list = document.getElementById('messages'); [list.scrollTop, list.scrollHeight > 900]"
+    ) == [0, True]
+
+
+def test_on_a_phone_in_chinese_each_problem_is_seen_for_what_it_is(browser):
+    page, _, surprises = watched_page(browser, locale="zh-CN", viewport={"width": 360, "height": 640})
+    with local_server(api_key="secret") as server:
+        page.goto(server.url)
+        page.click("#menu")
+        page.fill("#key", "wrong")
+        page.get_by_label("系统提示词").fill("字" * 300)
+        expect(page.locator("#error")).to_have_text("API 密钥不正确。")
+        page.locator("#error").hover()  # which waits until nothing covers it
+        boxes = [button.bounding_box() for button in page.locator("button:visible").all()]
+        assert min(min(box["width"], box["height"]) for box in boxes) >= 44
+        page.fill("#key", "secret")
+        page.click("#menu")
+        send(page, "你好")
+        expect(page.locator("#error")).to_contain_text("系统提示词超出")
+        assert page.evaluate("Object.keys(TEXTS.en).sort().join() === Object.keys(TEXTS.zh).sort().join()")
     assert not surprises
