@@ -102,7 +102,7 @@ def output_path(args: argparse.Namespace, source: Path, weights: "Weights", merg
 
 
 def export_gguf(weights: "Weights", output: Path, quantize: str) -> None:
-    from model.formats.llama_cpp import modelfile, write_gguf
+    from model.formats.llama_cpp import modelfile, ollama_warning, write_gguf
     from model.formats.verification import check_gguf
 
     recipe, text = output.with_name("Modelfile"), modelfile(weights, output.name).encode()
@@ -117,6 +117,8 @@ def export_gguf(weights: "Weights", output: Path, quantize: str) -> None:
     else:
         say(f'llama.cpp: llama-completion -m "{output}" -p "{weights.tokenizer.start_token}Once upon a time"')
     say(f'Ollama:    ollama create my-model -f "{recipe}"')
+    if warning := ollama_warning(weights):
+        say(warning)
 
 
 def export_pth(weights: "Weights", output: Path) -> None:

@@ -117,3 +117,24 @@ def test_full_uses_the_older_files_if_they_are_there(hub, tmp_path):  # noqa: F8
     write_jsonl(tmp_path / "dataset/sft_mini_512.jsonl", TEXTS)  # not chats, so it stops before training
     said = quickstart("--full", expect=2, cwd=tmp_path, env={"POCKETMIND_INSTALLED": "1"}).stderr
     assert "pretrain_hq.jsonl" in said and "sft_mini_512.jsonl, line 1" in said and not hub.transfers
+
+
+def test_agent_goes_through_every_stage_and_prints_three_scores(tmp_path):
+    """Briefly. tests/test_agent.py checks that the stage learns."""
+    done = quickstart("--agent", "--out_dir", tmp_path, "--max_steps", 1)
+    assert {"tool_sft_128.pth", "agent_128.pth"} < {*weight_files(tmp_path)}
+    assert re.findall(r"^  (\D+?) +(?: +\d+%){4}$", done.stdout, re.MULTILINE) == [
+        "without the tool",
+        "after SFT",
+        "after RL",
+    ]
+    assert done.stdout.rstrip().endswith("--tools calculator")
+
+    def operands(name):
+        questions = (
+            record["conversations"][0]["content"] for record in read_jsonl(tmp_path / f"sample/{name}.jsonl")
+        )
+        return {tuple(sorted(re.findall(r"\d+", question))) for question in questions}
+
+    never_seen = operands("arithmetic_held_out") | {("29", "347")}
+    assert len(never_seen) == 401 and not never_seen & (operands("tool_sft") | operands("agent"))

@@ -4,6 +4,8 @@ import re
 import shlex
 import shutil
 
+import pytest
+
 from tests.helpers import ROOT, run
 
 # These are slow or need a network, so the test that is named runs them in its own setting.
@@ -34,6 +36,18 @@ def test_both_languages_give_the_same_commands():
     assert commands("README.md") == commands("README.zh-CN.md")
 
 
+@pytest.mark.parametrize("page", sorted(path.name for path in ROOT.glob("docs/zh/*.md")))
+def test_a_chinese_page_has_the_english_pages_commands_and_code(page):
+    """A Chinese page may end sooner: measurements are given once, at the end of the English one."""
+    chinese = commands(f"docs/zh/{page}")
+    assert chinese == commands(f"docs/{page}")[: len(chinese)]
+    code, translated = (
+        re.findall(r"```(?:pycon|python|diff)\n.*?```", (ROOT / folder / page).read_text("utf-8"), re.DOTALL)
+        for folder in ("docs", "docs/zh")
+    )
+    assert code == translated and (code or chinese)
+
+
 def test_the_commands_run_in_order(toy, tmp_path):
     (tmp_path / "dataset").mkdir()
     shutil.copy(toy.text, tmp_path / "dataset/pretrain_t2t_mini.jsonl")
@@ -58,6 +72,11 @@ def test_the_commands_run_in_order(toy, tmp_path):
 
 
 def test_every_link_in_the_docs_leads_somewhere():
-    for page in [*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md"), ROOT / "out/README.md"]:
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8")):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+    for page in [*ROOT.glob("README*.md"), *ROOT.glob("docs/**/*.md"), ROOT / "out/README.md"]:
+        for target, part in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            file = page.parent / (target or page.name)
+            assert file.exists(), f"{page.name} links to {target}"
+            if part:
+                headings = re.findall(r"^#+ (.*)", file.read_text("utf-8").lower(), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+                assert part in anchors, f"{page.name} links to {target}#{part}"

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..config import LMConfig
 from ..errors import InputError, import_extra
 from ..generation.sampling import Sampling
+from ..generation.thinking import learned_to_think
 from ..tokenizer import Tokenizer
 from ..weights import Weights
 from .architectures import model_type_of
@@ -179,6 +180,15 @@ def _splitting_rule(spec: dict[str, Any]) -> str:
     return name
 
 
+def ollama_warning(weights: Weights) -> str | None:
+    if not weights.config.qk_norm or _splitting_rule(json.loads(weights.tokenizer.json)) == "qwen2":
+        return None
+    return (
+        "Warning: Ollama 0.24 splits text by Qwen's rule for any model with QK-norm, so this one gets other "
+        "tokens there, above all for numbers. Use llama.cpp, or Ollama 0.30 or later, which runs it."
+    )
+
+
 def modelfile(weights: Weights, gguf_name: str) -> str:
     """Ollama has a template language of its own (Go's), and other sampling defaults than ours."""
     start, end = weights.tokenizer.start_token, weights.tokenizer.end_token
@@ -191,8 +201,15 @@ def modelfile(weights: Weights, gguf_name: str) -> str:
             turn = json.dumps(f"{start}system\n{chat_format.default_system}{end}\n", ensure_ascii=False)
             template += '{{ if and (eq $i 0) (ne .Role "system") }}{{ ' + turn + " }}{{ end }}"
         template += start + "{{ .Role }}\n"
-        template += '{{ if eq .Role "assistant" }}' + block + "{{ end }}" if block else ""
-        template += "{{ .Content }}" + end + "\n{{ end }}" + start + "assistant\n" + block
+        thought = opening = block
+        # Ollama finds the tags around .Thinking, and then thinks unless told not to. So only if it has learned.
+        if learned_to_think(weights.origin, chat_format.think_block):
+            thought = (
+                "{{ if .Thinking }}<think>\n{{ .Thinking }}\n</think>\n\n{{ else }}" + block + "{{ end }}"
+            )
+            opening = "{{ if .Think }}<think>\n{{ else }}" + block + "{{ end }}"
+        template += '{{ if eq .Role "assistant" }}' + thought + "{{ end }}" if thought else ""
+        template += "{{ .Content }}" + end + "\n{{ end }}" + start + "assistant\n" + opening
     parameters = {
         "stop": f'"{end}"',
         "num_ctx": min(weights.config.context_len, 8192),

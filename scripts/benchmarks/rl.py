@@ -1,6 +1,7 @@
 """A GRPO step against TRL's: the same weights, prompts, group size, lengths, loss and reward."""
 
 import argparse
+import atexit
 import json
 import tempfile
 import threading
@@ -30,6 +31,7 @@ from trainer.train_grpo import STAGE
 
 _REWARD = "def reward(reply, record):\n    return len(reply) / 100\n"
 _OPEN = ExitStack()  # our run, for as long as its process lives
+atexit.register(_OPEN.close)
 
 
 def add_flags(parser: Parser) -> None:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import signal
 import socket
 import subprocess
@@ -108,3 +109,13 @@ def test_it_is_private_by_default_and_warns_when_not():
 def test_bad_flags(flag):
     with pytest.raises(InputError, match="must be"):
         parse_flags([flag])
+
+
+def test_after_the_quick_start_the_error_names_a_command_that_works(tmp_path):
+    (tmp_path / "out/quickstart").mkdir(parents=True)
+    parrot().save(tmp_path / "out/quickstart/full_sft_64.pth")
+    here = {"cwd": tmp_path, "env": {"POCKETMIND_INSTALLED": "1"}, "expect": 2}
+    assert run(SCRIPT, **here).stderr.rstrip().endswith("serve_openai_api.py --out_dir out/quickstart")
+    said = run("eval_model.py", "--prompt", "你好", "--top_k", 1, **here).stderr
+    _, *again = shlex.split(said.splitlines()[-1])
+    assert run(*again, cwd=tmp_path).stdout == GREETING + "\n"

@@ -9,6 +9,7 @@ import time
 import urllib.request
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 import gguf
 import numpy as np
@@ -27,6 +28,7 @@ from tests.dataset.corpora import TEXTS, assistant, small_tokenizer, user
 from tests.helpers import read_jsonl, reference_file
 from tests.model.formats.conversations import AWKWARD, CONVERSATIONS
 from tests.model.formats.models import SHAPES, export, greedy, logits_of, prompt_ids, random_weights, smollm2
+from tests.scripts.parrot import parrot
 
 ANSWERS = {"你好": "你好！我是一个小模型。", "Who are you?": "A small model, 2 layers deep."}
 LOCAL = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -112,27 +114,55 @@ def test_llama_cpp_gives_our_reply_and_stops(tmp_path, talker, quantize):
             assert rendered == talker.tokenizer.decode(prompt_ids(talker, messages, tools))
 
 
-def test_ollama_renders_our_prompt_and_gives_our_reply(tmp_path, talker):
-    ollama = shutil.which("ollama", path=os.environ.get("OLLAMA_BIN", ""))
-    if not ollama:
+@pytest.fixture
+def ollama(tmp_path):
+    """Import weights into a private Ollama, and get a way to ask them."""
+    binary = shutil.which("ollama", path=os.environ.get("OLLAMA_BIN", ""))
+    if not binary:
         pytest.skip("set OLLAMA_BIN to the folder that holds ollama")
-    export(talker, tmp_path, "gguf", output="我的 model.gguf")
-    port = free_port()
+    port, folders = free_port(), (tmp_path / str(number) for number in range(9))
     private = {"HOME": str(tmp_path), "OLLAMA_MODELS": str(tmp_path / "models"), "OLLAMA_NO_CLOUD": "1"}
     env = {**os.environ, **private, "OLLAMA_HOST": f"127.0.0.1:{port}"}
-    with serving([ollama, "serve"], port, "/api/version", env) as post:
-        output_of(ollama, "create", "talker", "-f", tmp_path / "Modelfile", env=env)
-        options = {"model": "talker", "stream": False, "options": {"temperature": 0, "num_thread": 1}}
-        for question, answer in ANSWERS.items():
-            reply = post("/api/chat", messages=[user(question)], **options)
-            assert (reply["message"]["content"], reply["done_reason"]) == (answer, "stop")
-            assert reply["prompt_eval_count"] == len(prompt_ids(talker, [user(question)]))
-        awkward = replace(talker, chat_format=replace(AWKWARD, think_block=talker.chat_format.think_block))
-        export(awkward, tmp_path / "awkward", "gguf")
-        output_of(ollama, "create", "talker", "-f", tmp_path / "awkward" / "Modelfile", env=env)
-        for messages, _ in CONVERSATIONS[:2]:
-            shown = post("/api/chat", messages=messages, _debug_render_only=True, **options)["_debug_info"]
-            assert shown["rendered_template"] == talker.tokenizer.decode(prompt_ids(awkward, messages))
+    with serving([binary, "serve"], port, "/api/version", env) as post:
+
+        def load(weights, **options):
+            export(weights, folder := next(folders), "gguf", output="我的 model.gguf")
+            output_of(binary, "create", "ours", "-f", folder / "Modelfile", env=env)
+            return partial(
+                post, model="ours", stream=False, options={"temperature": 0, "num_thread": 1, **options}
+            )
+
+        yield load
+
+
+def test_ollama_renders_our_prompt_and_gives_our_reply(ollama, talker):
+    post = ollama(talker)
+    for question, answer in ANSWERS.items():
+        reply = post("/api/chat", messages=[user(question)], think=False)
+        assert (reply["message"]["content"], reply["done_reason"]) == (answer, "stop")
+        assert reply["prompt_eval_count"] == len(prompt_ids(talker, [user(question)]))
+    awkward = replace(talker, chat_format=replace(AWKWARD, think_block=talker.chat_format.think_block))
+    post = ollama(awkward)
+    for messages, _ in CONVERSATIONS[:2]:
+        shown = post("/api/chat", messages=messages, think=False, _debug_render_only=True)["_debug_info"]
+        assert shown["rendered_template"] == talker.tokenizer.decode(prompt_ids(awkward, messages))
+
+
+def test_ollama_thinks(ollama):
+    post = ollama(replace(parrot(), origin={"thinks": True}))
+    message = post("/api/chat", messages=[user("Why?")], think=True)["message"]
+    assert (message["thinking"].strip(), message["content"]) == ("Let me see.", "Because.")
+
+
+@pytest.mark.parametrize(
+    "name", [name for name, shape in SHAPES.items() if {"qk_norm", "use_moe"} & {*shape}]
+)
+def test_ollama_runs_qk_norm_and_moe(ollama, capsys, name):
+    weights, text = random_weights(**SHAPES[name]), "She said"
+    reply = ollama(weights, num_predict=1)("/api/generate", prompt=text, raw=True, logprobs=True)
+    ours = logits_of(weights, torch.tensor([weights.tokenizer.encode(text)]))[0, -1].log_softmax(-1)
+    assert reply["logprobs"][0]["logprob"] == pytest.approx(ours.max().item(), abs=0.03)
+    assert ("splits text by Qwen's rule" in capsys.readouterr().err) == weights.config.qk_norm
 
 
 @pytest.mark.parametrize(("name", "quantize"), [*((name, "f16") for name in SHAPES), ("moe", "q8_0")])

@@ -11,11 +11,14 @@ import pytest
 import yaml
 
 from dataset.read.reader import DEFAULT_OPTIONS
+from model.formats.huggingface_export import write_tokenizer
 from model.loading import load_model
 from scripts.scoring.exam import choice_log_probs, score_exam
 from scripts.scoring.questions import read_exam
 from tests.helpers import read_jsonl, reference_file, write_jsonl
 from tests.model.formats.models import smollm2
+from tests.scripts.parrot import parrot
+from tests.scripts.server.local_server import local_server
 
 lm_eval = pytest.importorskip("lm_eval")
 
@@ -67,11 +70,10 @@ def models():
     return load_model(folder, device="cpu"), harness
 
 
-@pytest.mark.parametrize("task_file", TASKS)
-def test_the_same_likelihoods_picks_and_accuracy(models, task_file, tmp_path, monkeypatch):
+def evaluate(theirs, task_file, tmp_path, monkeypatch):
     from lm_eval.tasks import TaskManager
 
-    (ours, theirs), (name, count) = models, TASKS[task_file]
+    name, count = TASKS[task_file]
     path = reference_file(f"data/eval/{name}")
     data = str(write_jsonl(tmp_path / "data.jsonl", as_on_the_hub(path)[:count]))
     splits = dict.fromkeys(("train", "validation", "val", "dev", "test"), data)
@@ -85,7 +87,31 @@ def test_the_same_likelihoods_picks_and_accuracy(models, task_file, tmp_path, mo
     (tmp_path / "local.yaml").write_text(yaml.safe_dump(local), encoding="utf-8")
     monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)  # it would call its makers
     tasks = TaskManager(include_path=str(tmp_path), include_defaults=False)
-    result = lm_eval.simple_evaluate(theirs, tasks=["local"], task_manager=tasks, bootstrap_iters=0)
+    return path, lm_eval.simple_evaluate(theirs, tasks=["local"], task_manager=tasks, bootstrap_iters=0)
+
+
+def test_the_harness_gets_our_accuracy_through_the_server(tmp_path, monkeypatch):
+    from lm_eval.models.openai_completions import LocalCompletionsAPI
+
+    write_tokenizer(parrot(), tmp_path)
+    with local_server(context=1024) as server:
+        theirs = LocalCompletionsAPI(
+            base_url=f"{server.url}/v1/completions", model="any", tokenizer=str(tmp_path)
+        )
+        path, result = evaluate(theirs, "arc/arc_easy.yaml", tmp_path, monkeypatch)
+    scores, harness = (
+        score_exam(server.loaded, read_exam([str(path)], DEFAULT_OPTIONS, 60), 1024, 2048),
+        result["results"]["local"],
+    )
+    assert (scores["accuracy"], scores["accuracy_norm"]) == pytest.approx(
+        (harness["acc,none"], harness["acc_norm,none"])
+    )
+
+
+@pytest.mark.parametrize("task_file", TASKS)
+def test_the_same_likelihoods_picks_and_accuracy(models, task_file, tmp_path, monkeypatch):
+    (ours, theirs), (name, count) = models, TASKS[task_file]
+    path, result = evaluate(theirs, task_file, tmp_path, monkeypatch)
     samples = sorted(result["samples"]["local"], key=lambda sample: sample["doc_id"])
     expected = [[float(log_prob) for log_prob, _ in sample["filtered_resps"]] for sample in samples]
 
