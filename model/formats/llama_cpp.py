@@ -202,7 +202,7 @@ def modelfile(weights: Weights, gguf_name: str) -> str:
             template += '{{ if and (eq $i 0) (ne .Role "system") }}{{ ' + turn + " }}{{ end }}"
         template += start + "{{ .Role }}\n"
         thought = opening = block
-        # Ollama finds the tags around .Thinking, and then thinks unless told not to. So only if it has learned.
+        # Once Ollama finds tags around .Thinking, it thinks by default. So only a model that can gets them.
         if learned_to_think(weights.origin, chat_format.think_block):
             thought = (
                 "{{ if .Thinking }}<think>\n{{ .Thinking }}\n</think>\n\n{{ else }}" + block + "{{ end }}"

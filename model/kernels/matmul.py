@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .int8 import int8_linear
 
-# There BLAS is at home, and twice as fast as `few_rows`.
+# There BLAS is at home, and needs no slices.
 _ON_INTEL = "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
 
 
@@ -24,7 +24,7 @@ class Linear(nn.Linear):
         nn.init.normal_(self.weight, std=0.02)
 
     def forward(self, x: Tensor) -> Tensor:
-        if not torch.is_grad_enabled() and x.is_cpu and x.dim() == 2 and 0 < len(x) <= 16 and not _ON_INTEL:
+        if not torch.is_grad_enabled() and x.is_cpu and x.dim() == 2 and 0 < len(x) <= 16:
             return few_rows(x, self.weight)
         return linear(x, self.weight, self.int8 and self.training)
 
@@ -35,7 +35,10 @@ def linear(x: Tensor, weight: Tensor, int8: bool) -> Tensor:
 
 
 def few_rows(x: Tensor, weight: Tensor) -> Tensor:
-    """x @ weight.T as a batch of slices of the weight, which is how a CPU decodes fastest."""
+    """x @ weight.T in the way that a CPU decodes fastest."""
+    if _ON_INTEL:  # from four rows on, BLAS is up to twice as fast with the weight on the left
+        turned = len(x) >= 4 and x.dtype == torch.float32
+        return (weight @ x.T).T.contiguous() if turned else F.linear(x, weight)
     outputs, inputs = weight.shape
     if len(x) <= 4:  # the time goes to streaming the weight, and BLAS may leave that to one core
         slices = weight.view(math.gcd(torch.get_num_threads(), outputs), -1, inputs)

@@ -8,6 +8,7 @@ import re
 import resource
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ from model.chat import MINIMIND2
 from model.tokenizer import Tokenizer
 from trainer.cli.command import Parser
 
-_CHANGES = {  # the added lines are model-written
+_CHANGES: dict[str, Callable[[str, int], str]] = {  # the added lines are model-written
     "a changed character": lambda text, at: f"{text[:at]}{'x' if text.isascii() else '某'}{text[at + 1 :]}",
     "a header": lambda text, _: (
         ("Home > Articles > Read more\n" if text.isascii() else "首页 > 文章 > 正文\n") + text

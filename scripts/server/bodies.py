@@ -48,7 +48,7 @@ class _OneTool(_Strict):
 
 
 class _JsonSchema(_Strict):
-    given: dict[str, Any] = Field({"type": "object"}, alias="schema")
+    given: dict[str, Any] = Field(default={"type": "object"}, alias="schema")
 
 
 class _ResponseFormat(_Strict):

@@ -9,7 +9,7 @@ from model.attention import Packed, plain_attention
 from model.config import PRESETS
 from model.hardware import fits_varlen, inference_dtype, pick_device, training_dtype
 from model.kernels.fast_attention import causal_attention, similar_lengths, varlen_attention, varlen_works
-from model.kernels.matmul import Linear, few_rows
+from model.kernels.matmul import Linear
 from model.moe import MixtureOfExperts, balance_loss
 from model.transformer import FeedForward
 
@@ -86,15 +86,14 @@ def test_attention_and_its_gradient_equal_the_formula(length, dtype, tolerance):
 
 @pytest.mark.parametrize("rows", [1, 2, 8, 40])
 @pytest.mark.parametrize("width", [512, 515])
-def test_a_linear_layer_gives_the_same_for_few_rows_at_inference(rows, width):
+@pytest.mark.parametrize("on_intel", [False, True])
+def test_a_linear_layer_gives_the_same_for_few_rows_at_inference(rows, width, on_intel, monkeypatch):
+    monkeypatch.setattr("model.kernels.matmul._ON_INTEL", on_intel)
     layer, x, threads = Linear(256, width), torch.randn(rows, 256), torch.get_num_threads()
     torch.set_num_threads(2)
     try:
         with torch.inference_mode():
             torch.testing.assert_close(layer(x), x @ layer.weight.T)
-            torch.testing.assert_close(
-                few_rows(x, layer.weight), x @ layer.weight.T
-            )  # not every CPU takes it
     finally:
         torch.set_num_threads(threads)
 
