@@ -65,7 +65,7 @@ _TEMPLATE = r"""
 {%- endfor %}
 {%- if add_generation_prompt %}
     {{- start + 'assistant\n' }}
-    {%- if open_thinking or enable_thinking %}{{ '<think>\n' }}
+    {%- if open_thinking or (enable_thinking and may_think) %}{{ '<think>\n' }}
     {%- elif think_block %}{{ '<think>\n\n</think>\n\n' }}
     {%- endif %}
 {%- endif %}"""
@@ -79,13 +79,19 @@ _CONVERSATION = [
 ]
 
 
-def write_template(chat_format: ChatFormat, tokenizer: Tokenizer, marked: bool = True) -> str:
-    """`marked`: with the tags by which transformers finds the tokens that carry loss. Only it knows them."""
+def write_template(
+    chat_format: ChatFormat, tokenizer: Tokenizer, marked: bool = True, may_think: bool = True
+) -> str:
+    """`marked`: with the tags by which transformers finds the tokens that carry loss. Only it knows them.
+
+    `may_think`: whether `enable_thinking` opens a thought. llama.cpp sets that without being asked.
+    """
     constants = {
         "start": tokenizer.start_token,
         "end": tokenizer.end_token,
         "default_system": chat_format.default_system,
         "think_block": chat_format.think_block,
+        "may_think": may_think,
         "before_tools": TOOLS_BEFORE,
         "after_tools": TOOLS_AFTER,
     }

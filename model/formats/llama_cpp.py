@@ -51,7 +51,10 @@ def write_gguf(weights: Weights, path: Path, quantize: str) -> None:
     _add_shape(gguf, writer, weights.config)
     _add_vocabulary(gguf, writer, weights.tokenizer, weights.config.vocab_size)
     if weights.is_chat:  # llama.cpp starts a conversation with any model that has a template
-        writer.add_chat_template(write_template(weights.chat_format, weights.tokenizer, marked=False))
+        thinks = bool(learned_to_think(weights.origin, weights.chat_format.think_block))
+        writer.add_chat_template(
+            write_template(weights.chat_format, weights.tokenizer, marked=False, may_think=thinks)
+        )
 
     for name, tensor in _named_tensors(weights):
         key, half = f"{name}.weight", to_half(name, tensor)

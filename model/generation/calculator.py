@@ -3,6 +3,7 @@
 import ast
 import math
 import operator
+import re
 import unicodedata
 from collections.abc import Callable
 
@@ -10,7 +11,8 @@ Number = int | float
 
 _MOST_CHARACTERS = 400
 _MOST_DIGITS = 1000
-_SPELLINGS = {"×": "*", "·": "*", "÷": "/", "−": "-", "^": "**", "²": "**2", "³": "**3", "π": "pi"}
+_SPELLINGS = {"×": "*", "·": "*", "÷": "/", "−": "-", "^": "**", "π": "pi"}
+_RAISED = re.compile("⁻?[⁰¹²³⁴⁵⁶⁷⁸⁹]+")
 
 
 def _power(base: Number, exponent: Number) -> Number:
@@ -46,11 +48,14 @@ def calculate_math(expression: str) -> str:
     """Work out an arithmetic expression."""
     if len(expression) > _MOST_CHARACTERS:
         raise ValueError(f"the expression is longer than {_MOST_CHARACTERS} characters")
-    # NFKC makes full-width digits and brackets plain. It comes second, or 5² would be 52.
-    spelled = expression.translate(str.maketrans(_SPELLINGS))
+    # NFKC makes full-width digits and brackets plain. Exponents come first, or 5² would be 52.
+    spelled = _RAISED.sub(lambda raised: "**" + unicodedata.normalize("NFKC", raised[0]), expression)
+    spelled = spelled.translate(str.maketrans(_SPELLINGS))
     if any(unicodedata.category(character) == "No" for character in spelled):
         raise ValueError("write powers with ** and fractions with /")
     text = unicodedata.normalize("NFKC", spelled).replace("math.", "").strip().rstrip("=? ")
+    if re.search(r"%\s*([-+*/)]|$)", text):  # or 200*15%+3 would be a remainder
+        raise ValueError("write 15% as 0.15")
     try:
         value = _evaluate(ast.parse(text, mode="eval").body)
     except SyntaxError:

@@ -46,16 +46,17 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
 def fit(points: Sequence[Point]) -> ScalingLaw:
     """Least squares. It works on the constants' logarithms, which keeps them above zero."""
     logs = torch.tensor([1.5, -2.0, 0.0, -2.0], dtype=torch.float64, requires_grad=True)
+    highest = torch.tensor([3.0, 3.0, 1.0, 1.0])  # on points that the law does not suit, the search overflows
     optimizer = torch.optim.LBFGS(
         [logs], max_iter=1000, tolerance_change=1e-14, line_search_fn="strong_wolfe"
     )
 
     def squared_error() -> Any:
         optimizer.zero_grad()
-        constants: list[Any] = list(logs.exp())
+        constants: list[Any] = list(logs.minimum(highest).exp())
         error: Any = sum((ScalingLaw(*constants).loss(w, tokens) - loss) ** 2 for w, tokens, loss in points)
         error.backward()
         return error
 
     optimizer.step(squared_error)
-    return ScalingLaw(*logs.exp().tolist())
+    return ScalingLaw(*logs.minimum(highest).exp().tolist())

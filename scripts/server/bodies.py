@@ -113,8 +113,15 @@ class ChatBody(Body):
 
     def sampling(self, context: int, choice: int = 0) -> Guided:
         alternatives = self.top_logprobs if self.logprobs or self.top_logprobs else None
+        # A schema may demand repetition, and a reply that is cut short is no JSON.
+        guided = (
+            self.must_call or self.response_schema is not None
+        ) and "stop_loops" not in self.model_fields_set
         return replace(
-            super().sampling(context, choice), may_think=self.thinking is not False, alternatives=alternatives
+            super().sampling(context, choice),
+            may_think=self.thinking is not False,
+            alternatives=alternatives,
+            stop_loops=self.stop_loops and not guided,
         )
 
     @property

@@ -43,7 +43,7 @@ const settings = byId("settings");
 const fields = [...settings.elements].filter((field) => field.name);
 let language = load("language") ?? (navigator.language.startsWith("zh") ? "zh" : "en");
 let chatId = history.state?.chatId ?? load("current") ?? `chat.${newId()}`; // a reloaded tab keeps its own
-let running = null; // the reply being written: { chatId, reply, controller }
+let running = null; // the reply being written: { chatId, reply, controller, leaving }
 let problem = ""; // the name of a text
 const deleted = []; // for Undo, the latest last
 
@@ -123,7 +123,14 @@ function showTheEnd() {
 
 function rememberChat() {
   save("current", chatId);
-  history.replaceState({ chatId }, "");
+  rememberDraft();
+}
+
+// This tab's own, through a reload: which chat it shows, and what has not been sent.
+function rememberDraft() {
+  try {
+    history.replaceState({ chatId, draft: byId("input").value }, "");
+  } catch {} // Safari limits how often
 }
 
 function openChat(id) {
@@ -189,6 +196,13 @@ function saveRunning() {
   return saveReply(chatId, reply.id, { ...reply, ending: reply.ending ?? "broken" });
 }
 
+// Leaving breaks the request, and the question must then stay in its chat: the text box is about to go.
+function leave() {
+  if (!running) return;
+  running.leaving = true;
+  saveRunning();
+}
+
 function stop() {
   if (!running || running.reply.ending !== undefined) return;
   running.reply.ending = "stopped";
@@ -213,8 +227,8 @@ async function send() {
   const reply = { role: "assistant", id: newId(), content: "", reasoning: "" };
   running = { chatId, reply, controller: new AbortController() };
   save(chatId, { id: chatId, messages: [...messages, { ...reply, ending: "broken" }] });
-  rememberChat();
   byId("input").value = problem = "";
+  rememberChat();
   showTheEnd();
 
   try {
@@ -226,9 +240,10 @@ async function send() {
   }
   // If nothing was said, the question goes back to be edited: but never over other text, or into another chat.
   const failedAtOnce = ["broken", "stopped"].includes(reply.ending) && !reply.content && !reply.reasoning;
-  if (failedAtOnce && running.chatId === chatId && !byId("input").value) {
+  if (failedAtOnce && !running.leaving && running.chatId === chatId && !byId("input").value) {
     saveReply(chatId, reply.id, null);
     byId("input").value = text;
+    rememberDraft();
   } else saveRunning();
   running = null;
   draw();
@@ -291,15 +306,18 @@ byId("stop").onclick = once(stop);
 byId("new").onclick = () => openChat(`chat.${newId()}`);
 byId("undo").onclick = once(() => {
   const chat = deleted.pop();
+  if (load(chat.id)) chat.id = `chat.${newId()}`; // another tab has since written under its name
   save(chat.id, chat);
   openChat(chat.id);
 });
 byId("menu").onclick = () => byId("side").classList.toggle("open");
 byId("key").onchange = showModel;
 addEventListener("storage", draw); // another tab has written
-addEventListener("pagehide", () => running && saveRunning());
+addEventListener("pagehide", leave);
+byId("input").value = history.state?.draft ?? "";
+byId("input").oninput = rememberDraft;
 addEventListener("beforeunload", (event) => {
-  if (running) saveRunning();
+  leave();
   if (hasUnsavedChats()) event.preventDefault();
 });
 showTheEnd();

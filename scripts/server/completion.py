@@ -4,6 +4,7 @@ import json
 import time
 import uuid
 from collections.abc import AsyncIterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from model.generation.answer import Answer, split_answer
@@ -11,7 +12,7 @@ from model.tokenizer import Tokenizer
 
 from . import logprobs
 from .api_error import ApiError
-from .bodies import Body, TextBody
+from .bodies import Body, ChatBody, TextBody
 from .engine import Job
 from .prompts import ChatPrompt
 
@@ -145,18 +146,20 @@ class ChatCompletion(Completion):
     id_prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(
-        self, model: str, body: Body, jobs: Sequence[Job], tokenizer: Tokenizer, prompt: ChatPrompt
+        self, model: str, body: ChatBody, jobs: Sequence[Job], tokenizer: Tokenizer, prompt: ChatPrompt
     ) -> None:
         super().__init__(model, body, jobs, tokenizer)
         self.openings = ["<think>" if prompt.thinking else ""] * len(jobs)
         self._has_tools, self.left_out = bool(prompt.tools), prompt.left_out
+        self._most_calls = None if body.parallel_tool_calls else 1
 
     def logprobs(self, index: int, first: int) -> Json:
         return logprobs.for_chat(self.jobs[index].scored[first:], self.tokenizer)
 
     def answer(self, index: int) -> Answer:
         finished = bool(self.jobs[index].finish_reason)
-        return split_answer(super().answer(index).content, finished, self._has_tools)
+        answer = split_answer(super().answer(index).content, finished, self._has_tools)
+        return replace(answer, tool_calls=answer.tool_calls[: self._most_calls])
 
     def whole_fields(self, answer: Answer) -> Json:
         message = self.chunk_fields(answer, None)["delta"]

@@ -92,6 +92,13 @@ def _lark(body: ChatBody, tools: list[dict[str, Any]], thinking: bool) -> str:
 def _closed(parameters: Any) -> Any:
     """A function takes no arguments but its own, whether or not its schema says so."""
     given = parameters if isinstance(parameters, dict) else {}
+    if given.keys() & {
+        "$ref",
+        "anyOf",
+        "oneOf",
+        "allOf",
+    }:  # they are named elsewhere, so this would forbid all
+        return given
     return {"type": "object", "additionalProperties": False, **given}
 
 

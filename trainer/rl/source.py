@@ -51,12 +51,7 @@ class ReplySource:
     def samples(self, step: int) -> list[Sample]:
         config, files = self.run.config, self.run.files
         prompts = [self._prompt(files.train, index) for index in files.indices(step)]
-        try:
-            groups = self.roller.roll(prompts, config.num_generations, step)
-        except RewardFailed:  # the weights are sound, so the steps so far need not be taken again
-            save_checkpoint(self.run)
-            wait_for_writer(self.run)
-            raise
+        groups = self._roll(prompts, config.num_generations, step)
         replies = [
             Sample(
                 number * len(group) + i, [(rollout.ids, rollout.written)], {"old": rollout.log_probs}, number
@@ -77,7 +72,7 @@ class ReplySource:
     def held_out(self) -> list[Sample]:
         """One reply to each prompt, with its figures. The seeds never change: only the weights do."""
         data = self.run.files.validation
-        groups = self.roller.roll([self._prompt(data, i) for i in range(len(data))], replies=1, step=0)
+        groups = self._roll([self._prompt(data, i) for i in range(len(data))], replies=1, step=0)
         return [_with_figures(number, rollout) for number, (rollout,) in enumerate(groups)]
 
     def with_advantages(self, replies: list[Sample], rewards: NDArray[np.float64]) -> list[Sample]:
@@ -94,6 +89,14 @@ class ReplySource:
         everyones = self.run.processes.gather(evaluate(self.run, replies, by_id, runs_model=False))
         found = {number: values for parts in everyones for part in parts for number, values in part.items()}
         return [replace(reply, extras={**reply.extras, name: found[reply.id]}) for reply in replies]
+
+    def _roll(self, prompts: list[Prompt], replies: int, step: int) -> list[list[Rollout]]:
+        try:
+            return self.roller.roll(prompts, replies, step)
+        except RewardFailed:  # the weights are sound, so the steps so far need not be taken again
+            save_checkpoint(self.run)
+            wait_for_writer(self.run)
+            raise
 
     def _prompt(self, data: Samples, index: int) -> Prompt:
         return read_prompt(*data.record_of(index), self.options)

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from itertools import compress
 
 import torch
 import transformers
@@ -25,7 +26,7 @@ def observe(folder, ids, texts, conversations):
     asked = conversations[0][0]
     return {
         "reply_in_a_batch": together.tolist()[: len(reply)],
-        "assistant_mask": list(marked["assistant_masks"]),
+        "assistant_ids": list(compress(marked["input_ids"], marked["assistant_masks"])),
         "thinking": tokenizer.apply_chat_template(
             asked, add_generation_prompt=True, tokenize=False, enable_thinking=True
         ),

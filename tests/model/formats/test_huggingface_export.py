@@ -4,6 +4,7 @@ import json
 import os
 import re
 from dataclasses import replace
+from itertools import compress
 
 import peft
 import pytest
@@ -42,7 +43,9 @@ def check(weights, seen):
     assert seen["prompt_ids"] == prompts[0]
     assert seen["reply"] == seen["reply_in_a_batch"] == greedy(weights, prompts[0], 8).tokens
     answered = encode_chat(weights.tokenizer, weights.chat_format, parse_messages(CONVERSATIONS[1][0]))
-    assert seen["assistant_mask"] == answered[1] and seen["thinking"].endswith("assistant\n<think>\n")
+    assert seen["assistant_ids"] == list(compress(*answered)) and seen["thinking"].endswith(
+        "assistant\n<think>\n"
+    )
 
 
 @pytest.mark.parametrize("name", SHAPES)

@@ -98,6 +98,8 @@ def talker(request):
 
 @pytest.mark.parametrize("quantize", ["f16", "q8_0"])
 def test_llama_cpp_gives_our_reply_and_stops(tmp_path, talker, quantize):
+    # llama.cpp turns thinking on by itself, and only a model that can think may follow it.
+    off = {"chat_template_kwargs": {"enable_thinking": False}} if talker.chat_format.think_block else {}
     with llama_server(export(talker, tmp_path, "gguf", "--quantize", quantize)) as post:
         for question, answer in ANSWERS.items():
             prompt = prompt_ids(talker, [user(question)])
@@ -105,12 +107,14 @@ def test_llama_cpp_gives_our_reply_and_stops(tmp_path, talker, quantize):
             assert (ours.text, ours.finish_reason) == (answer, "end")
             raw = post("/completion", prompt=prompt, temperature=0, n_predict=64, return_tokens=True)
             assert (raw["tokens"], raw["stop_type"]) == (ours.tokens, "eos")
-            chat = post("/v1/chat/completions", messages=[user(question)], temperature=0, max_tokens=64)
+            chat = post(
+                "/v1/chat/completions", messages=[user(question)], temperature=0, max_tokens=64, **off
+            )
             assert chat["usage"]["prompt_tokens"] == len(prompt)
             assert chat["choices"][0]["message"]["content"] == answer
             assert chat["choices"][0]["finish_reason"] == "stop"
         for messages, tools in CONVERSATIONS[:-1]:  # the last has calls that are not in OpenAI's shape
-            rendered = post("/apply-template", messages=messages, tools=tools or [])["prompt"]
+            rendered = post("/apply-template", messages=messages, tools=tools or [], **off)["prompt"]
             assert rendered == talker.tokenizer.decode(prompt_ids(talker, messages, tools))
 
 
@@ -158,10 +162,17 @@ def test_ollama_thinks(ollama):
     "name", [name for name, shape in SHAPES.items() if {"qk_norm", "use_moe"} & {*shape}]
 )
 def test_ollama_runs_qk_norm_and_moe(ollama, capsys, name):
-    weights, text = random_weights(**SHAPES[name]), "She said"
+    weights = random_weights(**SHAPES[name])
+    tokenizer = weights.tokenizer
+
+    def next_log_probs(text):
+        return logits_of(weights, torch.tensor([tokenizer.encode(text)]))[0, -1].log_softmax(-1)
+
+    # Ollama holds back a marker or part of a character, and its log-probability with it.
+    texts = ("She said", "He said", "They went", "It was", "We had", "So she", "She was", "He went")
+    text = next(t for t in texts if tokenizer.decode([int(next_log_probs(t).argmax())]).strip().isalnum())
     reply = ollama(weights, num_predict=1)("/api/generate", prompt=text, raw=True, logprobs=True)
-    ours = logits_of(weights, torch.tensor([weights.tokenizer.encode(text)]))[0, -1].log_softmax(-1)
-    assert reply["logprobs"][0]["logprob"] == pytest.approx(ours.max().item(), abs=0.03)
+    assert reply["logprobs"][0]["logprob"] == pytest.approx(next_log_probs(text).max().item(), abs=0.03)
     assert ("splits text by Qwen's rule" in capsys.readouterr().err) == weights.config.qk_norm
 
 

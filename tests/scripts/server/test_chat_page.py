@@ -102,6 +102,8 @@ def test_errors_are_shown_and_the_question_is_kept(browser):
         send(page, "你好")
         expect(error).to_contain_text("Cannot reach the server")
         expect(page.locator("#input")).to_have_value("你好")
+        page.reload()
+        expect(page.locator("#input")).to_have_value("你好")
     assert not surprises
 
 
@@ -156,6 +158,25 @@ def test_a_double_click_deletes_one_chat_which_can_come_back(chat):
     page.click("#undo")
     page.reload()
     shows(page, "html", MARKUP)
+
+
+def test_undo_keeps_what_another_tab_has_written_since(chat):
+    one, other = chat.tab(), chat.tab()
+    other.click("#history .remove")
+    shows(one)
+    send(one, "html")
+    shows(one, "html", MARKUP)
+    other.click("#undo")
+    expect(one.locator("#history .open")).to_have_text(["你好", "html"])
+
+
+def test_reloading_before_the_first_token_keeps_the_question(chat):
+    page = chat.tab()
+    page.route("**/completions", lambda route: None)
+    send(page, "unanswered")
+    expect(page.locator(".note").last).to_contain_text("Waiting")
+    page.reload()
+    expect(page.locator(".user .content")).to_have_text(["你好", "unanswered"])
 
 
 def test_stopping_before_the_first_token_loses_nothing(chat):

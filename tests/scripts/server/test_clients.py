@@ -139,6 +139,22 @@ def test_a_required_tool_is_called(server, choice):
     assert call.function.name in (("first", "second") if choice == "required" else ("second",))
 
 
+def test_a_schema_may_be_a_reference_or_demand_repetition(server):
+    zeros = {"type": "array", "items": {"const": 0}, "minItems": 30, "maxItems": 30}
+    wanted = {"type": "json_schema", "json_schema": {"name": "zeros", "schema": zeros}}
+    assert json.loads(ask(server, "你好", response_format=wanted).choices[0].message.content) == [0] * 30
+    own = {"properties": {"a": {"const": 1}}, "required": ["a"], "additionalProperties": False}
+    parameters = {"$ref": "#/$defs/A", "$defs": {"A": {"type": "object", **own}}}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    options = {
+        "tool_choice": "required",
+        "parallel_tool_calls": False,
+        "extra_body": {"truncation": "disabled"},
+    }
+    (call,) = ask(server, "你好", tools=tools, **options).choices[0].message.tool_calls
+    assert json.loads(call.function.arguments) == {"a": 1}
+
+
 def test_only_the_named_origins_may_call(server):
     def allowed(url, origin):
         headers = {

@@ -151,6 +151,17 @@ def test_a_failing_reward_names_the_record_and_resumes_once_mended(train, tmp_pa
     assert_identical(mended.weights, train("grpo", "b", *flags).weights)
 
 
+def test_a_reward_that_fails_in_validation_loses_no_step(train, tmp_path):
+    source = "seen = []\ndef reward(reply, record):\n    seen.append(record['held'])\n"
+    (file := tmp_path / "mine.py").write_text(source + "    return len(reply) / (sum(seen) < 2)")
+    data = write_jsonl(tmp_path / "data.jsonl", [{"prompt": f"{i} cat", "held": 0} for i in range(12)])
+    held = write_jsonl(tmp_path / "held.jsonl", [{"prompt": "a dog", "held": 1}])
+    flags = ["--data_path", data, "--val_path", held, "--reward", file, "--batch_size", 2]
+    with pytest.raises(RunError, match="ZeroDivisionError"):
+        train("grpo", "a", *flags, "--eval_interval", 2, "--save_interval", 100)
+    assert max(tmp_path.glob("**/checkpoint_*.pt")).name == "checkpoint_0000002.pt"
+
+
 @pytest.mark.parametrize(
     ("flags", "why"),
     [
