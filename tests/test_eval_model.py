@@ -305,7 +305,7 @@ def test_ctrl_c_ends_only_the_reply(out):
 
 
 def test_the_documented_library_calls(out):
-    page = (ROOT / "docs" / "chat.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "chat.md").read_text(encoding="utf-8").partition("## From Python")[2]
     example = page.split("```python\n")[1].split("```")[0].replace("pocketmind.model", "model")
     names = {}
     exec(example.replace('"out/quickstart/full_sft_128.pth"', repr(str(out / "full_sft_64.pth"))), names)

@@ -109,10 +109,13 @@ def test_every_stage_follows_the_cpus_curve(train, stage, dtype):
     assert all(tensor.device.type == "cpu" for tensor in on_gpu.weights.values())
 
 
-@pytest.mark.parametrize(("stage", "flags"), [("grpo", ["--lora_rank", 2]), ("ppo", [])])
+@pytest.mark.parametrize(
+    ("stage", "flags"),
+    [("grpo", ["--lora_rank", 2, "--learning_rate", 0.15]), ("ppo", ["--learning_rate", 0.03])],
+)
 def test_rl_writes_its_replies_from_the_latest_weights(train, stage, flags):
     """A graph that kept old weights would leave the replies' log-probabilities far from the policy's."""
-    flags = [*flags, "--max_steps", 3, "--learning_rate", 0.03, "--update_iters", 1, "--max_gen_len", 5]
+    flags = [*flags, "--max_steps", 3, "--update_iters", 1, "--max_gen_len", 5]
     lines = train(stage, "gpu", *flags, "--batch_size", 2, "--device", "cuda", "--dtype", "auto").lines
     assert max(line["approx_kl"] for line in lines) < 1e-3 < lines[-1]["kl"] / 10
 
