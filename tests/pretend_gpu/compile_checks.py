@@ -18,8 +18,11 @@ assert varlen_works(CUDA)  # while there are still values to test
 compiler.install()
 
 
-def step_of(lengths):
-    return [Sample(i, [(np.zeros(n + 1, np.int64), np.ones(n + 1, bool))]) for i, n in enumerate(lengths)]
+def step_of(lengths, alike=False):
+    """Samples that are alike share their prefixes, and take another layout."""
+    return [
+        Sample(i, [(np.full(n + 1, 0 if alike else i), np.ones(n + 1, bool))]) for i, n in enumerate(lengths)
+    ]
 
 
 @pytest.mark.parametrize(("int8", "most_launches"), [(False, 520), (True, 800)])
@@ -30,6 +33,7 @@ def test_no_size_of_micro_batch_recompiles(int8, most_launches):
         # A full one and one under 10,240 tokens; a loss chunk of one row; and the smallest there can be.
         for lengths in (typical, [512] * 16 + [1], [300], [37], [2], [1]):
             train_step(run, step_of(lengths))
+        train_step(run, step_of([300, 280, 250], alike=True))
         with counting() as counts:
             train_step(run, step_of([512] * 32))
     assert (

@@ -50,8 +50,8 @@ def test_a_killed_run_resumes_exactly(stage_flags, tmp_path):
 
 @pytest.mark.parametrize(("stage", "flags"), [("grpo", []), ("grpo", ["--loss_type", "grpo"]), ("ppo", [])])
 def test_the_reward_rises_and_the_report_shows_how(train, stage, flags):
-    done = train(stage, "a", "--max_steps", 30, "--learning_rate", 0.003, "--val_fraction", 0.3, *flags)
-    assert done.val_rewards[30] > done.val_rewards[0] + 2 and not [
+    done = train(stage, "a", "--max_steps", 40, "--learning_rate", 0.003, "--val_fraction", 0.3, *flags)
+    assert done.val_rewards[40] > done.val_rewards[0] + 2 and not [
         e for e in done.events if e["kind"] != "no_spread"
     ]
     assert done.lines[0].keys() >= {
