@@ -123,7 +123,7 @@ def test_agent_goes_through_every_stage_and_prints_three_scores(tmp_path):
     """Briefly. tests/test_agent.py checks that the stage learns."""
     done = quickstart("--agent", "--out_dir", tmp_path, "--max_steps", 1)
     assert {"tool_sft_128.pth", "agent_128.pth"} < {*weight_files(tmp_path)}
-    assert re.findall(r"^  (\D+?) +(?: +\d+%){4}$", done.stdout, re.MULTILINE) == [
+    assert re.findall(r"^  (\w[A-Za-z ]+?) +(?: +\d+%){4}$", done.stdout, re.MULTILINE) == [
         "without the tool",
         "after SFT",
         "after RL",
