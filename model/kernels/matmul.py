@@ -36,8 +36,8 @@ def linear(x: Tensor, weight: Tensor, int8: bool) -> Tensor:
 
 def few_rows(x: Tensor, weight: Tensor) -> Tensor:
     """x @ weight.T in the way that a CPU decodes fastest."""
-    if _ON_INTEL:  # from four rows on, BLAS is up to twice as fast with the weight on the left
-        turned = len(x) >= 4 and x.dtype == torch.float32
+    if _ON_INTEL:  # from eight rows on, BLAS is faster with the weight on the left
+        turned = len(x) >= 8 and x.dtype == torch.float32
         return (weight @ x.T).T.contiguous() if turned else F.linear(x, weight)
     outputs, inputs = weight.shape
     if len(x) <= 4:  # the time goes to streaming the weight, and BLAS may leave that to one core
