@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..config import LMConfig
-from ..kernels.fast_attention import causal_attention, fused_attention
+from ..kernels.fast_attention import attend_from_the_end, fused_attention
 
 
 class KVCache:
@@ -47,11 +47,8 @@ class Prefill:
     def attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
         known = next(self.layers)  # [2, kv_heads, start + length, head_dim]
         known[:, :, self.start :] = torch.stack([k, v]).transpose(1, 2)
-        if not self.start:
-            return causal_attention(q[None], k[None], v[None])[0]
-        keys, values = known.repeat_interleave(q.shape[1] // k.shape[1], dim=1)[:, None]
-        mask = _hide_later(self.positions, keys.shape[2], q.dtype)
-        return fused_attention(q.transpose(0, 1)[None], keys, values, mask)[0].transpose(0, 1)
+        keys, values = known.transpose(1, 2) if self.start else (k, v)
+        return attend_from_the_end(q, keys, values)
 
     def previous(self, x: Tensor) -> Tensor:
         last = self.cache.rows_of_call(next(self.calls), x)[self.slot]
@@ -70,9 +67,9 @@ class Decode:
     def __init__(self, cache: KVCache, positions: Tensor, length: int) -> None:
         self.positions = positions
         self.slots = torch.arange(len(positions), device=positions.device)
-        self.mask = _hide_later(positions, length, cache.layers[0].dtype)[
-            :, None, None
-        ]  # [slots, 1, 1, length]
+        is_later = torch.arange(length, device=positions.device) > positions[:, None, None, None]
+        zeros = torch.zeros_like(is_later, dtype=cache.layers[0].dtype)
+        self.mask = zeros.masked_fill(is_later, -torch.inf)  # [slots, 1, 1, length], added to the scores
         self.cache, self.layers, self.calls = cache, iter(cache.layers), count()
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
@@ -88,9 +85,3 @@ class Decode:
         before = rows.clone()
         rows.copy_(x)
         return before
-
-
-def _hide_later(positions: Tensor, length: int, dtype: torch.dtype) -> Tensor:
-    """[tokens, length] to add to the scores: minus infinity after each token's own position."""
-    is_later = torch.arange(length, device=positions.device) > positions[:, None]
-    return torch.zeros_like(is_later, dtype=dtype).masked_fill(is_later, -torch.inf)

@@ -70,6 +70,17 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, dropout: float = 0.0) -> T
     return fused_attention(q, k, v, dropout_p=dropout, is_causal=True).transpose(1, 2)
 
 
+def attend_from_the_end(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Causal attention on one sequence [length, heads, head_dim], where q has only its last tokens."""
+    if len(q) == len(k):
+        return causal_attention(q[None], k[None], v[None])[0]
+    mask = q.new_full((len(q), len(k)), -torch.inf).triu(len(k) - len(q) + 1)
+    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+    if q.device.type != "cpu":  # as above
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    return fused_attention(q, k, v, mask)[0].transpose(0, 1)
+
+
 def fused_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, **options: Any) -> Tensor:
     """torch's own, on [rows, heads, length, head_dim], but never through cuDNN.
 

@@ -19,6 +19,7 @@ from dataset.batches import Batch, filler_for
 from model.attention import Packed
 from model.config import LMConfig
 from model.hardware import send
+from model.kernels.fast_attention import attend_from_the_end
 
 _MOST_LEFT = 0.75  # of the tokens; a smaller saving is lost again in copying
 
@@ -56,17 +57,19 @@ class _SharedBatch(Batch):
 
 
 class _SharedLayout(Packed):
-    """Attention is cheap beside the matmuls, so for it the shared tokens are simply repeated."""
-
     def __init__(self, batch: _SharedBatch) -> None:
         device = batch.tokens.device
         self.whole = Packed(batch.lengths, device, batch.filler)
         self.distinct, self.repeat = send(batch.distinct, device), send(batch.repeat, device)
         self.positions, self.routing = self.whole.positions[self.distinct], {}
+        self.n_own = np.diff(batch.distinct.searchsorted(np.cumsum([0, *self.whole.lengths]))).tolist()
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
-        q, k, v = (x.index_select(0, self.repeat) for x in (q, k, v))
-        return self.whole.attend(q, k, v, dropout).index_select(0, self.distinct)
+        k, v = (x.index_select(0, self.repeat) for x in (k, v))
+        if q.is_cpu:  # a call for each sequence is cheap there, and then only its own tokens need ask
+            parts = q.split(self.n_own), k.split(self.whole.lengths), v.split(self.whole.lengths)
+            return torch.cat([attend_from_the_end(*one) for one in zip(*parts, strict=True) if len(one[0])])
+        return self.whole.attend(q.index_select(0, self.repeat), k, v, dropout).index_select(0, self.distinct)
 
     def previous(self, x: Tensor) -> Tensor:
         return self.whole.previous(x.index_select(0, self.repeat)).index_select(0, self.distinct)
