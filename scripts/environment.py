@@ -48,16 +48,18 @@ def prepare_venv(venv: Path, wanted: Sequence[str]) -> Path:
             f"Could not put pip into {venv}. On Debian and Ubuntu: sudo apt install python3-venv",
         )
     say(f"Installing packages into {venv}. With CUDA, torch is several GB; --no_venv uses your own Python's.")
+    # pip would spend most of its time compiling modules that are never imported. Python compiles the rest.
+    install = [str(python), "-m", "pip", "install", *([] if sys.dont_write_bytecode else ["--no-compile"])]
     for version in (line.removeprefix("torch==") for line in wanted if line.startswith("torch==")):
         if for_this_card := pip_arguments(find_card(), version):  # the plain requirement is then met
             line = " ".join(for_this_card)
             _run(
-                [python, "-m", "pip", "install", *for_this_card],
+                [*install, *for_this_card],
                 f"This GPU needs `pip install {line}`, which failed. If that address cannot be "
                 "reached, install that build of torch from a mirror into your own Python, and add --no_venv.",
             )
     _run(
-        [python, "-m", "pip", "install", *wanted],
+        [*install, *wanted],
         "pip could not install the packages: see its message above. Run the command again to go on. "
         "On a slow connection, first set PIP_INDEX_URL to a nearby mirror.",
     )

@@ -1,5 +1,6 @@
 """A tiny model that has learned a few model-written chats by heart, so that its right replies are known."""
 
+import json
 from functools import cache
 
 import tokenizers
@@ -53,17 +54,27 @@ def parrot():
 def agent_parrot():
     """It calls a calculator. To "2+3?" and "Why?" it knows two answers, and gives either."""
     offered = [with_tools(parse_messages(turns), Toolbox(["calculator"]).schemas) for turns in TOOL_CHATS]
-    texts = [
-        piece for turns in offered for piece, _ in render_chat(MINIMIND2, turns) if isinstance(piece, str)
-    ]
-    backend = tokenizers.ByteLevelBPETokenizer()
-    backend.train_from_iterator(texts, 480, special_tokens=list(MARKERS), show_progress=False)
-    backend.add_tokens(list(TAGS))
     thinks = [
         [user("Why?"), assistant("Because.", reasoning_content="Let me see.")],
         chat("Why?", "Who knows."),
     ]
-    return _taught(Tokenizer(backend.to_str()), offered + thinks)
+    return _taught(_tokenizer_of(offered), offered + thinks)
+
+
+def parrot_of_two_calls(tools):
+    """To "Both?", it calls each of these tools in one turn."""
+    calls = [{"name": tool["function"]["name"], "arguments": {}} for tool in tools]
+    turns = parse_messages([user("Both?"), assistant("", tool_calls=calls)])
+    turns = with_tools(turns, [json.dumps(tool) for tool in tools])
+    return _taught(_tokenizer_of([turns]), [turns])
+
+
+def _tokenizer_of(chats):
+    texts = [piece for turns in chats for piece, _ in render_chat(MINIMIND2, turns) if isinstance(piece, str)]
+    backend = tokenizers.ByteLevelBPETokenizer()
+    backend.train_from_iterator(texts, 480, special_tokens=list(MARKERS), show_progress=False)
+    backend.add_tokens(list(TAGS))
+    return Tokenizer(backend.to_str())
 
 
 def _taught(tokenizer, chats, never_ends=None):

@@ -111,10 +111,11 @@ def test_the_set_up_asks_for_the_build_that_suits_the_card(project, tmp_path):
         (tmp_path / program).chmod(0o755)
     start = "from scripts.environment import *\nprepare_venv(Path(sys.argv[1]), ['torch==2.13.0', 'numpy'])"
     write(project / "start.py", start)
-    run(project / "start.py", tmp_path / "venv", env={"PATH": f"{tmp_path / 'bin'}:{os.environ['PATH']}"})
+    env = {"PATH": f"{tmp_path / 'bin'}:{os.environ['PATH']}", "PYTHONDONTWRITEBYTECODE": ""}
+    run(project / "start.py", tmp_path / "venv", env=env)
     assert (tmp_path / "asked").read_text().splitlines()[1:] == [
-        "-m pip install torch==2.13.0+cu126 --index-url https://download.pytorch.org/whl/cu126",
-        "-m pip install torch==2.13.0 numpy",
+        "-m pip install --no-compile torch==2.13.0+cu126 --index-url https://download.pytorch.org/whl/cu126",
+        "-m pip install --no-compile torch==2.13.0 numpy",
     ]
 
 

@@ -33,9 +33,9 @@ class GatedGenerator(Generator):
 
 @contextmanager
 def local_server(
-    slots=8, queue=64, api_key=None, context=256, is_chat=True, truncation="disabled", **options
+    slots=8, queue=64, api_key=None, context=256, is_chat=True, truncation="disabled", model=parrot, **options
 ):
-    loaded = replace(prepare_model(parrot(), "cpu", "float32"), is_chat=is_chat)
+    loaded = replace(prepare_model(model(), "cpu", "float32"), is_chat=is_chat)
     generator = GatedGenerator(loaded, slots, context)
     engine, listener = Engine(generator, queue), listen("127.0.0.1", 0)
     url = url_of(listener)

@@ -11,7 +11,7 @@ import torch
 from scripts.server.bodies import ChatBody
 from scripts.server.prompts import Prompts
 from tests.dataset.corpora import assistant, chat, user
-from tests.scripts.parrot import GREETING
+from tests.scripts.parrot import GREETING, parrot_of_two_calls
 from tests.scripts.server.local_server import local_server
 from tests.scripts.server.test_api import ask, prompt_ids
 
@@ -137,6 +137,14 @@ def test_a_required_tool_is_called(server, choice):
     (call,) = done.message.tool_calls
     assert done.finish_reason == "tool_calls" and json.loads(call.function.arguments)["unit"] in ("C", "华氏")
     assert call.function.name in (("first", "second") if choice == "required" else ("second",))
+
+
+def test_a_client_that_takes_one_call_gets_only_the_first():
+    tools = [{"type": "function", "function": {"name": name}} for name in ("first", "second")]
+    with local_server(context=512, model=lambda: parrot_of_two_calls(tools)) as server:
+        for parallel, expected in [(True, ["first", "second"]), (False, ["first"])]:
+            (done,) = ask(server, "Both?", tools=tools, parallel_tool_calls=parallel).choices
+            assert [call.function.name for call in done.message.tool_calls] == expected
 
 
 def test_a_schema_may_be_a_reference_or_demand_repetition(server):
