@@ -11,6 +11,8 @@ from tests.helpers import FIXTURES, read_jsonl, write_jsonl
 
 WORDS = ["猫", "狗", "喜欢", "看见", "小鸟", "。", "the", "cat", "dog", "sees", "likes", "a", "bird", "."]
 
+gc.set_threshold(20_000)  # as run_command does
+
 
 def pytest_collection_finish():
     gc.freeze()  # every run starts with a collection, which would otherwise walk all that has been imported

@@ -102,7 +102,11 @@ class _Worker:
     """A contender's process, which is paused except in `run_one_slice`."""
 
     def __init__(self, make: Callable[[], Work], cleanup: ExitStack) -> None:
-        self.pool = cleanup.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+        context = multiprocessing.get_context("forkserver")  # so that the slow imports are done once
+        context.set_forkserver_preload(
+            ["torch._inductor.compile_fx", "transformers.models.llama.modeling_llama"]
+        )
+        self.pool = cleanup.enter_context(ProcessPoolExecutor(1, context))
         self.pid = self.pool.submit(_set_up, make).result()
         self.seconds = 0.0
         cleanup.callback(self._send, signal.SIGCONT)  # a paused process would never exit

@@ -1,7 +1,9 @@
 """What every command shares: where files go by default, flag types, messages and exit codes."""
 
 import argparse
+import atexit
 import difflib
+import gc
 import io
 import os
 import sys
@@ -66,6 +68,10 @@ def run_command(main: Callable[[], int | None]) -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")  # a GBK console cannot show every character
+    # Importing torch makes so many objects that the collector would spend seconds walking them again and
+    # again, and once more at exit.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
     try:
         sys.exit(main())
     except (InputError, RunError) as error:
