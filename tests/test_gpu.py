@@ -107,6 +107,11 @@ def test_every_stage_follows_the_cpus_curve(train, stage, dtype):
     assert on_gpu.losses == pytest.approx(train(stage, "cpu", *fast).losses, abs=0.03)
     assert "tflops" in on_gpu.lines[0] and all(0 < line.get("mfu", 0.5) < 1 for line in on_gpu.lines)
     assert all(tensor.device.type == "cpu" for tensor in on_gpu.weights.values())
+    # Here the files are written in the background, and the run must wait for them.
+    assert (on_gpu.status["state"], on_gpu.status["step"]) == ("finished", 4)
+    assert "<b>Finished</b> <span>at step 4 of 4" in (on_gpu.folder / "report.html").read_text(
+        encoding="utf-8"
+    )
 
 
 @pytest.mark.parametrize(

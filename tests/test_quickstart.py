@@ -80,6 +80,13 @@ def test_own_files_resume_after_a_stop(own_files, tmp_path):
     assert read_jsonl(tmp_path / "out/full_sft_128/metrics.jsonl")[-1]["step"] == 40
 
 
+def test_minutes_are_shared_between_the_stages(own_files, tmp_path):
+    said = quickstart(*own_files, "--minutes", 0.05).stderr
+    first, second = map(float, re.findall(r"^\$ .* --max_minutes (\S+)$", said, re.MULTILINE))
+    assert 0.015 <= first <= 0.04 and 0.05 - first - 1e-4 <= second < 0.05
+    assert "--preset auto chose" in said and len(weight_files(tmp_path / "out")) == 2
+
+
 def test_text_alone_ends_after_pretraining(own_files, tmp_path):
     done = quickstart(*own_files[:2], *own_files[4:], "--max_steps", 1)
     assert list(weight_files(tmp_path / "out")) == ["pretrain_128.pth"] and "Once upon a time" in done.stdout

@@ -4,11 +4,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from model import InputError, LMConfig, Transformer, load_model
+from model import InputError, LMConfig, Sampling, Transformer, generate, load_model
 from model.attention import Packed
+from model.loading import read_weights
 from model.plus import BigramEmbedding, BlockExtras
 from scripts import convert_model
 from scripts.plan_memory import plan_memory
+from tests.scripts.server.local_server import local_server
 
 CONFIG, CPU = LMConfig(50, 32, 2, 4, architecture="plus"), torch.device("cpu")
 PLUS = ["--architecture", "plus"]
@@ -53,6 +55,14 @@ def test_every_stage_trains_it_and_no_format_takes_it(train, tmp_path, capsys):
         with pytest.raises(InputError, match="--architecture plus"):
             convert_model.main(list(map(str, flags)))
         assert not (tmp_path / form).exists()
+
+
+def test_the_server_gives_the_librarys_replies(train):
+    path, prompts = train("pretrain", "a", *PLUS, "--learning_rate", 0.03).path, ["the cat", "1 猫 狗 喜欢"]
+    alone = [generate(load_model(path, device="cpu"), [text], Sampling(12, 0))[0] for text in prompts]
+    with local_server(context=64, is_chat=False, model=lambda: read_weights(path)) as server:
+        done = server.client.completions.create(model="", prompt=prompts, temperature=0, max_tokens=12)
+    assert [choice.text for choice in done.choices] == alone and all(alone)
 
 
 def test_a_row_that_is_not_used_again_fades_within_a_pass(train):

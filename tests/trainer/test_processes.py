@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -67,6 +68,10 @@ def curve(out_dir):
     return [line.get("loss", line.get("val_loss")) for line in lines]
 
 
+def report_of(out_dir):
+    return re.sub(r"<.*?>", "", next(out_dir.glob("run_*/report.html")).read_text(encoding="utf-8"))
+
+
 def test_every_stage_under_ddp_and_fsdp_follows_one_process(stage_flags, train, tmp_path):
     moe = ["--use_moe", "--balance_weight", 0, "--optimizer", "muon"]
     cases = [(stage, []) for stage in ("sft", "lora", "dpo", "distill")]
@@ -94,6 +99,7 @@ def test_every_stage_under_ddp_and_fsdp_follows_one_process(stage_flags, train, 
             assert curve(tmp_path / f"{index}-{engine}") == pytest.approx(
                 curve(tmp_path / str(index)), abs=1e-4
             )
+            assert "Finished at step 6 of 6" in report_of(tmp_path / f"{index}-{engine}")
 
 
 def test_a_rank_with_no_samples_or_idle_experts_and_one_out_of_memory(stage_flags, train, tmp_path):
@@ -168,7 +174,8 @@ def test_sigterm_under_torchrun_saves_and_one_process_resumes(stage_flags, train
     with subprocess.Popen(line, cwd=ROOT, env=ENV, stderr=subprocess.PIPE, text=True) as launcher:
         assert any(line.startswith("step 2/") for line in launcher.stderr)
         launcher.send_signal(signal.SIGTERM)
-        assert "Stopping at step" in launcher.stderr.read()
+        (step,) = re.findall(r"Stopping at step (\d+)", launcher.stderr.read())
+    assert f"Stopped at step {step} of 60" in report_of(tmp_path / "a")
     codes, said = together([([*torchrun(1), "train_pretrain.py", *flags], {})], cwd=ROOT / "trainer")
     assert codes == [0] and "Resuming" in said and "of 8 samples" in said, said
     train("pretrain", "one", *long)
