@@ -23,7 +23,7 @@ _HASHES = 128  # in a signature. Two agree at each with that same probability
 _ANSWER_HASHES = 16  # two questions on one passage are no copies: their answers must be half as alike too
 _STOCK = 10  # prompts that hold a line, for it to count as a template's
 _BATCH_BYTES = 1 << 20
-_BLOCK = 1 << 16  # pairs compared at once
+_BLOCK = 2048  # pairs compared at once: few enough to stay in the processor's cache
 
 
 def first_copies(
@@ -45,10 +45,9 @@ def _join_near_copies(first: NDArray[np.int64], signatures: NDArray[np.uint16]) 
         earlier = _first_equal(np.ascontiguousarray(band))
         candidates = np.flatnonzero(earlier < first)
         for block in np.split(candidates, range(_BLOCK, len(candidates), _BLOCK)):
-            agree = signatures[block] == signatures[earlier[block]]
-            alike = block[
-                (agree[:, :_HASHES].mean(1) >= SIMILAR) & (agree[:, _HASHES:].mean(1) >= SIMILAR / 2)
-            ]
+            agree = signatures.take(block, 0) == signatures.take(earlier[block], 0)  # [pairs, hashes]
+            whole, answers = agree[:, :_HASHES].sum(1, np.uint8), agree[:, _HASHES:].sum(1, np.uint8)
+            alike = block[(whole >= SIMILAR * _HASHES) & (answers >= SIMILAR / 2 * _ANSWER_HASHES)]
             first[alike] = earlier[alike]
 
 
