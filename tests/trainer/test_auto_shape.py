@@ -8,6 +8,7 @@ import yaml
 from model import InputError, load_model
 from tests.trainer.interference import assert_identical, run_stage, stop_at
 from trainer import scaling
+from trainer.run import auto_shape
 from trainer.speed.flops import flops_per_token
 
 
@@ -58,6 +59,25 @@ def test_it_says_its_choice_and_a_resume_keeps_it(toy, tmp_path, capsys, monkeyp
     assert yaml.safe_load((tmp_path / "parts/pretrain_96/config.yaml").read_text())["n_layers"] == 3
     with pytest.raises(InputError, match="chooses d_model itself"):
         run_stage("pretrain", flags("other", "--d_model", 64))
+
+
+def test_a_slow_moment_does_not_change_the_choice(toy, tmp_path, monkeypatch):
+    readings = {32: iter([1.3e6] * 9), 64: iter([0.5e6, 0.9e6, 0.9e6, 0.5e6]), 96: iter([0.6e6] * 9)}
+    monkeypatch.setattr(auto_shape, "tokens_in_time", lambda _, shape, *__: next(readings[shape.d_model]))
+    monkeypatch.setattr(scaling, "fresh_worth", lambda tokens, _: tokens)  # as if the data were ample
+    flags = [
+        "--out_dir",
+        tmp_path,
+        "--data_path",
+        toy.text,
+        "--tokenizer_path",
+        toy.folder,
+        "--device",
+        "cpu",
+    ]
+    flags += ["--preset", "auto", "--epochs", 10**6, "--batch_size", 1, "--max_minutes", 2]
+    assert run_stage("pretrain", flags, stop_at(1)) == 143
+    assert [path.name for path in tmp_path.glob("*.pth")] == ["pretrain_64.pth"]
 
 
 def test_it_keeps_within_a_memory_budget(toy, tmp_path, monkeypatch):

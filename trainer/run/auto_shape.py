@@ -26,6 +26,7 @@ from trainer.speed.processes import Processes
 from trainer.stage import Stage
 
 _CHOSEN = ("d_model", "n_layers", "n_heads")
+_ROUNDS = 4  # of timing the shapes in turn: a shared machine can be slow for just one shape's turn
 
 
 def with_auto_shape(
@@ -80,9 +81,14 @@ def _choose(stage: Stage, config: TrainConfig, dtype: torch.dtype, processes: Pr
                 return
             yield width
 
-    width, tokens = scaling.best_width(
-        widths_that_fit(), planned, data_tokens, lambda w: tokens_in_time(config, shape(w), dtype, processes)
-    )
+    fastest: dict[int, float] = {}
+
+    def in_time(width: int) -> float:
+        fastest[width] = max(fastest.get(width, 0), tokens_in_time(config, shape(width), dtype, processes))
+        return fastest[width]
+
+    for _ in range(_ROUNDS if config.max_minutes else 1):
+        width, tokens = scaling.best_width(widths_that_fit(), planned, data_tokens, in_time)
     model = shape(width)
     reason = f"{config.max_minutes:g} minutes on this device" if tokens < planned else "this data"
     processes.say(
