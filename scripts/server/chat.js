@@ -77,8 +77,8 @@ function drawHistoryRow(saved) {
   open.onclick = once(() => openChat(saved.id));
   remove.onclick = once(() => {
     if (running?.chatId === saved.id) stop();
-    deleted.push(load(saved.id) ?? saved);
-    save(saved.id, null);
+    deleted.push(loadChat(saved.id) ?? saved);
+    deleteChat(saved.id);
     if (saved.id === chatId) chatId = `chat.${newId()}`;
     draw();
   });
@@ -107,7 +107,7 @@ function draw() {
     byId("deleted").hidden = !deleted.length;
     byId("history").replaceChildren(...savedChats().map(drawHistoryRow));
 
-    const messages = load(chatId)?.messages ?? [];
+    const messages = loadChat(chatId)?.messages ?? [];
     const nodes = messages.map(drawMessage);
     const firstRead = messages.findLast((message) => "firstRead" in message)?.firstRead;
     if (firstRead) nodes.splice(firstRead, 0, element("p", "forgot", say("forgot")));
@@ -193,7 +193,7 @@ function requestFor(messages) {
 // While it is being written, a reply is stored as broken off: that is what it is if the tab goes.
 function saveRunning() {
   const { chatId, reply } = running;
-  return saveReply(chatId, reply.id, { ...reply, ending: reply.ending ?? "broken" });
+  return saveReply(chatId, { ...reply, ending: reply.ending ?? "broken" });
 }
 
 // Leaving breaks the request, and the question must then stay in its chat: the text box is about to go.
@@ -219,14 +219,15 @@ async function send() {
     problem = "invalid";
     return draw();
   }
-  const messages = [...(load(chatId)?.messages ?? []), { role: "user", content: text }];
+  const question = { role: "user", content: text };
+  const messages = [...(loadChat(chatId)?.messages ?? []), question];
   // The model is not shown a question that got no answer.
   const unanswered = (i) => messages[i]?.role === "assistant" && !messages[i].content;
   const places = [...messages.keys()].filter((i) => !unanswered(i) && !unanswered(i + 1));
   const body = JSON.stringify(requestFor(places.map((i) => messages[i])));
   const reply = { role: "assistant", id: newId(), content: "", reasoning: "" };
   running = { chatId, reply, controller: new AbortController() };
-  save(chatId, { id: chatId, messages: [...messages, { ...reply, ending: "broken" }] });
+  addTurn(chatId, question, { ...reply, ending: "broken" });
   byId("input").value = problem = "";
   rememberChat();
   showTheEnd();
@@ -241,7 +242,7 @@ async function send() {
   // If nothing was said, the question goes back to be edited: but never over other text, or into another chat.
   const failedAtOnce = ["broken", "stopped"].includes(reply.ending) && !reply.content && !reply.reasoning;
   if (failedAtOnce && !running.leaving && running.chatId === chatId && !byId("input").value) {
-    saveReply(chatId, reply.id, null);
+    removeTurn(chatId, reply.id);
     byId("input").value = text;
     rememberDraft();
   } else saveRunning();

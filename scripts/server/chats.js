@@ -1,5 +1,7 @@
-// The page's storage. Each chat has a key of its own, and every write starts from what is stored,
-// so that two tabs keep each other's work. Later releases must still read all that is written here.
+// The page's storage. Later releases must still read all that is written here.
+//
+// A tab sees another's writes a moment late, and cannot lock a key. So a chat's key changes only when a
+// turn is added or removed, and a reply, which is saved again and again as it grows, has a key of its own.
 "use strict";
 
 const STORE = "pocketmind.v1.";
@@ -25,7 +27,19 @@ function save(name, value) {
   }
 }
 
-const hasUnsavedChats = () => [...unsaved].some(([name, value]) => name.startsWith("chat.") && value);
+const hasUnsavedChats = () => [...unsaved].some(([name, value]) => /^(chat|reply)\./.test(name) && value);
+
+// A message with no key of its own is whole where it stands, as all were in the first release.
+function loadChat(id) {
+  const chat = load(id);
+  const messages = chat?.messages?.map((message) => (message.id && load(`reply.${message.id}`)) || message);
+  return messages ? { ...chat, messages } : null;
+}
+
+function deleteChat(id) {
+  for (const message of load(id)?.messages ?? []) if (message.id) save(`reply.${message.id}`, null);
+  save(id, null);
+}
 
 function savedChats() {
   const names = new Set(unsaved.keys());
@@ -38,13 +52,22 @@ function savedChats() {
 
 const newId = () => `${Date.now()}.${Math.random().toString(36).slice(2, 8)}`;
 
-// Replace a reply by its id, or with null remove it and its question. False if its chat has been deleted.
-function saveReply(chatId, replyId, reply) {
+function addTurn(chatId, question, reply) {
+  save(chatId, { id: chatId, messages: [...(load(chatId)?.messages ?? []), question, reply] });
+}
+
+function removeTurn(chatId, replyId) {
   const chat = load(chatId);
   const index = chat?.messages.findIndex((message) => message.id === replyId) ?? -1;
-  if (index < 0) return false;
-  if (reply) chat.messages[index] = reply;
-  else chat.messages.splice(index - 1, 2);
+  save(`reply.${replyId}`, null);
+  if (index < 0) return;
+  chat.messages.splice(index - 1, 2);
   save(chatId, chat.messages.length ? chat : null);
-  return true;
+}
+
+// False if its chat has been deleted.
+function saveReply(chatId, reply) {
+  const wanted = load(chatId)?.messages.some((message) => message.id === reply.id) ?? false;
+  save(`reply.${reply.id}`, wanted ? reply : null);
+  return wanted;
 }

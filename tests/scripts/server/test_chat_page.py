@@ -108,9 +108,10 @@ def test_errors_are_shown_and_the_question_is_kept(browser):
 
 
 @pytest.fixture
-def chat(browser):
-    """A server, and tabs of one browser that hold what the first release stored."""
-    stored = json.loads((FIXTURES / "v1/chat_page.json").read_text(encoding="utf-8"))
+def chat(browser, request):
+    """A server, and tabs of one browser that hold what the first release stored, or a later one."""
+    path = FIXTURES / getattr(request, "param", "v1") / "chat_page.json"
+    stored = json.loads(path.read_text(encoding="utf-8"))
     with local_server() as server:
         origin = {"origin": server.url, "localStorage": [{"name": k, "value": v} for k, v in stored.items()]}
         context, surprises = browser.new_context(locale="en-US", storage_state={"origins": [origin]}), []
@@ -131,6 +132,7 @@ def shows(page, *texts):
     expect(page.locator("article .content")).to_have_text(list(texts))
 
 
+@pytest.mark.parametrize("chat", ["v1", "v2"], indirect=True)
 def test_a_reload_keeps_the_question_and_the_reply_so_far(chat):
     page = chat.tab()
     shows(page, "你好", GREETING)
@@ -217,6 +219,39 @@ def test_two_tabs_keep_each_others_turns_and_deletions(chat):
     expect(one.locator("#send")).to_be_visible()
     other.reload()
     expect(other.locator("#history .open")).to_have_count(0)
+
+
+# From here on the tab reads what it has now, and its own writes: another's are still on their way.
+LAG = """() => { const seen = { ...localStorage }, { setItem } = Storage.prototype;
+  Storage.prototype.getItem = (key) => seen[key] ?? null;
+  Storage.prototype.setItem = (key, value) => setItem.call(localStorage, key, (seen[key] = value)) }"""
+
+
+def test_a_tab_that_has_not_yet_seen_a_reply_does_not_overwrite_it(chat):
+    one, other = chat.tab(), chat.tab()
+    chat.generator.gated = True
+    send(one, "And?")
+    expect(other.locator("article")).to_have_count(4)
+    other.evaluate(LAG)
+    chat.generator.gated = False
+    expect(one.locator("#send")).to_be_visible()
+    send(other, "html")
+    expect(one.locator(".user .content")).to_have_text(["你好", "And?", "html"])
+    expect(one.locator(".assistant .content").nth(1)).to_have_text("That is all.")
+
+
+def test_a_tab_that_has_not_yet_seen_a_deletion_does_not_undo_it(chat):
+    one, other = chat.tab(), chat.tab()
+    chat.generator.gated = True
+    send(one, "And?")
+    expect(other.locator("article")).to_have_count(4)
+    one.evaluate(LAG)
+    other.click("#history .remove")
+    chat.generator.gated = False
+    expect(one.locator("#send")).to_be_visible()
+    one.reload()
+    expect(one.locator("#model")).to_have_text("parrot")
+    expect(one.locator("#history .open")).to_have_count(0)
 
 
 FILL = """() => { for (let size = 2 ** 22, n = 0; size >= 1; ) {
