@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ from trainer.speed.allocator import is_out_of_memory, release_memory
 
 def compile_model(model: Transformer, dtype: torch.dtype, token_budget: int) -> str | None:
     """Compile now, since a missing compiler shows only once something runs. If it cannot be, say why."""
+    if model.lm_head.weight.is_cuda and not find_spec("triton"):  # the compiler would notice only at its end
+        return "torch.compile cannot run here, so training goes on without it (Triton is not installed)."
     try:
         _keep_one_version()
         _set_compiled(model, True)
