@@ -62,12 +62,7 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, dropout: float = 0.0) -> T
     allowed = torch.backends.cuda.math_sdp_enabled()  # so that torch's sdpa_kernel() can rule it out
     if q.device.type == "cpu" and q.dtype == torch.bfloat16 and short and not dropout and allowed:
         return _in_blocks(q, k, v)
-    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    if q.device.type != "cpu":
-        # In float32, or before Ampere, CUDA has no fused kernel for shared K/V heads, and would
-        # silently store every score instead. Repeating them is far cheaper.
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-    return fused_attention(q, k, v, dropout_p=dropout, is_causal=True).transpose(1, 2)
+    return fused_attention(*_heads_first(q, k, v), dropout_p=dropout, is_causal=True).transpose(1, 2)
 
 
 def attend_from_the_end(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -75,10 +70,17 @@ def attend_from_the_end(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     if len(q) == len(k):
         return causal_attention(q[None], k[None], v[None])[0]
     mask = q.new_full((len(q), len(k)), -torch.inf).triu(len(k) - len(q) + 1)
-    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-    if q.device.type != "cpu":  # as above
+    return fused_attention(*_heads_first(q[None], k[None], v[None]), mask)[0].transpose(0, 1)
+
+
+def _heads_first(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """From [rows, length, heads, head_dim] to [rows, heads, length, head_dim], for torch's kernel."""
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    if q.device.type != "cpu":
+        # In float32, or before Ampere, CUDA has no fused kernel for shared K/V heads, and would
+        # silently store every score instead. Repeating them is far cheaper.
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-    return fused_attention(q, k, v, mask)[0].transpose(0, 1)
+    return q, k, v
 
 
 def fused_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, **options: Any) -> Tensor:

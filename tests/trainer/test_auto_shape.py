@@ -26,21 +26,27 @@ def test_more_time_or_more_data_never_gives_a_smaller_model():
         assert widths == sorted(widths) and widths[0] <= 64 and widths[-1] >= 512
 
 
-def test_it_says_its_choice_and_a_resume_keeps_it(toy, tmp_path, capsys, monkeypatch):
+@pytest.fixture
+def auto(toy):
+    return ["--preset", "auto", "--data_path", toy.text, "--tokenizer_path", toy.folder, "--device", "cpu"]
+
+
+@pytest.fixture
+def on_ample_data(auto, tmp_path, monkeypatch):
+    """The names of the weights that one step leaves."""
+    monkeypatch.setattr(scaling, "fresh_worth", lambda tokens, _: tokens)
+
+    def start(*more):
+        long = ["--epochs", 10**6, "--batch_size", 1, "--use_compile", 0]
+        assert run_stage("pretrain", [*auto, "--out_dir", tmp_path, *long, *more], stop_at(1)) == 143
+        return [path.name for path in tmp_path.glob("*.pth")]
+
+    return start
+
+
+def test_it_says_its_choice_and_a_resume_keeps_it(auto, tmp_path, capsys, monkeypatch):
     def flags(name, *more):
-        files = ["--out_dir", tmp_path / name, "--data_path", toy.text, "--tokenizer_path", toy.folder]
-        return [
-            *files,
-            "--preset",
-            "auto",
-            "--recipe",
-            "fast",
-            "--device",
-            "cpu",
-            "--dtype",
-            "float32",
-            *more,
-        ]
+        return [*auto, "--out_dir", tmp_path / name, "--recipe", "fast", "--dtype", "float32", *more]
 
     def weights(name):
         (path,) = (tmp_path / name).glob("*.pth")
@@ -61,38 +67,12 @@ def test_it_says_its_choice_and_a_resume_keeps_it(toy, tmp_path, capsys, monkeyp
         run_stage("pretrain", flags("other", "--d_model", 64))
 
 
-def test_a_slow_moment_does_not_change_the_choice(toy, tmp_path, monkeypatch):
+def test_a_slow_moment_does_not_change_the_choice(on_ample_data, monkeypatch):
     readings = {32: iter([1.3e6] * 9), 64: iter([0.5e6, 0.9e6, 0.9e6, 0.5e6]), 96: iter([0.6e6] * 9)}
     monkeypatch.setattr(auto_shape, "tokens_in_time", lambda _, shape, *__: next(readings[shape.d_model]))
-    monkeypatch.setattr(scaling, "fresh_worth", lambda tokens, _: tokens)  # as if the data were ample
-    flags = [
-        "--out_dir",
-        tmp_path,
-        "--data_path",
-        toy.text,
-        "--tokenizer_path",
-        toy.folder,
-        "--device",
-        "cpu",
-    ]
-    flags += ["--preset", "auto", "--epochs", 10**6, "--batch_size", 1, "--max_minutes", 2]
-    assert run_stage("pretrain", flags, stop_at(1)) == 143
-    assert [path.name for path in tmp_path.glob("*.pth")] == ["pretrain_64.pth"]
+    assert on_ample_data("--max_minutes", 2) == ["pretrain_64.pth"]
 
 
-def test_it_keeps_within_a_memory_budget(toy, tmp_path, monkeypatch):
-    monkeypatch.setattr(scaling, "fresh_worth", lambda tokens, _: tokens)  # as if the data were ample
-    flags = [
-        "--out_dir",
-        tmp_path,
-        "--data_path",
-        toy.text,
-        "--tokenizer_path",
-        toy.folder,
-        "--device",
-        "cpu",
-    ]
-    flags += ["--preset", "auto", "--epochs", 10**6, "--batch_size", 1, "--max_memory", "16MB"]
-    assert run_stage("pretrain", flags, stop_at(1)) == 143
+def test_it_keeps_within_a_memory_budget(on_ample_data):
     # At 16 bytes a parameter, width 128 takes 13 MB, and the next one 25.
-    assert [path.name for path in tmp_path.glob("*.pth")] == ["pretrain_128.pth"]
+    assert on_ample_data("--max_memory", "16MB") == ["pretrain_128.pth"]

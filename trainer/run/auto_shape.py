@@ -81,6 +81,7 @@ def _choose(stage: Stage, config: TrainConfig, dtype: torch.dtype, processes: Pr
                 return
             yield width
 
+    widths = list(widths_that_fit())
     fastest: dict[int, float] = {}
 
     def in_time(width: int) -> float:
@@ -88,7 +89,7 @@ def _choose(stage: Stage, config: TrainConfig, dtype: torch.dtype, processes: Pr
         return fastest[width]
 
     for _ in range(_ROUNDS if config.max_minutes else 1):
-        width, tokens = scaling.best_width(widths_that_fit(), planned, data_tokens, in_time)
+        width, tokens = scaling.best_width(widths, planned, data_tokens, in_time)
     model = shape(width)
     reason = f"{config.max_minutes:g} minutes on this device" if tokens < planned else "this data"
     processes.say(
