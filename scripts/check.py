@@ -43,7 +43,8 @@ def main() -> int:
     if not args.no_venv:
         enter_venv(dev=True)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    workers = ["-n", str(min(cores, MAX_WORKERS)), "--dist=worksteal"]
+    # One more than the cores, since tests often wait: for a server, a browser or the disk.
+    workers = ["-n", str(min(cores + 1, MAX_WORKERS)), "--dist=worksteal"]
     with ThreadPoolExecutor() as beside:  # mypy keeps only one core busy, and its first run takes a minute
         results = {"ruff check": passes("ruff", "check"), "ruff format": passes("ruff", "format", "--check")}
         types = beside.submit(passes, "mypy")

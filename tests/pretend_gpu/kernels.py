@@ -3,7 +3,7 @@
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 
 import torch
@@ -45,13 +45,13 @@ def counting():
 
 
 def tensors_in(value):
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return [tensor for item in value for tensor in tensors_in(item)]
     return [value] if isinstance(value, Tensor) else []
 
 
 def mapped(function, value):
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return type(value)(mapped(function, item) for item in value)
     return function(value)
 
@@ -83,18 +83,20 @@ def check_rules(name, args, tensors):
         )
 
 
-def as_declared(arg, about):
-    return torch.tensor(arg) if str(about.type) == "Tensor" and isinstance(arg, int | float) else arg
+@cache
+def tensor_places(op):
+    """Where a number stands for a tensor: on the way to Python, such tensors became numbers."""
+    if torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__):
+        return set()
+    return {place for place, about in enumerate(op._schema.arguments) if str(about.type) == "Tensor"}
 
 
 @below_autograd()
 def launch(op, *args, kernel=None, **kwargs):
     name, given = op.overloadpacket.__name__, tensors_in([*args, *kwargs.values()])
     check_rules(name, args, given)
-    if not torch._C._should_allow_numbers_as_tensors(
-        name
-    ):  # on the way to Python, such tensors became numbers
-        args = [as_declared(arg, about) for arg, about in zip(args, op._schema.arguments, strict=False)]
+    places = tensor_places(op)
+    args = [torch.tensor(a) if i in places and isinstance(a, int | float) else a for i, a in enumerate(args)]
     on_card = {id(t): (t, pretend.to_host(t)) for t in given if t.is_cuda}
 
     def to_host(value):
