@@ -3,6 +3,7 @@
 import gc
 import json
 import random
+import signal
 from types import SimpleNamespace
 
 import pytest
@@ -12,6 +13,8 @@ from tests.helpers import FIXTURES, read_jsonl, write_jsonl
 WORDS = ["猫", "狗", "喜欢", "看见", "小鸟", "。", "the", "cat", "dog", "sees", "likes", "a", "bird", "."]
 
 gc.set_threshold(20_000)  # as run_command does
+# A shell's background job ignores Ctrl-C, and so would every command that a test starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_finish():

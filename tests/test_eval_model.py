@@ -254,8 +254,6 @@ class TypedChat:
             command("eval_model.py", *flags),
             **dict.fromkeys(("stdin", "stdout", "stderr"), its_end),
             env={**os.environ, "TERM": "dumb"},
-            # A job in the background inherits an ignored SIGINT.
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
         os.close(its_end)
         self.unread = b""

@@ -40,7 +40,6 @@ def test_minimind_flags_a_key_and_ctrl_c_in_mid_reply(out_dir):
         encoding="utf-8",
         cwd=out_dir,
         env={**os.environ, "POCKETMIND_API_KEY": "secret"},
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
     ) as server:
         try:
             url = next(
