@@ -39,8 +39,20 @@ def test_the_rate_climbs_back_to_the_longer_schedule(train):
     assert rates[9] < rates[10] < rates[11] < planned[11] and rates[14:] == planned[14:]
 
 
-def test_extended_before_its_decay_it_is_the_run_planned_that_long(train):
-    flags = [*FAST, "--warmup_steps", 1, "--learning_rate", 0.01, "--decay_fraction", 0.5]
+@pytest.mark.parametrize(("optimizer", "share"), [("muon", 0.68), ("adamw", 1.0)])
+def test_beside_muon_the_embeddings_rate_comes_back_only_in_part(train, optimizer, share):
+    flags = [*FAST, "--optimizer", optimizer, "--warmup_steps", 1, "--decay_fraction", 0.5]
+    rates = []
+    note = {14: lambda run: rates.append(run.optimizer.adamw.param_groups[0]["lr"])}
+    train("pretrain", "planned", *flags, "--max_steps", 16, before_step=note)
+    train("pretrain", "a", *flags, "--max_steps", 10)  # its last step is at a fifth of the peak
+    train("pretrain", "a", *flags, "--max_steps", 16, "--extend", before_step=note)
+    assert rates[1] == pytest.approx(share * rates[0])
+
+
+@pytest.mark.parametrize("warmup_steps", [1, 4])
+def test_extended_before_its_decay_it_is_the_run_planned_that_long(train, warmup_steps):
+    flags = [*FAST, "--warmup_steps", warmup_steps, "--learning_rate", 0.01, "--decay_fraction", 0.5]
     planned = train("pretrain", "planned", *flags, "--max_steps", 14)
     train("pretrain", "a", *flags, "--max_steps", 10, expect=143, before_step=stop_at(3))
     assert_identical(train("pretrain", "a", *flags, "--max_steps", 14, "--extend").weights, planned.weights)

@@ -48,3 +48,14 @@ def extend(run: Run, before: TrainConfig) -> None:
     progress.finished, progress.validations_without_gain = False, 0
     if was_finished and progress.val_loss is not None:  # the loss will rise before it falls
         keep_if_best(run, progress.val_loss)
+
+
+def spare_the_embeddings(run: Run) -> None:
+    """Beside Muon, AdamW's rate is high, to move new embeddings fast. It would scatter those that a decay
+    has settled, so it comes back to only 0.6 of itself after a whole decay, and to more after a part."""
+    if run.progress.extended is None or run.config.optimizer != "muon":
+        return
+    step, fraction = run.progress.extended
+    if step >= (run.config.warmup_steps or 0):  # before that, the rate was low with nothing settled
+        *models, critics = run.optimizer.adamw_peak_lrs
+        run.optimizer.adamw_peak_lrs = [lr * (1 - 0.4 * (1 - fraction)) for lr in models] + [critics]

@@ -158,6 +158,7 @@ def _start(
         run.best = processes.from_main(partial(read_best, folder))
     if before_extension:
         extension.extend(run, before_extension)
+    extension.spare_the_embeddings(run)
     limit, start = setup.token_limit, replace(setup.start, weights=run.description, adapter=None)
     is_new, needs_saving = not stored, not stored or before_extension
     del stored, setup  # the run has its own copies

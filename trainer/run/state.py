@@ -90,7 +90,7 @@ class Run:
         if self.progress.extended is None or self.step <= self.progress.extended[0]:
             return 1.0
         step, fraction = self.progress.extended
-        return fraction + (self.step - step) / max(1, self.config.warmup_steps or 0, min(100, step // 10))
+        return fraction + (self.step - step) / (self.config.warmup_steps or 1)
 
     def limit_lr(self, fraction: float) -> float:
         """The schedule's own, unless the run was extended or rolled back. Each rollback halves it."""
