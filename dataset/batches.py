@@ -15,11 +15,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from model.attention import Packed
-from model.errors import InputError
-from model.hardware import send
-
-from .mixing import Samples
+from pocketmind.dataset.mixing import Samples
+from pocketmind.errors import InputError
+from pocketmind.hardware import send
+from pocketmind.model.attention import Packed
 
 
 @dataclass(frozen=True)

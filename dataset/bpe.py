@@ -16,15 +16,14 @@ from typing import Any
 
 import tokenizers
 
-from model.console import say, say_once
-from model.errors import InputError
-from model.files import atomic_write
-from model.tokenizer import END_TOKEN, PAD_TOKEN, START_TOKEN, Tokenizer, without_surrogates
-
-from .encoding import split_at_words
-from .preparing import check_weights
-from .read.reader import DEFAULT_OPTIONS, Reader, ReadOptions, find_files
-from .read.records import as_documents
+from pocketmind.console import say, say_once
+from pocketmind.dataset.encoding import split_at_words
+from pocketmind.dataset.preparing import check_weights
+from pocketmind.dataset.read.reader import DEFAULT_OPTIONS, Reader, ReadOptions, find_files
+from pocketmind.dataset.read.records import as_documents
+from pocketmind.errors import InputError
+from pocketmind.files import atomic_write
+from pocketmind.model.tokenizer import END_TOKEN, PAD_TOKEN, START_TOKEN, Tokenizer, without_surrogates
 
 MARKERS = (PAD_TOKEN, START_TOKEN, END_TOKEN)  # ids 0, 1 and 2
 BASE_VOCAB = len(MARKERS) + 256

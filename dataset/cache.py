@@ -14,16 +14,15 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from model.chat import ChatFormat
-from model.console import say, say_once
-from model.errors import InputError, RunError
-from model.tokenizer import Tokenizer
-
-from .code_version import code_version
-from .corpus import Corpus, is_intact, write_corpus
-from .digests import FileStamp, file_digests
-from .encoding import DOCUMENTS, Encoded, Encoder, Rendered, encode_records, token_dtype
-from .read.reader import DEFAULT_OPTIONS, Reader, ReadOptions, find_files
+from pocketmind.console import say, say_once
+from pocketmind.dataset.code_version import code_version
+from pocketmind.dataset.corpus import Corpus, is_intact, write_corpus
+from pocketmind.dataset.digests import FileStamp, file_digests
+from pocketmind.dataset.encoding import DOCUMENTS, Encoded, Encoder, Rendered, encode_records, token_dtype
+from pocketmind.dataset.read.reader import DEFAULT_OPTIONS, Reader, ReadOptions, find_files
+from pocketmind.errors import InputError, RunError
+from pocketmind.model.chat import ChatFormat
+from pocketmind.model.tokenizer import Tokenizer
 
 _BATCH_CHARS = 1 << 17
 _MAX_THREADS = 16  # one thread reads, and cannot feed more than these

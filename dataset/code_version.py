@@ -7,7 +7,7 @@ from pathlib import Path
 
 import tokenizers
 
-from .encoding import Encoder
+from pocketmind.dataset.encoding import Encoder
 
 _ROOT = Path(__file__).resolve().parents[1]
 _PATTERNS = (

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .digests import file_digests
-from .encoding import Encoded, Encoder
-from .read.problems import Tally
-from .read.reader import Reader
+from pocketmind.dataset.digests import file_digests
+from pocketmind.dataset.encoding import Encoded, Encoder
+from pocketmind.dataset.read.problems import Tally
+from pocketmind.dataset.read.reader import Reader
 
 _DTYPES = {
     "supervised": "?",

@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from model.chat import ChatFormat
-from model.errors import import_extra
-from model.files import atomic_write
-
-from .corpus import Corpus
-from .digests import file_digests
-from .encoding import Encoder, Rendered
-from .read.reader import Reader, ReadOptions
+from pocketmind.dataset.corpus import Corpus
+from pocketmind.dataset.digests import file_digests
+from pocketmind.dataset.encoding import Encoder, Rendered
+from pocketmind.dataset.read.reader import Reader, ReadOptions
+from pocketmind.errors import import_extra
+from pocketmind.files import atomic_write
+from pocketmind.model.chat import ChatFormat
 
 DEDUP = ("off", "exact", "near")
 SIMILAR = 0.6  # the fraction of their shingles (Jaccard's index) that near-copies share

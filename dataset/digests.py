@@ -8,10 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from model.errors import RunError
-from model.files import atomic_write
-
-from .read.reader import unreadable
+from pocketmind.dataset.read.reader import unreadable
+from pocketmind.errors import RunError
+from pocketmind.files import atomic_write
 
 _WORTH_WAITING_BYTES = 1 << 25  # a smaller file is hashed again sooner than the clock ticks
 

@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from model.chat import ChatFormat, Marker, Piece, render_chat
-from model.tokenizer import Tokenizer, without_surrogates
-
-from .read.fields import Fields
-from .read.problems import EmptyRecord
-from .read.reader import DEFAULT_OPTIONS, Reader, ReadOptions, find_files
-from .read.records import as_conversation, as_documents, as_pair, convention
+from pocketmind.dataset.read.fields import Fields
+from pocketmind.dataset.read.problems import EmptyRecord
+from pocketmind.dataset.read.reader import DEFAULT_OPTIONS, Reader, ReadOptions, find_files
+from pocketmind.dataset.read.records import as_conversation, as_documents, as_pair, convention
+from pocketmind.model.chat import ChatFormat, Marker, Piece, render_chat
+from pocketmind.model.tokenizer import Tokenizer, without_surrogates
 
 # The library needs about 100 bytes of memory for each byte of a text, so long ones go in parts.
 _CALL_CHARS = 1 << 18

@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from model.errors import InputError
-from model.tokenizer import Tokenizer
-
-from .corpus import Corpus, combined_fingerprint
+from pocketmind.dataset.corpus import Corpus, combined_fingerprint
+from pocketmind.errors import InputError
+from pocketmind.model.tokenizer import Tokenizer
 
 OVERLONG = ("split", "truncate", "drop")
 HELD_OUT_FRACTION = 0.02

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .batches import FileSource
-from .mixing import Mixture, Samples
+from pocketmind.dataset.batches import FileSource
+from pocketmind.dataset.mixing import Mixture, Samples
 
 
 class MixedSource(FileSource):

@@ -9,10 +9,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from model.tokenizer import Tokenizer
-
-from .corpus import Corpus, combined_fingerprint
-from .fitting import FittedCorpus
+from pocketmind.dataset.corpus import Corpus, combined_fingerprint
+from pocketmind.dataset.fitting import FittedCorpus
+from pocketmind.model.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,17 +7,16 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from model.chat import ChatFormat
-from model.errors import InputError
-from model.tokenizer import Tokenizer
-
-from .cache import build_corpus
-from .corpus import Corpus
-from .dedup import first_copies, minhash
-from .encoding import Encoder
-from .fitting import FittedCorpus, fit_samples, hold_out
-from .mixing import Mixture, Samples
-from .read.reader import ReadOptions, find_files
+from pocketmind.dataset.cache import build_corpus
+from pocketmind.dataset.corpus import Corpus
+from pocketmind.dataset.dedup import first_copies, minhash
+from pocketmind.dataset.encoding import Encoder
+from pocketmind.dataset.fitting import FittedCorpus, fit_samples, hold_out
+from pocketmind.dataset.mixing import Mixture, Samples
+from pocketmind.dataset.read.reader import ReadOptions, find_files
+from pocketmind.errors import InputError
+from pocketmind.model.chat import ChatFormat
+from pocketmind.model.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)

@@ -6,16 +6,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from model.chat import ChatFormat, Marker, Message, ToolCall, render_chat
-from model.generation.answer import final_words
-from model.messages import tool_name, with_tools
-
-from .corpus import Corpus
-from .encoding import Encoder, Rendered
-from .read.fields import Fields, as_fields
-from .read.problems import EmptyRecord
-from .read.reader import ReadOptions
-from .read.records import as_messages
+from pocketmind.dataset.corpus import Corpus
+from pocketmind.dataset.encoding import Encoder, Rendered
+from pocketmind.dataset.read.fields import Fields, as_fields
+from pocketmind.dataset.read.problems import EmptyRecord
+from pocketmind.dataset.read.reader import ReadOptions
+from pocketmind.dataset.read.records import as_messages
+from pocketmind.model.chat import ChatFormat, Marker, Message, ToolCall, render_chat
+from pocketmind.model.generation.answer import final_words
+from pocketmind.model.messages import tool_name, with_tools
 
 _LONGEST_CHECKABLE = 100  # characters. A longer answer has too many right wordings to look for
 _MARKED_RESULT = re.compile(

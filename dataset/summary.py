@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from model.tokenizer import Tokenizer
-
-from .corpus import Corpus
-from .dedup import first_copies
-from .fitting import FittedCorpus
-from .mixing import Samples
-from .preparing import Prepared, leaks
+from pocketmind.dataset.corpus import Corpus
+from pocketmind.dataset.dedup import first_copies
+from pocketmind.dataset.fitting import FittedCorpus
+from pocketmind.dataset.mixing import Samples
+from pocketmind.dataset.preparing import Prepared, leaks
+from pocketmind.model.tokenizer import Tokenizer
 
 _SHOWN = 5
 _BLOCK = 1 << 16  # records at a time, so that memory stays flat

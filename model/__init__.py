@@ -4,13 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .config import LMConfig
-    from .errors import InputError
-    from .generation.sampling import Sampling
-    from .generation.texts import generate, respond
-    from .loading import load_model
-    from .saving import save_model
-    from .transformer import Transformer
+    from pocketmind.errors import InputError
+    from pocketmind.model.config import LMConfig
+    from pocketmind.model.generation.sampling import Sampling
+    from pocketmind.model.generation.texts import generate, respond
+    from pocketmind.model.loading import load_model
+    from pocketmind.model.saving import save_model
+    from pocketmind.model.transformer import Transformer
 
 __all__ = [
     "InputError",
@@ -24,14 +24,14 @@ __all__ = [
 ]
 
 _MODULES = {
-    "InputError": "errors",
-    "LMConfig": "config",
-    "Sampling": "generation.sampling",
-    "Transformer": "transformer",
-    "generate": "generation.texts",
-    "load_model": "loading",
-    "respond": "generation.texts",
-    "save_model": "saving",
+    "InputError": "pocketmind.errors",
+    "LMConfig": "pocketmind.model.config",
+    "Sampling": "pocketmind.model.generation.sampling",
+    "Transformer": "pocketmind.model.transformer",
+    "generate": "pocketmind.model.generation.texts",
+    "load_model": "pocketmind.model.loading",
+    "respond": "pocketmind.model.generation.texts",
+    "save_model": "pocketmind.model.saving",
 }
 
 
@@ -39,4 +39,4 @@ def __getattr__(name: str) -> object:
     # Imported on first use, so that a command's --help never waits for torch.
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f".{_MODULES[name]}", __name__), name)
+    return getattr(import_module(_MODULES[name]), name)

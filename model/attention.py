@@ -17,8 +17,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .hardware import fits_varlen, send
-from .kernels.fast_attention import attend_in_groups, similar_lengths, varlen_attention, varlen_works
+from pocketmind.hardware import fits_varlen, send
+from pocketmind.model.kernels.fast_attention import (
+    attend_in_groups,
+    similar_lengths,
+    varlen_attention,
+    varlen_works,
+)
 
 
 class Layout(Protocol):

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .config import LMConfig
-from .errors import InputError
-from .transformer import Transformer
+from pocketmind.errors import InputError
+from pocketmind.model.config import LMConfig
+from pocketmind.model.transformer import Transformer
 
 
 class _SkipInit(TorchFunctionMode):

@@ -13,8 +13,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
-from .messages import Message, ToolCall, parse_messages
-from .tokenizer import Tokenizer
+from pocketmind.model.messages import Message, ToolCall, parse_messages
+from pocketmind.model.tokenizer import Tokenizer
 
 __all__ = [
     "MINIMIND2",

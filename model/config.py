@@ -3,7 +3,7 @@
 from dataclasses import InitVar, dataclass
 from typing import Any
 
-from .errors import InputError
+from pocketmind.errors import InputError
 
 ARCHITECTURES = ("minimind", "plus")
 

@@ -4,18 +4,18 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from .building import build_model as build_model
-from .chat import ChatFormat
-from .console import say
-from .errors import InputError
-from .generation.decoding import Step
-from .hardware import has_native_bfloat16, inference_dtype, pick_device
-from .kernels.int8_weights import Int8Output, round_weights
-from .lora import Adapter
-from .storage import load_tensors
-from .tokenizer import Tokenizer
-from .transformer import Transformer
-from .weights import Weights, checkpoint_state, is_checkpoint, read_description
+from pocketmind.console import say
+from pocketmind.errors import InputError
+from pocketmind.hardware import has_native_bfloat16, inference_dtype, pick_device
+from pocketmind.model.building import build_model as build_model
+from pocketmind.model.chat import ChatFormat
+from pocketmind.model.generation.decoding import Step
+from pocketmind.model.kernels.int8_weights import Int8Output, round_weights
+from pocketmind.model.lora import Adapter
+from pocketmind.model.tokenizer import Tokenizer
+from pocketmind.model.transformer import Transformer
+from pocketmind.model.weights import Weights, checkpoint_state, is_checkpoint, read_description
+from pocketmind.storage import load_tensors
 
 YARN_FACTOR = 4.0
 
@@ -47,7 +47,7 @@ def read_weights(path: Path, tokenizer_path: Path | None = None, n_heads: int | 
     if n_heads is not None and n_heads < 1:
         raise InputError(f"n_heads must be above 0, not {n_heads}.")
     if path.is_dir():
-        from .formats.huggingface import read_transformers
+        from pocketmind.model.formats.huggingface import read_transformers
 
         weights = read_transformers(path)
     elif is_checkpoint(state := load_tensors(path)):
@@ -57,7 +57,7 @@ def read_weights(path: Path, tokenizer_path: Path | None = None, n_heads: int | 
         if any(".lora." in key for key in state):
             raise InputError(f"{path} is a LoRA adapter. Pass it as --lora_name, and its base as --weight.")
         if about is None:
-            from .formats.minimind import read_minimind
+            from pocketmind.model.formats.minimind import read_minimind
 
             return read_minimind(state, path, tokenizer_path, n_heads)
         weights = Weights.from_description(state, about)

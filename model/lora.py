@@ -8,11 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .errors import InputError
-from .kernels.matmul import linear
-from .storage import load_tensors
-from .transformer import Transformer
-from .weights import Weights, checkpoint_state, is_checkpoint, read_description, save_described
+from pocketmind.errors import InputError
+from pocketmind.model.kernels.matmul import linear
+from pocketmind.model.transformer import Transformer
+from pocketmind.model.weights import (
+    Weights,
+    checkpoint_state,
+    is_checkpoint,
+    read_description,
+    save_described,
+)
+from pocketmind.storage import load_tensors
 
 POSITION_SETTINGS = ("max_seq_len", "rope_theta", "yarn_factor")  # of LMConfig; an adapter may have its own
 

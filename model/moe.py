@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .attention import Layout, Packed
-from .config import LMConfig
-from .generation.kv_cache import Decode
-from .kernels.matmul import Linear
+from pocketmind.model.attention import Layout, Packed
+from pocketmind.model.config import LMConfig
+from pocketmind.model.generation.kv_cache import Decode
+from pocketmind.model.kernels.matmul import Linear
 
 
 class Router(Linear):

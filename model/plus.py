@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .attention import Layout
-from .config import LMConfig
+from pocketmind.model.attention import Layout
+from pocketmind.model.config import LMConfig
 
 # Stored weights depend on these numbers: never change them.
 _ROWS_PER_TOKEN, _MOST_ROWS = 5, 32_000

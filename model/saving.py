@@ -5,15 +5,15 @@ from pathlib import Path
 
 from torch import nn
 
-from .building import empty_model, first_misfit
-from .chat import ChatFormat
-from .errors import InputError
-from .formats.tensors import EMBEDDING, HEAD
-from .kernels.int8_weights import Int8Output
-from .loading import LoadedModel
-from .tokenizer import Tokenizer
-from .transformer import Transformer
-from .weights import Weights
+from pocketmind.errors import InputError
+from pocketmind.model.building import empty_model, first_misfit
+from pocketmind.model.chat import ChatFormat
+from pocketmind.model.formats.tensors import EMBEDDING, HEAD
+from pocketmind.model.kernels.int8_weights import Int8Output
+from pocketmind.model.loading import LoadedModel
+from pocketmind.model.tokenizer import Tokenizer
+from pocketmind.model.transformer import Transformer
+from pocketmind.model.weights import Weights
 
 
 def save_model(

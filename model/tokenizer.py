@@ -13,7 +13,7 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from .errors import InputError
+from pocketmind.errors import InputError
 
 PAD_TOKEN, START_TOKEN, END_TOKEN = "<|endoftext|>", "<|im_start|>", "<|im_end|>"
 _SEPARATOR = "\uffff"  # Unicode reserves it for a program's own use

@@ -18,14 +18,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from . import yarn
-from .attention import Layout, Packed
-from .config import LMConfig
-from .errors import InputError
-from .kernels.matmul import Linear, matmul_together  # Linear: nn.Linear with no bias, starting at N(0, 0.02)
-from .kernels.output_layer import OutputLayer
-from .moe import MixtureOfExperts, Router
-from .plus import BigramEmbedding, BlockExtras, Lookups
+from pocketmind.errors import InputError
+from pocketmind.model import yarn
+from pocketmind.model.attention import Layout, Packed
+from pocketmind.model.config import LMConfig
+from pocketmind.model.kernels.matmul import (  # Linear: nn.Linear with no bias, starting at N(0, 0.02)
+    Linear,
+    matmul_together,
+)
+from pocketmind.model.kernels.output_layer import OutputLayer
+from pocketmind.model.moe import MixtureOfExperts, Router
+from pocketmind.model.plus import BigramEmbedding, BlockExtras, Lookups
 
 Rotation = tuple[Tensor, Tensor]  # RoPE's cosines and sines, each [tokens, 1, head_dim]
 

@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import Tensor
 
-from .chat import ChatFormat
-from .config import LMConfig
-from .errors import DamagedFile, InputError
-from .storage import check_version, checksum, save_tensors
-from .tokenizer import Tokenizer
+from pocketmind.errors import DamagedFile, InputError
+from pocketmind.model.chat import ChatFormat
+from pocketmind.model.config import LMConfig
+from pocketmind.model.tokenizer import Tokenizer
+from pocketmind.storage import check_version, checksum, save_tensors
 
 FORMAT_VERSIONS = {"model": 1, "adapter": 2, "checkpoint": 3}
 

@@ -25,11 +25,12 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+if __name__ == "__main__":  # so that a checkout needs no install
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from dataset.standard_files import PRETRAIN_FILE, default_file
-from model.errors import InputError
-from trainer.cli.command import DTYPES, Parser, home, run_command
+from pocketmind.dataset.standard_files import PRETRAIN_FILE, default_file
+from pocketmind.errors import InputError
+from pocketmind.trainer.cli.command import DTYPES, Parser, home, run_command
 
 SUITES = (
     "headline",
@@ -69,7 +70,7 @@ def main() -> None:
     parser.add_switch("--json", help="print JSON instead of a table")
     if name is None and {"-h", "--help"} & set(sys.argv):
         parser.parse_args(["--help"])
-    suite = import_module(f"scripts.benchmarks.{name or 'speed'}")
+    suite = import_module(f"pocketmind.scripts.benchmarks.{name or 'speed'}")
     suite.add_flags(parser)
     args = parser.parse_args()
     if args.output and not args.output.parent.is_dir():
@@ -84,7 +85,7 @@ def main() -> None:
 def _machine(device_name: str) -> str:
     import torch
 
-    from model.hardware import pick_device
+    from pocketmind.hardware import pick_device
 
     device = pick_device(device_name)
     cpu = f"{platform.machine()} {device.type}, {torch.get_num_threads()} threads"

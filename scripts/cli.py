@@ -1,14 +1,11 @@
-"""The installed `pocketmind` command: `pocketmind NAME FLAGS` runs that entry script.
+"""The installed `pocketmind` command: `pocketmind NAME FLAGS` does what that entry script does."""
 
-It imports none of the project, since each script puts the project's root on sys.path by itself.
-"""
-
-import difflib
 import os
-import runpy
 import sys
-from importlib import metadata
-from pathlib import Path
+from importlib import import_module, metadata
+
+from pocketmind.errors import InputError, nearest
+from pocketmind.trainer.cli.command import run_command
 
 COMMANDS = {
     "quickstart": ("scripts/quickstart.py", "tokenizer, pretraining, SFT and chat, in one go"),
@@ -33,22 +30,31 @@ COMMANDS = {
 }
 
 
-def main() -> int:
+def call(name: str, flags: list[str]) -> int | None:
+    """Run a command in this process."""
+    script = COMMANDS[name][0].removesuffix(".py").replace("eval_model", "scripts/chat/command")
+    ours, sys.argv = sys.argv, [f"pocketmind {name}", *flags]
+    try:
+        code: int | None = import_module(f"pocketmind.{script.replace('/', '.')}").main()
+    finally:
+        sys.argv = ours
+    return code
+
+
+def _dispatch() -> int | None:
     name, *flags = sys.argv[1:] or ["--help"]
+    if name in COMMANDS:
+        return call(name, flags)
     if name in ("-h", "--help"):
         print("usage: pocketmind NAME [flags]    (pocketmind NAME --help lists the flags)\n")
         print("\n".join(f"  {name:12}{job}" for name, (_, job) in COMMANDS.items()))
     elif name == "--version":
         print(metadata.version("pocketmind"))
-    elif name in COMMANDS:
-        os.environ["POCKETMIND_INSTALLED"] = (
-            "1"  # out/ is in the current folder, even for an editable install
-        )
-        script = str(Path(__file__).resolve().parents[1] / COMMANDS[name][0])
-        sys.argv = [script, *flags]
-        runpy.run_path(script, run_name="__main__")
     else:
-        hint = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, COMMANDS, n=1))
-        print(f"error: no command {name!r}.{hint} (pocketmind --help lists them)", file=sys.stderr)
-        return 2
+        raise InputError(f"no command {name!r}.{nearest(name, COMMANDS)} (pocketmind --help lists them)")
     return 0
+
+
+def main() -> None:
+    os.environ["POCKETMIND_INSTALLED"] = "1"
+    run_command(_dispatch)

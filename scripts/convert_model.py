@@ -18,15 +18,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+if __name__ == "__main__":  # so that a checkout needs no install
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from model.console import say
-from model.errors import InputError, RunError
-from trainer.cli.command import Parser, run_command
-from trainer.cli.weight_flags import add_weight_flags, find_weights, open_weights, shape_of, weight_name
+from pocketmind.console import say
+from pocketmind.errors import InputError, RunError
+from pocketmind.trainer.cli.command import Parser, run_command
+from pocketmind.trainer.cli.weight_flags import (
+    add_weight_flags,
+    find_weights,
+    open_weights,
+    shape_of,
+    weight_name,
+)
 
 if TYPE_CHECKING:
-    from model.weights import Weights
+    from pocketmind.model.weights import Weights
 
 
 def parse_flags(argv: list[str] | None) -> argparse.Namespace:
@@ -57,9 +64,9 @@ def main(argv: list[str] | None = None) -> None:
     source = find_weights(args.weight, args.out_dir, shape_of(args))
     weights, adapter = open_weights(args)
 
-    from model.formats.huggingface_export import write_peft, write_transformers
-    from model.formats.verification import check_architecture, check_peft, check_transformers
-    from model.loading import YARN_FACTOR
+    from pocketmind.model.formats.huggingface_export import write_peft, write_transformers
+    from pocketmind.model.formats.verification import check_architecture, check_peft, check_transformers
+    from pocketmind.model.loading import YARN_FACTOR
 
     output = output_path(args, source, weights, merged=adapter is not None)
     if args.to == "peft":
@@ -102,8 +109,8 @@ def output_path(args: argparse.Namespace, source: Path, weights: "Weights", merg
 
 
 def export_gguf(weights: "Weights", output: Path, quantize: str) -> None:
-    from model.formats.llama_cpp import modelfile, ollama_warning, write_gguf
-    from model.formats.verification import check_gguf
+    from pocketmind.model.formats.llama_cpp import modelfile, ollama_warning, write_gguf
+    from pocketmind.model.formats.verification import check_gguf
 
     recipe, text = output.with_name("Modelfile"), modelfile(weights, output.name).encode()
     if recipe.exists():  # another model's, or this one's at another precision
@@ -122,9 +129,9 @@ def export_gguf(weights: "Weights", output: Path, quantize: str) -> None:
 
 
 def export_pth(weights: "Weights", output: Path) -> None:
-    from model.formats.huggingface_export import write_tokenizer
-    from model.formats.minimind import generation_of, settings_for_minimind, write_minimind
-    from model.formats.verification import check_minimind
+    from pocketmind.model.formats.huggingface_export import write_tokenizer
+    from pocketmind.model.formats.minimind import generation_of, settings_for_minimind, write_minimind
+    from pocketmind.model.formats.verification import check_minimind
 
     tokenizer_folder = output.with_name(f"{output.stem}_tokenizer")
     with staged(output) as file, staged(tokenizer_folder) as folder:

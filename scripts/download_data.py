@@ -7,10 +7,11 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+if __name__ == "__main__":  # so that a checkout needs no install
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from dataset.standard_files import PRETRAIN_FILE, SFT_FILE
-from trainer.cli.command import Parser, home, run_command
+from pocketmind.dataset.standard_files import PRETRAIN_FILE, SFT_FILE
+from pocketmind.trainer.cli.command import Parser, home, run_command
 
 SOURCES = ("huggingface", "modelscope")
 DEFAULT_FILES = (PRETRAIN_FILE, SFT_FILE)  # the 26M recipe
@@ -37,7 +38,7 @@ def download(
     restart: bool = False,
 ) -> list[Path]:
     """Bring these files into `folder`, and return their paths. A name that is gone raises InputError."""
-    from scripts import hub
+    from pocketmind.scripts import hub
 
     names = [name if "." in name else f"{name}.jsonl" for name in names]
     remote = hub.ModelScope(revision) if source == "modelscope" else hub.HuggingFace(revision)
@@ -55,7 +56,7 @@ def main() -> None:
     parser.add_switch("--restart", help="replace a local file that differs from the hub's")
     args = parser.parse_args()
     if args.list:
-        from scripts import hub
+        from pocketmind.scripts import hub
 
         print(
             hub.list_files(

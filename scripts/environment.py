@@ -9,15 +9,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from model.console import say
-from model.errors import RunError
-from model.torch_builds import find_card, pip_arguments
-from trainer.cli.command import ROOT
-
-
-def in_checkout() -> bool:
-    """False under the `pocketmind` command, whose environment pip has already set up."""
-    return (ROOT / "requirements.txt").exists() and not os.environ.get("POCKETMIND_INSTALLED")
+from pocketmind.console import say
+from pocketmind.errors import RunError
+from pocketmind.torch_builds import find_card, pip_arguments
+from pocketmind.trainer.cli.command import ROOT
 
 
 def requirements(dev: bool) -> list[str]:

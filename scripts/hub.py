@@ -19,9 +19,9 @@ from huggingface_hub import constants
 from huggingface_hub import errors as hub_errors
 from tqdm import tqdm
 
-from dataset.standard_files import PRETRAIN_FILE, SFT_FILE
-from model.console import say
-from model.errors import InputError, RunError, first_line
+from pocketmind.console import say
+from pocketmind.dataset.standard_files import PRETRAIN_FILE, SFT_FILE
+from pocketmind.errors import InputError, RunError, first_line
 
 HUGGINGFACE_REPO, MODELSCOPE_REPO = "jingyaogong/minimind_dataset", "gongjy/minimind_dataset"
 _TIMEOUT_S = 30

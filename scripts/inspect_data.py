@@ -14,24 +14,25 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+if __name__ == "__main__":  # so that a checkout needs no install
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from dataset.bpe import learn_tokenizer
-from dataset.dedup import DEDUP
-from dataset.encoding import detect_encoder
-from dataset.fitting import OVERLONG
-from dataset.mixing import Mixture
-from dataset.preparing import Request, parts_of, prepare
-from dataset.read.reader import ReadOptions, add_read_flags
-from dataset.standard_files import advised_length, default_file
-from dataset.summary import describe, examples
-from model.chat import MINIMIND2, MINIMIND3
-from model.console import say
-from model.errors import InputError
-from model.generation.tools import Toolbox
-from model.tokenizer import Tokenizer
-from scripts.stages import STAGES
-from trainer.cli.command import Parser, home, run_command
+from pocketmind.console import say
+from pocketmind.dataset.bpe import learn_tokenizer
+from pocketmind.dataset.dedup import DEDUP
+from pocketmind.dataset.encoding import detect_encoder
+from pocketmind.dataset.fitting import OVERLONG
+from pocketmind.dataset.mixing import Mixture
+from pocketmind.dataset.preparing import Request, parts_of, prepare
+from pocketmind.dataset.read.reader import ReadOptions, add_read_flags
+from pocketmind.dataset.standard_files import advised_length, default_file
+from pocketmind.dataset.summary import describe, examples
+from pocketmind.errors import InputError
+from pocketmind.model.chat import MINIMIND2, MINIMIND3
+from pocketmind.model.generation.tools import Toolbox
+from pocketmind.model.tokenizer import Tokenizer
+from pocketmind.scripts.stages import STAGES
+from pocketmind.trainer.cli.command import Parser, home, run_command
 
 CHAT_FORMATS = {"minimind2": MINIMIND2, "minimind3": MINIMIND3}
 _FATES = {

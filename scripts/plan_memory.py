@@ -12,17 +12,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+if __name__ == "__main__":  # so that a checkout needs no install
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from model.config import PRESETS, LMConfig
-from model.errors import InputError
-from scripts.stages import STAGES
-from trainer.cli.command import Parser, run_command
-from trainer.cli.flags import read_flags
-from trainer.config import MB, TrainConfig, parse_memory
+from pocketmind.errors import InputError
+from pocketmind.model.config import PRESETS, LMConfig
+from pocketmind.scripts.stages import STAGES
+from pocketmind.trainer.cli.command import Parser, run_command
+from pocketmind.trainer.cli.flags import read_flags
+from pocketmind.trainer.config import MB, TrainConfig, parse_memory
 
 if TYPE_CHECKING:
-    from trainer.speed.memory_estimate import Workload
+    from pocketmind.trainer.speed.memory_estimate import Workload
 
 CUDA_CONTEXT_MB = 500  # the driver's and the kernels' own; it varies with the card and the build of torch
 
@@ -59,10 +60,10 @@ def plan_memory(argv: list[str]) -> tuple[dict[str, Any], bool]:
     if config.preset == "auto" and "d_model" not in config.shape:
         raise InputError("--preset auto depends on the data, and keeps within memory itself. Name a preset.")
 
-    from model.building import skeleton
-    from model.hardware import has_native_bfloat16, inference_dtype, pick_device, training_dtype
-    from trainer.run.inputs import with_lora_targets
-    from trainer.speed.memory_estimate import Workload, estimate_inference
+    from pocketmind.hardware import has_native_bfloat16, inference_dtype, pick_device, training_dtype
+    from pocketmind.model.building import skeleton
+    from pocketmind.trainer.speed.memory_estimate import Workload, estimate_inference
+    from pocketmind.trainer.start.inputs import with_lora_targets
 
     # A GPU that is planned for need not be here. It is then taken to be Ampere or later.
     device = "cuda" if config.device.startswith("cuda") else pick_device(config.device).type
@@ -101,12 +102,12 @@ def plan_memory(argv: list[str]) -> tuple[dict[str, Any], bool]:
 
 def _shapes(config: TrainConfig, args: argparse.Namespace) -> tuple[LMConfig, LMConfig | None]:
     """The model's shape and the teacher's: from the files, where they are named."""
-    from model.loading import read_weights
-    from model.lora import is_adapter
-    from model.tokenizer import Tokenizer
-    from trainer.cli.weight_flags import find_weights
-    from trainer.run import inputs
-    from trainer.run.from_adapter import find_base
+    from pocketmind.model.loading import read_weights
+    from pocketmind.model.lora import is_adapter
+    from pocketmind.model.tokenizer import Tokenizer
+    from pocketmind.trainer.cli.weight_flags import find_weights
+    from pocketmind.trainer.start import inputs
+    from pocketmind.trainer.start.from_adapter import find_base
 
     if "from_weight" in config.given and inputs.has_base(config):
         path = find_weights(config.from_weight, inputs.out_dir(config), inputs.expected_shape(config))
@@ -122,9 +123,9 @@ def _shapes(config: TrainConfig, args: argparse.Namespace) -> tuple[LMConfig, LM
 
 
 def _plan_training(work: "Workload", longest: int) -> tuple[dict[str, float], dict[str, Any]]:
-    from trainer.speed.flops import flops_per_token
-    from trainer.speed.memory_estimate import estimate_training, fit_plan
-    from trainer.speed.plan import fastest_plan
+    from pocketmind.trainer.speed.flops import flops_per_token
+    from pocketmind.trainer.speed.memory_estimate import estimate_training, fit_plan
+    from pocketmind.trainer.speed.plan import fastest_plan
 
     config = work.config
     # Without --max_steps the run's length is unknown, and uncompiled is the safe side.

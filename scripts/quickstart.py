@@ -11,7 +11,6 @@ Run the same command again to go on after an interruption. Finished stages are s
 import argparse
 import math
 import os
-import runpy
 import shlex
 import shutil
 import subprocess
@@ -20,17 +19,18 @@ from pathlib import Path
 
 if sys.version_info < (3, 10):  # noqa: UP036 - an older Python would only fail in the imports below
     sys.exit("PocketMind needs Python 3.10 or later.")
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+if __name__ == "__main__":  # so that a checkout needs no install
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from dataset.standard_files import default_file
-from model.config import PRESETS, LMConfig
-from model.console import say
-from model.errors import InputError
-from scripts.cli import COMMANDS
-from scripts.download_data import DEFAULT_FILES, FILE_SIZES, SOURCES, download
-from scripts.environment import enter_venv, in_checkout
-from trainer.cli.command import DTYPES, ROOT, Parser, home, run_command
-from trainer.cli.weight_flags import weight_name
+from pocketmind.console import say
+from pocketmind.dataset.standard_files import default_file
+from pocketmind.errors import InputError
+from pocketmind.model.config import PRESETS, LMConfig
+from pocketmind.scripts.cli import COMMANDS, call
+from pocketmind.scripts.download_data import DEFAULT_FILES, FILE_SIZES, SOURCES, download
+from pocketmind.scripts.environment import enter_venv
+from pocketmind.trainer.cli.command import DTYPES, ROOT, Parser, home, in_checkout, run_command
+from pocketmind.trainer.cli.weight_flags import weight_name
 
 READ_FLAGS = ("text_key", "encoding", "skip_bad_records")
 TRAIN_FLAGS = ("epochs", "max_steps", "max_minutes", "max_seq_len", "max_memory", "seed", "device", "dtype")
@@ -115,15 +115,8 @@ def short(path: Path) -> str:
 def run(name: str, *flags: object) -> None:
     """Show a command and run it, in this process so that torch is imported once. If it fails, so do we."""
     say(f"\n$ {spelled(name, *flags)}")
-    script, ours = str(ROOT / COMMANDS[name][0]), sys.argv
-    sys.argv = [script, *map(str, flags)]
-    try:
-        runpy.run_path(script, run_name="__main__")
-    except SystemExit as ending:
-        if ending.code:
-            raise
-    finally:
-        sys.argv = ours
+    if code := call(name, list(map(str, flags))):
+        sys.exit(code)
 
 
 def fetch_full_data(args: argparse.Namespace) -> None:
@@ -158,9 +151,9 @@ def fetch_full_data(args: argparse.Namespace) -> None:
 
 def train(args: argparse.Namespace, words: Path | None) -> Path:
     """Run the stages, and return the final weights. Only the sample has `words` for the tokenizer."""
-    from dataset.read.reader import find_files
-    from trainer.report.status import read_status
-    from trainer.run.auto_shape import earlier_choice
+    from pocketmind.dataset.read.reader import find_files
+    from pocketmind.trainer.report.status import read_status
+    from pocketmind.trainer.start.auto_shape import earlier_choice
 
     text, chats = args.pretrain_data or args.sft_data, args.sft_data or []
     text_bytes, chat_bytes = (
@@ -217,8 +210,8 @@ def train(args: argparse.Namespace, words: Path | None) -> Path:
 
 def train_agent(args: argparse.Namespace, chat_model: Path) -> Path:
     """SFT on calculator dialogues, then the agent stage. Returns its weights, after scoring them."""
-    from dataset.sample.generate import write_arithmetic
-    from scripts.chat.showcase import show_arithmetic
+    from pocketmind.dataset.sample.generate import write_arithmetic
+    from pocketmind.scripts.showcase import show_arithmetic
 
     dialogues, prompts, held_out = write_arithmetic(args.out_dir / "sample")
     taught, agent = (
@@ -257,7 +250,7 @@ def main() -> None:
     if args.full:
         fetch_full_data(args)
     elif on_sample:
-        from dataset.sample.generate import write_sample
+        from pocketmind.dataset.sample.generate import write_sample
 
         sample = write_sample(args.out_dir / "sample")
         say(f"The built-in sample, model-written and synthetic, is in {short(sample.sft.parent)}")
@@ -265,8 +258,8 @@ def main() -> None:
         words, held_out = sample.words, sample.held_out
     weights = train(args, words)
 
-    from model.loading import load_model
-    from scripts.chat.showcase import show_examples, show_score
+    from pocketmind.model.loading import load_model
+    from pocketmind.scripts.showcase import show_examples, show_score
 
     loaded = load_model(weights, device=args.device or "auto")
     if on_sample:

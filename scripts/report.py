@@ -9,11 +9,12 @@ import re
 import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+if __name__ == "__main__":  # so that a checkout needs no install
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from model.console import say
-from model.errors import InputError
-from trainer.cli.command import Parser, home, run_command
+from pocketmind.console import say
+from pocketmind.errors import InputError
+from pocketmind.trainer.cli.command import Parser, home, run_command
 
 
 def _is_run(folder: Path) -> bool:
@@ -67,9 +68,9 @@ def main() -> None:
     if output.suffix.lower() not in (".html", ".htm") or output.is_dir():
         raise InputError(f"--output {output} must name an .html file.")
 
-    from trainer.report.history import read_histories
-    from trainer.report.page import write_report
-    from trainer.report.standing import text_table
+    from pocketmind.trainer.report.history import read_histories
+    from pocketmind.trainer.report.overview import text_table
+    from pocketmind.trainer.report.page import write_report
 
     write_report(runs, output)
     say(text_table(read_histories(runs)))

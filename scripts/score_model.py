@@ -14,23 +14,24 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+if __name__ == "__main__":  # so that a checkout needs no install
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from dataset.cache import build_corpus
-from dataset.encoding import DOCUMENTS, Encoder, detect_encoder
-from dataset.prompts import Prompt
-from dataset.read.reader import ReadOptions, add_read_flags
-from model.console import say
-from model.errors import InputError, RunError
-from model.generation.sampling import Sampling
-from model.generation.tools import Toolbox
-from scripts.scoring.questions import Question, read_exam
-from scripts.scoring.table import format_scores
-from trainer.cli.command import Parser, run_command
-from trainer.cli.weight_flags import add_weight_flags, find_model, open_model
+from pocketmind.console import say
+from pocketmind.dataset.cache import build_corpus
+from pocketmind.dataset.encoding import DOCUMENTS, Encoder, detect_encoder
+from pocketmind.dataset.prompts import Prompt
+from pocketmind.dataset.read.reader import ReadOptions, add_read_flags
+from pocketmind.errors import InputError, RunError
+from pocketmind.model.generation.sampling import Sampling
+from pocketmind.model.generation.tools import Toolbox
+from pocketmind.scripts.scoring.questions import Question, read_exam
+from pocketmind.scripts.scoring.table import format_scores
+from pocketmind.trainer.cli.command import Parser, run_command
+from pocketmind.trainer.cli.weight_flags import add_weight_flags, find_model, open_model
 
 if TYPE_CHECKING:
-    from model.loading import LoadedModel
+    from pocketmind.model.loading import LoadedModel
 
 _LONGEST_DEFAULT = 8192  # some models claim 32,768 positions and more
 _TOKENS_PER_ROW = 512
@@ -98,10 +99,10 @@ def _score(
     questions: list[Prompt],
     sampling: Sampling,
 ) -> dict[str, Any]:
-    from scripts.scoring.answers import attempt_all, score_answers
-    from scripts.scoring.exam import score_exam
-    from scripts.scoring.loss import score_loss
-    from scripts.scoring.replies import built_in_prompts, prompts_of, score_replies
+    from pocketmind.scripts.scoring.answers import attempt_all, score_answers
+    from pocketmind.scripts.scoring.exam import score_exam
+    from pocketmind.scripts.scoring.loss import score_loss
+    from pocketmind.scripts.scoring.replies import built_in_prompts, prompts_of, score_replies
 
     loaded = _open(args, name)
     weight = loaded.model.lm_head.weight
@@ -146,7 +147,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     import torch
 
-    from scripts.scoring.answers import read_prompts
+    from pocketmind.scripts.scoring.answers import read_prompts
 
     tools = Toolbox(args.tools) if args.tools else None
     questions = read_prompts(args.data_path, options, tools, args.limit) if args.answers else []

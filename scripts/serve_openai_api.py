@@ -14,18 +14,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+if __name__ == "__main__":  # so that a checkout needs no install
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from model.console import say
-from model.errors import InputError, import_extra
-from scripts.chat.minimind_flags import add_minimind_flags, apply_minimind_flags
-from trainer.cli.command import Parser, run_command
-from trainer.cli.weight_flags import add_weight_flags, find_model, open_model
-from trainer.config import LONGEST
+from pocketmind.console import say
+from pocketmind.errors import InputError, import_extra
+from pocketmind.scripts.chat.minimind_flags import add_minimind_flags, apply_minimind_flags
+from pocketmind.trainer.cli.command import Parser, run_command
+from pocketmind.trainer.cli.weight_flags import add_weight_flags, find_model, open_model
+from pocketmind.trainer.config import LONGEST
 
 if TYPE_CHECKING:
-    from model.generation.generator import Generator
-    from model.loading import LoadedModel
+    from pocketmind.model.generation.generator import Generator
+    from pocketmind.model.loading import LoadedModel
 
 _DEFAULT_CONTEXT = 4096  # at most: every slot's keys and values are allocated at the start
 _ROOM_FOR_SHORT_TEXTS = 512
@@ -75,13 +76,13 @@ def parse_flags(argv: Sequence[str] | None = None) -> argparse.Namespace:
 
 
 def _load(args: argparse.Namespace) -> tuple["LoadedModel", "Generator"]:
-    from model.generation.generator import Generator
+    from pocketmind.model.generation.generator import Generator
 
     loaded = open_model(args)
     if args.model_mode == 0:
         loaded = replace(loaded, is_chat=False)
     if args.use_compile:
-        from model.generation.compiled import compile_for_decoding
+        from pocketmind.model.generation.compiled import compile_for_decoding
 
         loaded = replace(loaded, compiled=compile_for_decoding(loaded.model, args.max_batch_size))
     # A model that saw only short texts still gets the room that its run allowed, or it could answer nothing.
@@ -102,15 +103,15 @@ def main() -> None:
         import_extra(package, "Serving")
     name = find_model(args, args.weight).resolve().name.removesuffix(".pth")
 
-    from scripts.server.listener import Server, exposure_warning, listen, url_of
+    from pocketmind.scripts.server.listener import Server, exposure_warning, listen, url_of
 
     listener = listen(args.host, args.port)  # first, so that a port in use is reported at once
     if warning := exposure_warning(listener.getsockname()[0], args.api_key):
         say(warning)
 
-    from scripts.server.app import MAX_BODY_BYTES, create_app
-    from scripts.server.engine import Engine
-    from scripts.server.prompts import Prompts
+    from pocketmind.scripts.server.app import MAX_BODY_BYTES, create_app
+    from pocketmind.scripts.server.engine import Engine
+    from pocketmind.scripts.server.prompts import Prompts
 
     # Every thread that uses torch keeps a team of CPU workers, and a second team, even an idle one,
     # slows the engine's. So the model is loaded by a thread that then ends.

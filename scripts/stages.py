@@ -1,6 +1,6 @@
 """The training stages by name, for the commands that take --stage. A new stage's script goes here."""
 
-from trainer import (
+from pocketmind.trainer import (
     train_agent,
     train_distillation,
     train_dpo,
@@ -10,7 +10,7 @@ from trainer import (
     train_ppo,
     train_pretrain,
 )
-from trainer.stage import Stage
+from pocketmind.trainer.stage import Stage
 
 _FROM_FILES = (train_pretrain, train_full_sft, train_lora, train_dpo, train_distillation)
 SCRIPTS = {script.STAGE.name: script for script in (*_FROM_FILES, train_grpo, train_ppo, train_agent)}

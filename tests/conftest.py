@@ -33,8 +33,8 @@ def chat(question, answer):
 @pytest.fixture(scope="session")
 def toy(tmp_path_factory):
     """Paths of toy data, its tokenizer, and a briefly pretrained model of width 32."""
-    from dataset.bpe import train_tokenizer
-    from trainer import train_pretrain
+    from pocketmind.dataset.bpe import train_tokenizer
+    from pocketmind.trainer import train_pretrain
 
     folder, draw = tmp_path_factory.mktemp("toy"), random.Random(0)
     texts = [{"text": f"{i} {sentence(draw, 40)}"} for i in range(60)]

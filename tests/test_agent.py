@@ -6,15 +6,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from model import Sampling, load_model, respond
-from model.chat import MINIMIND2, encode_chat, encode_prompt, parse_messages
-from model.generation.episodes import Episode, play
-from model.generation.generator import Generator
-from model.generation.texts import generate_replies
-from model.generation.thinking import learned_to_think
-from model.generation.tools import Toolbox
-from model.loading import prepare_model
-from scripts import score_model
+from pocketmind.model import Sampling, load_model, respond
+from pocketmind.model.chat import MINIMIND2, encode_chat, encode_prompt, parse_messages
+from pocketmind.model.generation.episodes import Episode, play
+from pocketmind.model.generation.generator import Generator
+from pocketmind.model.generation.texts import generate_replies
+from pocketmind.model.generation.thinking import learned_to_think
+from pocketmind.model.generation.tools import Toolbox
+from pocketmind.model.loading import prepare_model
+from pocketmind.scripts import score_model
 from tests.dataset.corpora import chat, user
 from tests.helpers import read_jsonl, run, write_jsonl
 from tests.scripts.parrot import TOOL_CHATS, agent_parrot, parrot

@@ -11,18 +11,18 @@ import pytest
 import tokenizers
 import torch
 
-import eval_model
-from model.chat import MINIMIND2, Message, encode_chat
-from model.config import LMConfig
-from model.errors import InputError
-from model.generation.sampling import Sampling
-from model.loading import load_model
-from model.lora import Adapter
-from model.tokenizer import Tokenizer
-from model.transformer import Decoder, Transformer
-from model.weights import Weights
-from scripts.chat.session import Session
-from scripts.chat.terminal import CHAT_PROMPTS, TEXT_PROMPTS
+from pocketmind.errors import InputError
+from pocketmind.model.chat import MINIMIND2, Message, encode_chat
+from pocketmind.model.config import LMConfig
+from pocketmind.model.generation.sampling import Sampling
+from pocketmind.model.loading import load_model
+from pocketmind.model.lora import Adapter
+from pocketmind.model.tokenizer import Tokenizer
+from pocketmind.model.transformer import Decoder, Transformer
+from pocketmind.model.weights import Weights
+from pocketmind.scripts.chat.command import main
+from pocketmind.scripts.chat.session import Session
+from pocketmind.scripts.chat.terminal import CHAT_PROMPTS, TEXT_PROMPTS
 from tests.helpers import ROOT, command, reference_file, run
 
 FORMAT = replace(MINIMIND2, default_system="S")
@@ -88,7 +88,7 @@ def chat(out, monkeypatch, capsys):
         monkeypatch.setattr(sys, "argv", ["", "--out_dir", str(out), "--temperature", "0", *map(str, flags)])
         data = piped.encode() if isinstance(piped, str) else piped
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
-        eval_model.main()
+        main()
         return capsys.readouterr()
 
     return call

@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 import torch
 
-from dataset.batches import Sample
-from model import LMConfig, Sampling, Transformer, generate, load_model
-from model.generation.texts import generate_replies
-from model.hardware import has_flash_attention
-from model.kernels.fast_attention import varlen_works
+from pocketmind.dataset.batches import Sample
+from pocketmind.hardware import has_flash_attention
+from pocketmind.model import LMConfig, Sampling, Transformer, generate, load_model
+from pocketmind.model.generation.texts import generate_replies
+from pocketmind.model.kernels.fast_attention import varlen_works
+from pocketmind.trainer.config import TrainConfig
+from pocketmind.trainer.loop import train_step
+from pocketmind.trainer.speed.plan import Plan
 from tests.trainer.interference import stop_at
 from tests.trainer.one_step import bare_run, flat_gradient
-from trainer.config import TrainConfig
-from trainer.loop import train_step
-from trainer.speed.plan import Plan
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 real_only = pytest.mark.skipif("PRETEND_GPU" in os.environ, reason="the pretend card cannot show this")

@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from scripts.cli import COMMANDS
-from scripts.environment import requirements
+from pocketmind.scripts.cli import COMMANDS
+from pocketmind.scripts.environment import requirements
 from tests.helpers import ROOT
 
 FOLDERS = ("model", "dataset", "trainer", "scripts")
@@ -30,7 +30,7 @@ def call(*command, expect=0, **options):
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
     copy = tmp_path_factory.mktemp("source")
-    for folder in ("model", "trainer", "scripts", "dataset/read", "dataset/sample"):
+    for folder in ("pocketmind", "model", "trainer", "scripts", "dataset/read", "dataset/sample"):
         shutil.copytree(ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("__pycache__", ".*"))
     for file in ("pyproject.toml", "LICENSE", "*.md", "*.py", "dataset/*.py"):
         for path in ROOT.glob(file):
@@ -64,7 +64,8 @@ def test_the_wheel_holds_all_the_source_under_one_name_and_no_data(wheel, source
     files = [path for folder in FOLDERS for path in (source / folder).rglob("*") if path.is_file()]
     expected = {f"pocketmind/{path.relative_to(source).as_posix()}" for path in files}
     packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
-    assert packed == expected - {"pocketmind/dataset/private.jsonl"} | {"pocketmind/eval_model.py"}
+    expected |= {f"pocketmind/{path.name}" for path in (source / "pocketmind").iterdir()}
+    assert packed == expected - {"pocketmind/dataset/private.jsonl"}
 
 
 def test_the_dependency_lists_agree(wheel):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from model import Sampling, load_model, respond
+from pocketmind.model import Sampling, load_model, respond
 from tests.helpers import ROOT, command, read_jsonl, run, write_jsonl
 from tests.scripts.test_download_data import REVISIONS, hub  # noqa: F401 - the fixture
 

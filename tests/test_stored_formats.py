@@ -14,17 +14,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from model import load_model
-from model.tokenizer import Tokenizer
+from pocketmind.model import load_model
+from pocketmind.model.tokenizer import Tokenizer
+from pocketmind.trainer import loop
+from pocketmind.trainer.cli.flags import read_flags
+from pocketmind.trainer.config import TrainConfig
+from pocketmind.trainer.objectives import next_token_loss
+from pocketmind.trainer.optimizers import lr_schedule
+from pocketmind.trainer.report.status import read_status
+from pocketmind.trainer.train_full_sft import STAGE as SFT
 from tests.helpers import FIXTURES, read_jsonl
 from tests.trainer.interference import assert_identical, run_stage, stop_at
-from trainer import loop
-from trainer.cli.flags import read_flags
-from trainer.config import TrainConfig
-from trainer.objectives import next_token_loss
-from trainer.optimizers import lr_schedule
-from trainer.report.status import read_status
-from trainer.train_full_sft import STAGE as SFT
 
 V1, V2, V3 = (FIXTURES / name for name in ("v1", "v2", "v3"))
 V1_RUNS = json.loads((V1 / "runs.json").read_text())
@@ -133,10 +133,10 @@ def test_the_golden_loss_curve(tmp_path, recipe):
 
 
 def test_the_classic_curve_is_that_of_a_textbook_loop_on_transformers(tmp_path):
-    from dataset.cache import build_corpus
-    from dataset.encoding import CONVERSATIONS
-    from dataset.fitting import fit_samples
-    from scripts.benchmarks.contenders import llama
+    from pocketmind.dataset.cache import build_corpus
+    from pocketmind.dataset.encoding import CONVERSATIONS
+    from pocketmind.dataset.fitting import fit_samples
+    from pocketmind.scripts.benchmarks.contenders import llama
 
     ours = golden_run(
         tmp_path, "--val_fraction", 0, "--batch_size", 100, "--learning_rate", 0.01

@@ -55,11 +55,11 @@ def tree_with_layer(tmp_path):
 # In the edited tree, and in one process: the layer is trained, adapted, planned, decoded and exported.
 USES_THE_LAYER = """
 import json, sys, torch
-from model import InputError, Sampling, load_model
-from model.generation.texts import generate_replies
-from scripts import convert_model
-from scripts.plan_memory import plan_memory
-from trainer import train_lora, train_pretrain
+from pocketmind.model import InputError, Sampling, load_model
+from pocketmind.model.generation.texts import generate_replies
+from pocketmind.scripts import convert_model
+from pocketmind.scripts.plan_memory import plan_memory
+from pocketmind.trainer import train_lora, train_pretrain
 
 pretrain, lora, weights = json.loads(sys.argv[1])
 assert train_pretrain.main(pretrain) == train_lora.main(lora) == 0

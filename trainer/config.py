@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from model.config import ARCHITECTURES, PRESETS, LMConfig
-from trainer.cli.command import DTYPES, switch
+from pocketmind.model.config import ARCHITECTURES, PRESETS, LMConfig
+from pocketmind.trainer.cli.command import DTYPES, switch
 
 MB = 2**20
 MOST_PASSES = 4  # up to here, repeated text is worth nearly as much as new (Muennighoff et al., 2023)

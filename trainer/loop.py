@@ -11,23 +11,23 @@ from collections.abc import Callable
 import torch
 from torch.nn.utils import clip_grad_norm_
 
-from dataset.batches import Sample, Source, collate_fn
-from model.hardware import mixed_precision
-from model.moe import balance_loss
-from trainer.config import TrainConfig
-from trainer.objectives import Objective
-from trainer.optimizers import lr_schedule
-from trainer.rl.updates import has_moved_too_far, updates
-from trainer.run import divergence, recovery
-from trainer.run.checkpoints import save_checkpoint
-from trainer.run.start import open_run
-from trainer.run.state import Diverged, Run
-from trainer.run.summary import log_ending, log_step
-from trainer.run.validation import validate
-from trainer.speed.allocator import release_memory
-from trainer.speed.processes import Metrics
-from trainer.speed.shared_prefixes import share_prefixes
-from trainer.stage import Stage
+from pocketmind.dataset.batches import Sample, Source, collate_fn
+from pocketmind.hardware import mixed_precision
+from pocketmind.model.moe import balance_loss
+from pocketmind.trainer.config import TrainConfig
+from pocketmind.trainer.objectives import Objective
+from pocketmind.trainer.optimizers import lr_schedule
+from pocketmind.trainer.rl.updates import has_moved_too_far, updates
+from pocketmind.trainer.run import divergence, recovery
+from pocketmind.trainer.run.checkpoints import save_checkpoint
+from pocketmind.trainer.run.state import Diverged, Run
+from pocketmind.trainer.run.summary import log_ending, log_step
+from pocketmind.trainer.run.validation import validate
+from pocketmind.trainer.speed.allocator import release_memory
+from pocketmind.trainer.speed.processes import Metrics
+from pocketmind.trainer.speed.shared_prefixes import share_prefixes
+from pocketmind.trainer.stage import Stage
+from pocketmind.trainer.start.build import open_run
 
 
 def train(

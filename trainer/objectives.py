@@ -9,9 +9,9 @@ from collections.abc import Callable
 import torch.nn.functional as F
 from torch import Tensor
 
-from dataset.batches import Batch
-from model.transformer import Transformer
-from trainer.config import TrainConfig
+from pocketmind.dataset.batches import Batch
+from pocketmind.model.transformer import Transformer
+from pocketmind.trainer.config import TrainConfig
 
 LossAndMetrics = tuple[Tensor, dict[str, Tensor]]
 Objective = Callable[..., LossAndMetrics]

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from model.transformer import Transformer
-from trainer.config import TrainConfig
-from trainer.speed.parallel import gathered, sharded_like
-from trainer.speed.plan import MUON_GROUP_ELEMENTS
+from pocketmind.model.transformer import Transformer
+from pocketmind.trainer.config import TrainConfig
+from pocketmind.trainer.speed.parallel import gathered, sharded_like
+from pocketmind.trainer.speed.plan import MUON_GROUP_ELEMENTS
 
 
 def lr_schedule(config: TrainConfig, step: int, total_steps: int, time_used: float = 0.0) -> float:

@@ -7,9 +7,9 @@ import math
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from model.config import LMConfig
-from trainer.config import TrainConfig
-from trainer.stage import Stage
+from pocketmind.model.config import LMConfig
+from pocketmind.trainer.config import TrainConfig
+from pocketmind.trainer.stage import Stage
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

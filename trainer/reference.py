@@ -9,10 +9,10 @@ from dataclasses import replace
 import torch
 from tqdm import tqdm
 
-from dataset.batches import Batch, Sample
-from trainer.objectives import log_probs
-from trainer.run.state import Run
-from trainer.run.validation import evaluate
+from pocketmind.dataset.batches import Batch, Sample
+from pocketmind.trainer.objectives import log_probs
+from pocketmind.trainer.run.state import Run
+from pocketmind.trainer.run.validation import evaluate
 
 _PAIRS_AT_ONCE = 1024
 

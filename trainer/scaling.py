@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from model.config import LMConfig
+from pocketmind.model.config import LMConfig
 
 # What auto chooses from: width -> layers and heads.
 SHAPES = {

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from dataset.encoding import Encoder
-from trainer.config import TrainConfig
+from pocketmind.dataset.encoding import Encoder
+from pocketmind.trainer.config import TrainConfig
 
 if TYPE_CHECKING:
-    from dataset.batches import Sample
+    from pocketmind.dataset.batches import Sample
 
 
 @dataclass(frozen=True)

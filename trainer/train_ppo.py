@@ -3,13 +3,14 @@
 import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that it runs from any folder
+if __name__ == "__main__":  # so that a checkout needs no install
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from dataset.prompts import PROMPTS
-from trainer.cli.command import run_command
-from trainer.cli.flags import read_flags
-from trainer.config import TrainConfig
-from trainer.stage import Stage
+from pocketmind.dataset.prompts import PROMPTS
+from pocketmind.trainer.cli.command import run_command
+from pocketmind.trainer.cli.flags import read_flags
+from pocketmind.trainer.config import TrainConfig
+from pocketmind.trainer.stage import Stage
 
 STAGE = Stage(
     name="ppo",
@@ -42,8 +43,8 @@ STAGE = Stage(
 def main(argv: list[str] | None = None) -> int:
     config = read_flags(STAGE, __doc__, argv)  # --help ends here, without waiting for torch
 
-    from trainer.loop import train
-    from trainer.rl.ppo import CriticSource, ppo_loss
+    from pocketmind.trainer.loop import train
+    from pocketmind.trainer.rl.ppo import CriticSource, ppo_loss
 
     return train(STAGE, config, ppo_loss, source=CriticSource)
 

@@ -3,12 +3,13 @@
 import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+if __name__ == "__main__":  # so that a checkout needs no install
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from dataset.bpe import SAMPLE_MB, train_tokenizer
-from dataset.read.reader import ReadOptions, add_read_flags
-from dataset.standard_files import PRETRAIN_FILE, default_file
-from trainer.cli.command import Parser, home, run_command
+from pocketmind.dataset.bpe import SAMPLE_MB, train_tokenizer
+from pocketmind.dataset.read.reader import ReadOptions, add_read_flags
+from pocketmind.dataset.standard_files import PRETRAIN_FILE, default_file
+from pocketmind.trainer.cli.command import Parser, home, run_command
 
 
 def main() -> None:

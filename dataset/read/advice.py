@@ -1,8 +1,8 @@
 """A record is not what the command needs. What to do about it depends on what it is instead."""
 
-from .fields import Fields, has_text
-from .layouts import ASKING, LAYOUTS
-from .problems import BadRecord
+from pocketmind.dataset.read.fields import Fields, has_text
+from pocketmind.dataset.read.layouts import ASKING, LAYOUTS
+from pocketmind.dataset.read.problems import BadRecord
 
 _CHAT = '{"conversations": [{"role": "user", "content": ...}, {"role": "assistant", "content": ...}]}'
 _SIDES = {side for layout in LAYOUTS for side in (layout.chosen, layout.rejected)}

@@ -12,13 +12,12 @@ from itertools import filterfalse, islice
 from pathlib import Path
 from typing import IO, TextIO, cast
 
-from model.errors import InputError
-
-from .json_stream import Rows, read_json_lines, read_json_values
-from .lines import UNDECODABLE, open_text, read_lines, undecodable
-from .parquet import read_parquet
-from .problems import BadRecord
-from .tables import find_header, no_header, read_table
+from pocketmind.dataset.read.json_stream import Rows, read_json_lines, read_json_values
+from pocketmind.dataset.read.lines import UNDECODABLE, open_text, read_lines, undecodable
+from pocketmind.dataset.read.parquet import read_parquet
+from pocketmind.dataset.read.problems import BadRecord
+from pocketmind.dataset.read.tables import find_header, no_header, read_table
+from pocketmind.errors import InputError
 
 TEXT_DOCUMENT_CHARS = 32_000  # a longer text file is cut into documents of about this size
 _HEAD_BYTES = 1 << 16

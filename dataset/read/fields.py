@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from .layouts import Layout, find_layout
-from .problems import BadRecord
+from pocketmind.dataset.read.layouts import Layout, find_layout
+from pocketmind.dataset.read.problems import BadRecord
 
 # What the usual tools write, on a turn or on a record, to keep it from being learned.
 _ON_SWITCHES = frozenset({"weight", "loss", "train", "label", "kto_tag", "training", "trainable"})

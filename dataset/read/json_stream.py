@@ -5,8 +5,15 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from .lines import CHUNK_CHARS, UNDECODABLE, read_lines, undecodable
-from .problems import MAX_NESTING, MAX_RECORD_CHARS, BadRecord, cut_short, too_deep, too_large
+from pocketmind.dataset.read.lines import CHUNK_CHARS, UNDECODABLE, read_lines, undecodable
+from pocketmind.dataset.read.problems import (
+    MAX_NESTING,
+    MAX_RECORD_CHARS,
+    BadRecord,
+    cut_short,
+    too_deep,
+    too_large,
+)
 
 Rows = Iterator[tuple[int, Any]]  # the line that a record starts on, and its value or a BadRecord
 

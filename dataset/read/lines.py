@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import IO, TextIO
 
-from .problems import MAX_RECORD_CHARS, BadRecord, cut_short, too_large
+from pocketmind.dataset.read.problems import MAX_RECORD_CHARS, BadRecord, cut_short, too_large
 
 # Undecodable bytes become this character, which no decoded text holds. So the record that has them
 # can be named and skipped, where an exception would have ended the whole file.

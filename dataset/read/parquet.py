@@ -3,11 +3,10 @@
 from pathlib import Path
 from typing import IO
 
-from model.errors import InputError, import_extra
-
-from .json_stream import Rows
-from .problems import MAX_RECORD_CHARS, too_large
-from .turns import without_nulls
+from pocketmind.dataset.read.json_stream import Rows
+from pocketmind.dataset.read.problems import MAX_RECORD_CHARS, too_large
+from pocketmind.dataset.read.turns import without_nulls
+from pocketmind.errors import InputError, import_extra
 
 
 def read_parquet(path: Path, file: IO[bytes]) -> Rows:

@@ -14,13 +14,12 @@ from typing import Any, TypeVar
 
 from tqdm import tqdm
 
-from model.console import say, say_once
-from model.errors import InputError
-
-from .containers import open_container
-from .fields import Fields, as_fields
-from .problems import BadRecord, EmptyRecord, Remark, Tally, cut_short
-from .records import convention
+from pocketmind.console import say, say_once
+from pocketmind.dataset.read.containers import open_container
+from pocketmind.dataset.read.fields import Fields, as_fields
+from pocketmind.dataset.read.problems import BadRecord, EmptyRecord, Remark, Tally, cut_short
+from pocketmind.dataset.read.records import convention
+from pocketmind.errors import InputError
 
 T = TypeVar("T")
 

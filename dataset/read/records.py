@@ -4,15 +4,14 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from model.chat import Message, parse_messages
-from model.errors import InputError
-from model.tokenizer import END_TOKEN, START_TOKEN
-
-from . import advice
-from .fields import SWITCHES, Fields, as_text, is_switched_off
-from .layouts import ASKING, PROMPT_ONLY, Layout
-from .problems import BadRecord, EmptyRecord
-from .turns import clean_tools, read_turns, said, turns_in
+from pocketmind.dataset.read import advice
+from pocketmind.dataset.read.fields import SWITCHES, Fields, as_text, is_switched_off
+from pocketmind.dataset.read.layouts import ASKING, PROMPT_ONLY, Layout
+from pocketmind.dataset.read.problems import BadRecord, EmptyRecord
+from pocketmind.dataset.read.turns import clean_tools, read_turns, said, turns_in
+from pocketmind.errors import InputError
+from pocketmind.model.chat import Message, parse_messages
+from pocketmind.model.tokenizer import END_TOKEN, START_TOKEN
 
 _MARKERS = re.compile(f"{re.escape(START_TOKEN)}|{re.escape(END_TOKEN)}")
 _OLD_MARKERS = re.compile("</?s>")

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import TextIO
 
-from .json_stream import Rows
-from .layouts import ASKING, LAYOUTS, is_known
-from .lines import UNDECODABLE, read_lines, undecodable
-from .problems import MAX_RECORD_CHARS, BadRecord, Remark, cut_short, too_large
+from pocketmind.dataset.read.json_stream import Rows
+from pocketmind.dataset.read.layouts import ASKING, LAYOUTS, is_known
+from pocketmind.dataset.read.lines import UNDECODABLE, read_lines, undecodable
+from pocketmind.dataset.read.problems import MAX_RECORD_CHARS, BadRecord, Remark, cut_short, too_large
 
 _READ = {
     "text",

@@ -5,11 +5,19 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from model.messages import ROLES
-
-from .fields import SWITCHES, Fields, as_list, as_text, has_text, is_ignored, is_switched_off, tidy
-from .layouts import find_layout
-from .problems import BadRecord
+from pocketmind.dataset.read.fields import (
+    SWITCHES,
+    Fields,
+    as_list,
+    as_text,
+    has_text,
+    is_ignored,
+    is_switched_off,
+    tidy,
+)
+from pocketmind.dataset.read.layouts import find_layout
+from pocketmind.dataset.read.problems import BadRecord
+from pocketmind.model.messages import ROLES
 
 _CALL = "tool_call"
 _ROLES = {

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from model.chat import MINIMIND2, parse_messages, render_chat
-from model.generation.tools import Toolbox
+from pocketmind.model.chat import MINIMIND2, parse_messages, render_chat
+from pocketmind.model.generation.tools import Toolbox
 
 EN, ZH = 0, 1
 _WORDINGS = {

@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 
-from model.chat import MINIMIND2
-from model.files import atomic_write
-from model.generation.tools import Toolbox
-
-from . import arithmetic, tasks, world
-from .tasks import Exercise
+from pocketmind.dataset.sample import arithmetic, tasks, world
+from pocketmind.dataset.sample.tasks import Exercise
+from pocketmind.files import atomic_write
+from pocketmind.model.chat import MINIMIND2
+from pocketmind.model.generation.tools import Toolbox
 
 DOCUMENTS, CONVERSATIONS = 2000, 8000
 DIALOGUES, PROMPTS, HELD_OUT_PROBLEMS = 8000, 1600, 400

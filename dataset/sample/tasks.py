@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import combinations, product
 
-from . import world
+from pocketmind.dataset.sample import world
 
 EN, ZH = 0, 1  # positions in a Word
 

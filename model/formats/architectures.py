@@ -12,8 +12,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ..config import LMConfig
-from ..errors import InputError
+from pocketmind.errors import InputError
+from pocketmind.model.config import LMConfig
 
 CLASSES = {
     "llama": "LlamaForCausalLM",

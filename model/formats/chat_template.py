@@ -8,9 +8,9 @@ from typing import NoReturn
 import tokenizers
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from ..chat import TOOLS_AFTER, TOOLS_BEFORE, ChatFormat, Message, encode_prompt
-from ..errors import InputError
-from ..tokenizer import Tokenizer
+from pocketmind.errors import InputError
+from pocketmind.model.chat import TOOLS_AFTER, TOOLS_BEFORE, ChatFormat, Message, encode_prompt
+from pocketmind.model.tokenizer import Tokenizer
 
 # The same steps as chat.py's render_chat. `write_template` defines the constants above it.
 _TEMPLATE = r"""

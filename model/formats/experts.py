@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..config import LMConfig
-from .tensors import take
+from pocketmind.model.config import LMConfig
+from pocketmind.model.formats.tensors import take
 
 PROJECTIONS = ("gate", "up", "down")
 

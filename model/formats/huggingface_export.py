@@ -7,17 +7,17 @@ from typing import Any
 
 from torch import Tensor
 
-from ..config import LMConfig
-from ..errors import InputError, import_extra
-from ..generation.sampling import Sampling
-from ..lora import Adapter
-from ..weights import Weights
-from .architectures import model_type_of, settings_of
-from .chat_template import write_template
-from .experts import to_granite
-from .huggingface import NOTES_VERSION
-from .model_card import adapter_card, model_card
-from .tensors import HEAD
+from pocketmind.errors import InputError, import_extra
+from pocketmind.model.config import LMConfig
+from pocketmind.model.formats.architectures import model_type_of, settings_of
+from pocketmind.model.formats.chat_template import write_template
+from pocketmind.model.formats.experts import to_granite
+from pocketmind.model.formats.huggingface import NOTES_VERSION
+from pocketmind.model.formats.model_card import adapter_card, model_card
+from pocketmind.model.formats.tensors import HEAD
+from pocketmind.model.generation.sampling import Sampling
+from pocketmind.model.lora import Adapter
+from pocketmind.model.weights import Weights
 
 
 def transformers_tensors(tensors: Mapping[str, Tensor], config: LMConfig) -> dict[str, Tensor]:

@@ -7,16 +7,16 @@ from typing import Any
 
 from torch import Tensor
 
-from ..config import LMConfig
-from ..errors import InputError, import_extra
-from ..generation.sampling import Sampling
-from ..generation.thinking import learned_to_think
-from ..tokenizer import Tokenizer
-from ..weights import Weights
-from .architectures import model_type_of
-from .chat_template import write_template
-from .experts import PROJECTIONS, routed_experts, shared_expert
-from .tensors import EMBEDDING, HEAD, to_half
+from pocketmind.errors import InputError, import_extra
+from pocketmind.model.config import LMConfig
+from pocketmind.model.formats.architectures import model_type_of
+from pocketmind.model.formats.chat_template import write_template
+from pocketmind.model.formats.experts import PROJECTIONS, routed_experts, shared_expert
+from pocketmind.model.formats.tensors import EMBEDDING, HEAD, to_half
+from pocketmind.model.generation.sampling import Sampling
+from pocketmind.model.generation.thinking import learned_to_think
+from pocketmind.model.tokenizer import Tokenizer
+from pocketmind.model.weights import Weights
 
 _ARCHITECTURES = {
     "llama": "llama",

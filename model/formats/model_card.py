@@ -8,10 +8,10 @@ from typing import Any
 
 import yaml
 
-from ..lora import Adapter
-from ..weights import Weights
-from .architectures import model_type_of
-from .tensors import HEAD
+from pocketmind.model.formats.architectures import model_type_of
+from pocketmind.model.formats.tensors import HEAD
+from pocketmind.model.lora import Adapter
+from pocketmind.model.weights import Weights
 
 _CHAT = """messages = [{"role": "user", "content": "你好"}]
 inputs = tokenizer.apply_chat_template(

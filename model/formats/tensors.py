@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..building import empty_model
-from ..config import LMConfig
-from ..errors import InputError
+from pocketmind.errors import InputError
+from pocketmind.model.building import empty_model
+from pocketmind.model.config import LMConfig
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)

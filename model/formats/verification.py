@@ -11,18 +11,18 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..building import build_model, first_misfit
-from ..config import LMConfig
-from ..errors import InputError
-from ..lora import Adapter
-from ..storage import load_tensors
-from ..weights import Weights
-from .architectures import settings_of
-from .huggingface import read_json, read_safetensors
-from .huggingface_export import transformers_tensors
-from .minimind import generation_of, settings_for_minimind
-from .reference import Reference, minimind_reference
-from .tensors import EMBEDDING, HEAD
+from pocketmind.errors import InputError
+from pocketmind.model.building import build_model, first_misfit
+from pocketmind.model.config import LMConfig
+from pocketmind.model.formats.architectures import settings_of
+from pocketmind.model.formats.huggingface import read_json, read_safetensors
+from pocketmind.model.formats.huggingface_export import transformers_tensors
+from pocketmind.model.formats.minimind import generation_of, settings_for_minimind
+from pocketmind.model.formats.reference import Reference, minimind_reference
+from pocketmind.model.formats.tensors import EMBEDDING, HEAD
+from pocketmind.model.lora import Adapter
+from pocketmind.model.weights import Weights
+from pocketmind.storage import load_tensors
 
 # The largest difference in a logit, as a share of the largest logit. Real weights get more room, because
 # training can leave a model that magnifies rounding.

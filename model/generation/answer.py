@@ -4,7 +4,7 @@ import json
 import re
 from dataclasses import dataclass
 
-from ..messages import ToolCall
+from pocketmind.model.messages import ToolCall
 
 _TOOL_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 _MOST_CALLS = 8  # that are run in one turn

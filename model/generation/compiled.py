@@ -12,13 +12,13 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
-from ..console import say
-from ..errors import first_line
-from ..kernels.int8_weights import Int8Output, Int8Weights
-from ..kernels.matmul import Linear
-from ..transformer import Transformer
-from .decoding import Step, agree, decode
-from .kv_cache import KVCache, Prefill
+from pocketmind.console import say
+from pocketmind.errors import first_line
+from pocketmind.model.generation.decoding import Step, agree, decode
+from pocketmind.model.generation.kv_cache import KVCache, Prefill
+from pocketmind.model.kernels.int8_weights import Int8Output, Int8Weights
+from pocketmind.model.kernels.matmul import Linear
+from pocketmind.model.transformer import Transformer
 
 _STREAMS = 4  # a core reads memory faster from several places at once: 1.4 times, for these weights
 

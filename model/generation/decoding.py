@@ -10,11 +10,11 @@ from functools import lru_cache, partial
 import torch
 from torch import Tensor
 
-from ..console import say
-from ..errors import first_line
-from ..hardware import send
-from ..transformer import Transformer
-from .kv_cache import Decode, KVCache
+from pocketmind.console import say
+from pocketmind.errors import first_line
+from pocketmind.hardware import send
+from pocketmind.model.generation.kv_cache import Decode, KVCache
+from pocketmind.model.transformer import Transformer
 
 Step = Callable[[KVCache, Tensor, int], Tensor]  # `decode`, with its model given
 _SHORTEST_RECORDED = 256  # places of the cache that a recorded step looks at

@@ -9,11 +9,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 
-from ..chat import Message, encode_prompt
-from .answer import written_calls
-from .generator import Generator, Reply
-from .sampling import Sampling
-from .tools import Toolbox, ToolUse
+from pocketmind.model.chat import Message, encode_prompt
+from pocketmind.model.generation.answer import written_calls
+from pocketmind.model.generation.generator import Generator, Reply
+from pocketmind.model.generation.sampling import Sampling
+from pocketmind.model.generation.tools import Toolbox, ToolUse
 
 MAX_TURNS = 8
 

@@ -8,14 +8,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..errors import InputError, RunError
-from ..hardware import send
-from ..loading import LoadedModel
-from .decoding import Decoding
-from .guided import Guided, Scored, score_prompt
-from .kv_cache import KVCache, Prefill
-from .reply import Reply as Reply
-from .sampling import Sampling
+from pocketmind.errors import InputError, RunError
+from pocketmind.hardware import send
+from pocketmind.model.generation.decoding import Decoding
+from pocketmind.model.generation.guided import Guided, Scored, score_prompt
+from pocketmind.model.generation.kv_cache import KVCache, Prefill
+from pocketmind.model.generation.reply import Reply as Reply
+from pocketmind.model.generation.sampling import Sampling
+from pocketmind.model.loading import LoadedModel
 
 
 class NotFinite(RunError):

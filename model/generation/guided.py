@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from .sampling import Sampling
+from pocketmind.model.generation.sampling import Sampling
 
 _ROWS_AT_ONCE = 256
 

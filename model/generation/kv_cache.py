@@ -5,8 +5,8 @@ from itertools import count
 import torch
 from torch import Tensor
 
-from ..config import LMConfig
-from ..kernels.fast_attention import attend_from_the_end, fused_attention
+from pocketmind.model.config import LMConfig
+from pocketmind.model.kernels.fast_attention import attend_from_the_end, fused_attention
 
 
 class KVCache:

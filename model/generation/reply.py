@@ -7,10 +7,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..tokenizer import Tokenizer
-from .guided import Guided, Scored, score
-from .sampling import Sampling, choose_token, is_looping, log_softmax
-from .thinking import start_of_thought
+from pocketmind.model.generation.guided import Guided, Scored, score
+from pocketmind.model.generation.sampling import Sampling, choose_token, is_looping, log_softmax
+from pocketmind.model.generation.thinking import start_of_thought
+from pocketmind.model.tokenizer import Tokenizer
 
 
 class Reply:

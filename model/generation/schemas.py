@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import NoneType, UnionType
 from typing import Any, Literal
 
-from ..errors import InputError
+from pocketmind.errors import InputError
 
 _JSON_TYPES: dict[Any, str] = {bool: "boolean", int: "integer", float: "number", str: "string"}
 _JSON_TYPES |= {list: "array", tuple: "array", abc.Sequence: "array", dict: "object", abc.Mapping: "object"}

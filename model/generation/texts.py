@@ -7,15 +7,15 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from ..chat import encode_prompt, parse_messages
-from ..console import say
-from ..errors import InputError
-from ..loading import LoadedModel
-from .answer import final_words
-from .episodes import MAX_TURNS, Episode, play
-from .generator import Generator, Reply
-from .sampling import Sampling
-from .tools import MOST_RESULT_CHARACTERS, Tool, Toolbox
+from pocketmind.console import say
+from pocketmind.errors import InputError
+from pocketmind.model.chat import encode_prompt, parse_messages
+from pocketmind.model.generation.answer import final_words
+from pocketmind.model.generation.episodes import MAX_TURNS, Episode, play
+from pocketmind.model.generation.generator import Generator, Reply
+from pocketmind.model.generation.sampling import Sampling
+from pocketmind.model.generation.tools import MOST_RESULT_CHARACTERS, Tool, Toolbox
+from pocketmind.model.loading import LoadedModel
 
 
 def generate_replies(

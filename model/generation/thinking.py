@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..tokenizer import Tokenizer
+from pocketmind.model.tokenizer import Tokenizer
 
 NEVER_LEARNED = (
     "This model never learned to think: its training data had no <think> blocks. It answers without one. "

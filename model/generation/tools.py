@@ -13,12 +13,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..errors import InputError
-from ..messages import Message, with_tools
-from ..user_code import import_file
-from .answer import parse_call
-from .calculator import calculate_math
-from .schemas import fits, schema_of
+from pocketmind.errors import InputError
+from pocketmind.model.generation.answer import parse_call
+from pocketmind.model.generation.calculator import calculate_math
+from pocketmind.model.generation.schemas import fits, schema_of
+from pocketmind.model.messages import Message, with_tools
+from pocketmind.user_code import import_file
 
 Tool = str | Path | Callable[..., Any]  # "calculator", a file of functions, or one function
 

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from ..errors import first_line
+from pocketmind.errors import first_line
 
 BLOCK = 256  # queries that the plain matmuls take at a time
 LONGEST_IN_BLOCKS = 512  # blocks keep their probabilities for the backward pass; longer rows cannot afford it

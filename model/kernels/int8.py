@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..hardware import matmul_dtype
+from pocketmind.hardware import matmul_dtype
 
 
 def quantize(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..transformer import Transformer
-from .int8 import quantize
-from .output_layer import OutputLayer
+from pocketmind.model.kernels.int8 import quantize
+from pocketmind.model.kernels.output_layer import OutputLayer
+from pocketmind.model.transformer import Transformer
 
 
 class Int8Weights(nn.Module):

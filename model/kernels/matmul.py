@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .int8 import int8_linear
+from pocketmind.model.kernels.int8 import int8_linear
 
 # There BLAS is at home, and needs no slices.
 _ON_INTEL = "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..hardware import matmul_dtype, mixed_precision
-from .matmul import Linear
+from pocketmind.hardware import matmul_dtype, mixed_precision
+from pocketmind.model.kernels.matmul import Linear
 
 # (a chunk's logits, which rows they are) -> (their summed loss, its gradient for those logits)
 _ChunkLoss = Callable[[Tensor, slice], tuple[Tensor, Tensor]]

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from dataset.batches import Sample, collate_fn
-from model.hardware import mixed_precision
-from scripts.benchmarks.contenders import Ours
-from scripts.benchmarks.harness import open_bench
-from scripts.benchmarks.turns import take_turns
-from trainer.cli.command import Parser
-from trainer.config import MB
-from trainer.objectives import next_token_loss
-from trainer.speed.memory_meter import MemoryMeter
+from pocketmind.dataset.batches import Sample, collate_fn
+from pocketmind.hardware import mixed_precision
+from pocketmind.scripts.benchmarks.contenders import Ours
+from pocketmind.scripts.benchmarks.harness import open_bench
+from pocketmind.scripts.benchmarks.turns import take_turns
+from pocketmind.trainer.cli.command import Parser
+from pocketmind.trainer.config import MB
+from pocketmind.trainer.objectives import next_token_loss
+from pocketmind.trainer.speed.memory_meter import MemoryMeter
 
 GRAINS = ("off", "ffn", "block", "2")
 

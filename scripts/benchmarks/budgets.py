@@ -4,10 +4,10 @@ import argparse
 import statistics
 from typing import Any
 
-from model.console import say
-from scripts.benchmarks.harness import open_bench
-from scripts.benchmarks.memory import full_length_run, inference_peak
-from trainer.cli.command import Parser
+from pocketmind.console import say
+from pocketmind.scripts.benchmarks.harness import open_bench
+from pocketmind.scripts.benchmarks.memory import full_length_run, inference_peak
+from pocketmind.trainer.cli.command import Parser
 
 STAGES = ("pretrain", "sft", "lora", "inference")
 # preset -> the batch size, and the budget in GB of each stage

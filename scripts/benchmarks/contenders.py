@@ -11,19 +11,19 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 
-from dataset.batches import FileSource, Sample
-from dataset.fitting import FittedCorpus
-from model.config import LMConfig
-from model.errors import import_extra
-from model.hardware import mixed_precision, send
-from scripts.benchmarks.harness import Bench
-from scripts.benchmarks.turns import Work
-from trainer.cli.flags import read_flags
-from trainer.loop import train_step
-from trainer.objectives import next_token_loss
-from trainer.run.start import open_run
-from trainer.speed.allocator import keep_freed_memory
-from trainer.train_pretrain import STAGE
+from pocketmind.dataset.batches import FileSource, Sample
+from pocketmind.dataset.fitting import FittedCorpus
+from pocketmind.errors import import_extra
+from pocketmind.hardware import mixed_precision, send
+from pocketmind.model.config import LMConfig
+from pocketmind.scripts.benchmarks.harness import Bench
+from pocketmind.scripts.benchmarks.turns import Work
+from pocketmind.trainer.cli.flags import read_flags
+from pocketmind.trainer.loop import train_step
+from pocketmind.trainer.objectives import next_token_loss
+from pocketmind.trainer.speed.allocator import keep_freed_memory
+from pocketmind.trainer.start.build import open_run
+from pocketmind.trainer.train_pretrain import STAGE
 
 IGNORED = -100
 Rows = tuple[NDArray[np.int64], NDArray[np.int64]]  # inputs and targets, each [rows, length]

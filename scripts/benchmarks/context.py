@@ -9,12 +9,12 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from dataset.cache import build_corpus
-from dataset.encoding import DOCUMENTS
-from model.errors import InputError
-from model.loading import load_model
-from trainer.cli.command import Parser, home
-from trainer.cli.weight_flags import find_weights
+from pocketmind.dataset.cache import build_corpus
+from pocketmind.dataset.encoding import DOCUMENTS
+from pocketmind.errors import InputError
+from pocketmind.model.loading import load_model
+from pocketmind.trainer.cli.command import Parser, home
+from pocketmind.trainer.cli.weight_flags import find_weights
 
 
 def add_flags(parser: Parser) -> None:

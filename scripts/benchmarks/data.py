@@ -21,18 +21,18 @@ from typing import Any
 
 import tokenizers
 
-from dataset.bpe import train_tokenizer
-from dataset.cache import build_corpus, usable_cores
-from dataset.encoding import DOCUMENTS, detect_encoder
-from dataset.fitting import fit_samples, hold_out
-from dataset.read.fields import Fields
-from dataset.read.reader import DEFAULT_OPTIONS, Reader, find_files
-from dataset.read.records import as_conversation, as_documents
-from model.chat import MINIMIND2, Marker, render_chat
-from model.console import say
-from model.errors import RunError
-from model.tokenizer import END_TOKEN, START_TOKEN, Tokenizer
-from trainer.cli.command import ROOT
+from pocketmind.console import say
+from pocketmind.dataset.bpe import train_tokenizer
+from pocketmind.dataset.cache import build_corpus, usable_cores
+from pocketmind.dataset.encoding import DOCUMENTS, detect_encoder
+from pocketmind.dataset.fitting import fit_samples, hold_out
+from pocketmind.dataset.read.fields import Fields
+from pocketmind.dataset.read.reader import DEFAULT_OPTIONS, Reader, find_files
+from pocketmind.dataset.read.records import as_conversation, as_documents
+from pocketmind.errors import RunError
+from pocketmind.model.chat import MINIMIND2, Marker, render_chat
+from pocketmind.model.tokenizer import END_TOKEN, START_TOKEN, Tokenizer
+from pocketmind.trainer.cli.command import ROOT
 
 _BASE_BYTES = 50_000_000  # of the given files, to grow a corpus from
 _SAMPLE_BYTES = 2_000_000
@@ -136,7 +136,7 @@ def _measure_one(corpus: Path, tokenizer_path: Path, cache: Path, library: _Libr
     command = [
         sys.executable,
         "-m",
-        "scripts.benchmarks.data",
+        "pocketmind.scripts.benchmarks.data",
         str(corpus.resolve()),
         str(tokenizer_path),
         str(cache.resolve()),

@@ -14,18 +14,18 @@ from typing import Any
 
 import torch
 
-from model.config import PRESETS
-from model.generation.compiled import compile_for_decoding
-from model.generation.generator import Generator
-from model.generation.sampling import Sampling
-from model.hardware import has_native_bfloat16, inference_dtype
-from model.loading import LoadedModel, load_model
-from scripts import convert_model
-from scripts.benchmarks.contenders import llama
-from scripts.benchmarks.harness import Bench, open_bench
-from scripts.benchmarks.memory import random_weights
-from scripts.benchmarks.turns import Work, lead_rows, take_turns
-from trainer.cli.command import Parser
+from pocketmind.hardware import has_native_bfloat16, inference_dtype
+from pocketmind.model.config import PRESETS
+from pocketmind.model.generation.compiled import compile_for_decoding
+from pocketmind.model.generation.generator import Generator
+from pocketmind.model.generation.sampling import Sampling
+from pocketmind.model.loading import LoadedModel, load_model
+from pocketmind.scripts import convert_model
+from pocketmind.scripts.benchmarks.contenders import llama
+from pocketmind.scripts.benchmarks.harness import Bench, open_bench
+from pocketmind.scripts.benchmarks.memory import random_weights
+from pocketmind.scripts.benchmarks.turns import Work, lead_rows, take_turns
+from pocketmind.trainer.cli.command import Parser
 
 PROMPT = list(range(3, 35))
 NEW_TOKENS = 96

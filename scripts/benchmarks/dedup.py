@@ -15,16 +15,16 @@ from typing import Any
 
 import numpy as np
 
-from dataset.bpe import train_tokenizer
-from dataset.cache import build_corpus
-from dataset.corpus import Corpus
-from dataset.dedup import first_copies, minhash
-from dataset.encoding import DOCUMENTS
-from dataset.read.reader import DEFAULT_OPTIONS, Reader, find_files
-from dataset.read.records import as_documents
-from model.chat import MINIMIND2
-from model.tokenizer import Tokenizer
-from trainer.cli.command import Parser
+from pocketmind.dataset.bpe import train_tokenizer
+from pocketmind.dataset.cache import build_corpus
+from pocketmind.dataset.corpus import Corpus
+from pocketmind.dataset.dedup import first_copies, minhash
+from pocketmind.dataset.encoding import DOCUMENTS
+from pocketmind.dataset.read.reader import DEFAULT_OPTIONS, Reader, find_files
+from pocketmind.dataset.read.records import as_documents
+from pocketmind.model.chat import MINIMIND2
+from pocketmind.model.tokenizer import Tokenizer
+from pocketmind.trainer.cli.command import Parser
 
 _CHANGES: dict[str, Callable[[str, int], str]] = {  # the added lines are model-written
     "a changed character": lambda text, at: f"{text[:at]}{'x' if text.isascii() else '某'}{text[at + 1 :]}",

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-from model.console import say
-from scripts.benchmarks.harness import Bench, choose, open_bench
-from scripts.benchmarks.trials import Trial, add_trial_flags, common_flags, worker_pool
-from trainer.cli.command import Parser
+from pocketmind.console import say
+from pocketmind.scripts.benchmarks.harness import Bench, choose, open_bench
+from pocketmind.scripts.benchmarks.trials import Trial, add_trial_flags, common_flags, worker_pool
+from pocketmind.trainer.cli.command import Parser
 
 
 @dataclass(frozen=True)

@@ -13,15 +13,15 @@ from typing import Any
 
 import torch
 
-from dataset.bpe import train_tokenizer
-from dataset.cache import build_corpus
-from dataset.encoding import DOCUMENTS, Encoder
-from dataset.fitting import FittedCorpus, fit_samples
-from model.chat import MINIMIND2
-from model.errors import InputError
-from model.hardware import has_native_bfloat16, pick_device, training_dtype
-from model.tokenizer import Tokenizer
-from scripts.stages import SCRIPTS
+from pocketmind.dataset.bpe import train_tokenizer
+from pocketmind.dataset.cache import build_corpus
+from pocketmind.dataset.encoding import DOCUMENTS, Encoder
+from pocketmind.dataset.fitting import FittedCorpus, fit_samples
+from pocketmind.errors import InputError
+from pocketmind.hardware import has_native_bfloat16, pick_device, training_dtype
+from pocketmind.model.chat import MINIMIND2
+from pocketmind.model.tokenizer import Tokenizer
+from pocketmind.scripts.stages import SCRIPTS
 
 
 @dataclass

@@ -8,8 +8,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from scripts.benchmarks import decoding, speed
-from trainer.cli.command import Parser
+from pocketmind.scripts.benchmarks import decoding, speed
+from pocketmind.trainer.cli.command import Parser
 
 
 def add_flags(parser: Parser) -> None:

@@ -8,11 +8,11 @@ import time
 from pathlib import Path
 from typing import Any
 
-from model.console import say
-from model.errors import RunError
-from model.loading import read_weights
-from scripts.benchmarks.harness import open_bench
-from trainer.cli.command import ROOT, Parser
+from pocketmind.console import say
+from pocketmind.errors import RunError
+from pocketmind.model.loading import read_weights
+from pocketmind.scripts.benchmarks.harness import open_bench
+from pocketmind.trainer.cli.command import ROOT, Parser
 
 
 def add_flags(parser: Parser) -> None:

@@ -11,19 +11,19 @@ from typing import Any
 
 import torch
 
-from model.chat import MINIMIND2
-from model.config import PRESETS, LMConfig
-from model.console import say
-from model.generation.sampling import Sampling
-from model.generation.texts import generate_replies
-from model.loading import load_model
-from model.transformer import Transformer
-from model.weights import Weights
-from scripts.benchmarks.harness import Bench, open_bench
-from scripts.plan_memory import plan_memory
-from trainer.cli.command import ROOT, Parser
-from trainer.config import MB
-from trainer.speed.memory_meter import MemoryMeter
+from pocketmind.console import say
+from pocketmind.model.chat import MINIMIND2
+from pocketmind.model.config import PRESETS, LMConfig
+from pocketmind.model.generation.sampling import Sampling
+from pocketmind.model.generation.texts import generate_replies
+from pocketmind.model.loading import load_model
+from pocketmind.model.transformer import Transformer
+from pocketmind.model.weights import Weights
+from pocketmind.scripts.benchmarks.harness import Bench, open_bench
+from pocketmind.scripts.plan_memory import plan_memory
+from pocketmind.trainer.cli.command import ROOT, Parser
+from pocketmind.trainer.config import MB
+from pocketmind.trainer.speed.memory_meter import MemoryMeter
 
 # stage, preset, samples in a batch on a CPU (eight times as many on a GPU), length, other flags
 GRID = [

@@ -12,13 +12,13 @@ import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from model.config import PRESETS, LMConfig
-from model.console import say
-from scripts.benchmarks.contenders import Ours, on_steps
-from scripts.benchmarks.harness import Bench, choose, open_bench
-from scripts.benchmarks.turns import Work, take_short_turns
-from trainer.cli.command import Parser
-from trainer.run.state import Run
+from pocketmind.console import say
+from pocketmind.model.config import PRESETS, LMConfig
+from pocketmind.scripts.benchmarks.contenders import Ours, on_steps
+from pocketmind.scripts.benchmarks.harness import Bench, choose, open_bench
+from pocketmind.scripts.benchmarks.turns import Work, take_short_turns
+from pocketmind.trainer.cli.command import Parser
+from pocketmind.trainer.run.state import Run
 
 
 @dataclass

@@ -12,19 +12,19 @@ from typing import Any
 
 import torch
 
-from dataset.batches import FileSource
-from dataset.fitting import FittedCorpus
-from model.config import LMConfig
-from model.console import say
-from model.errors import import_extra
-from scripts.benchmarks.contenders import Peer
-from scripts.benchmarks.harness import Bench, open_bench
-from scripts.benchmarks.trials import Trial
-from scripts.benchmarks.turns import now
-from trainer.cli.command import Parser
-from trainer.config import TrainConfig
-from trainer.optimizers import lr_schedule
-from trainer.speed.allocator import tune_cpu_memory
+from pocketmind.console import say
+from pocketmind.dataset.batches import FileSource
+from pocketmind.dataset.fitting import FittedCorpus
+from pocketmind.errors import import_extra
+from pocketmind.model.config import LMConfig
+from pocketmind.scripts.benchmarks.contenders import Peer
+from pocketmind.scripts.benchmarks.harness import Bench, open_bench
+from pocketmind.scripts.benchmarks.trials import Trial
+from pocketmind.scripts.benchmarks.turns import now
+from pocketmind.trainer.cli.command import Parser
+from pocketmind.trainer.config import TrainConfig
+from pocketmind.trainer.optimizers import lr_schedule
+from pocketmind.trainer.speed.allocator import tune_cpu_memory
 
 WIDTH = 128
 

@@ -14,14 +14,14 @@ from typing import Any
 
 import torch
 
-from dataset.batches import Sample, collate_fn
-from model.console import say
-from model.hardware import mixed_precision
-from model.loading import load_model
-from scripts.benchmarks.harness import Bench, open_bench
-from scripts.benchmarks.trials import Trial, add_trial_flags, common_flags, worker_pool
-from trainer.cli.command import Parser
-from trainer.objectives import log_probs
+from pocketmind.console import say
+from pocketmind.dataset.batches import Sample, collate_fn
+from pocketmind.hardware import mixed_precision
+from pocketmind.model.loading import load_model
+from pocketmind.scripts.benchmarks.harness import Bench, open_bench
+from pocketmind.scripts.benchmarks.trials import Trial, add_trial_flags, common_flags, worker_pool
+from pocketmind.trainer.cli.command import Parser
+from pocketmind.trainer.objectives import log_probs
 
 Setting = tuple[float, int]  # a rate and a batch size
 

@@ -14,20 +14,20 @@ from typing import Any
 
 import torch
 
-from model.chat import MINIMIND2
-from model.config import LMConfig
-from model.errors import InputError, import_extra
-from model.formats.huggingface_export import write_transformers
-from model.transformer import Transformer
-from model.weights import Weights
-from scripts.benchmarks.harness import Bench, open_bench
-from scripts.benchmarks.turns import Work, lead_rows, take_short_turns
-from trainer.cli.command import Parser
-from trainer.cli.flags import read_flags
-from trainer.loop import learn_from
-from trainer.rl.grpo import GroupSource, grpo_loss
-from trainer.run.start import open_run
-from trainer.train_grpo import STAGE
+from pocketmind.errors import InputError, import_extra
+from pocketmind.model.chat import MINIMIND2
+from pocketmind.model.config import LMConfig
+from pocketmind.model.formats.huggingface_export import write_transformers
+from pocketmind.model.transformer import Transformer
+from pocketmind.model.weights import Weights
+from pocketmind.scripts.benchmarks.harness import Bench, open_bench
+from pocketmind.scripts.benchmarks.turns import Work, lead_rows, take_short_turns
+from pocketmind.trainer.cli.command import Parser
+from pocketmind.trainer.cli.flags import read_flags
+from pocketmind.trainer.loop import learn_from
+from pocketmind.trainer.rl.grpo import GroupSource, grpo_loss
+from pocketmind.trainer.start.build import open_run
+from pocketmind.trainer.train_grpo import STAGE
 
 _REWARD = "def reward(reply, record):\n    return len(reply) / 100\n"
 _OPEN = ExitStack()  # our run, for as long as its process lives

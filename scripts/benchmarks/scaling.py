@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from model.console import say
-from scripts.benchmarks.harness import open_bench
-from scripts.benchmarks.trials import Trial, add_trial_flags, common_flags, worker_pool
-from trainer.cli.command import Parser
-from trainer.scaling import SHAPES, ScalingLaw
+from pocketmind.console import say
+from pocketmind.scripts.benchmarks.harness import open_bench
+from pocketmind.scripts.benchmarks.trials import Trial, add_trial_flags, common_flags, worker_pool
+from pocketmind.trainer.cli.command import Parser
+from pocketmind.trainer.scaling import SHAPES, ScalingLaw
 
 Point = tuple[int, float, float]  # a run's width, tokens and held-out loss
 

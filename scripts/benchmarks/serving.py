@@ -21,12 +21,12 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from dataset.bpe import train_tokenizer
-from model.console import say
-from model.errors import RunError
-from model.tokenizer import Tokenizer
-from scripts.benchmarks.data import private_memory_mb
-from trainer.cli.command import ROOT
+from pocketmind.console import say
+from pocketmind.dataset.bpe import train_tokenizer
+from pocketmind.errors import RunError
+from pocketmind.model.tokenizer import Tokenizer
+from pocketmind.scripts.benchmarks.data import private_memory_mb
+from pocketmind.trainer.cli.command import ROOT
 
 _STREAMS = 8
 _ROUTE = "/v1/chat/completions"
@@ -72,10 +72,10 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
 def _random_weights(args: argparse.Namespace, folder: Path) -> Path:
     import torch
 
-    from model.chat import MINIMIND2
-    from model.config import LMConfig
-    from model.transformer import Transformer
-    from model.weights import Weights
+    from pocketmind.model.chat import MINIMIND2
+    from pocketmind.model.config import LMConfig
+    from pocketmind.model.transformer import Transformer
+    from pocketmind.model.weights import Weights
 
     if args.tokenizer_path:
         tokenizer = Tokenizer.load(args.tokenizer_path)

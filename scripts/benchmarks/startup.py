@@ -7,9 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from scripts.benchmarks.harness import open_bench
-from scripts.benchmarks.turns import take_turns
-from trainer.cli.command import ROOT, Parser
+from pocketmind.scripts.benchmarks.harness import open_bench
+from pocketmind.scripts.benchmarks.turns import take_turns
+from pocketmind.trainer.cli.command import ROOT, Parser
 
 
 def add_flags(parser: Parser) -> None:

@@ -11,13 +11,13 @@ from pathlib import Path
 
 import torch
 
-from model.config import LMConfig
-from scripts.benchmarks.harness import Bench
-from scripts.stages import STAGES
-from trainer import recipes
-from trainer.cli.command import Parser
-from trainer.cli.flags import read_flags
-from trainer.config import TrainConfig
+from pocketmind.model.config import LMConfig
+from pocketmind.scripts.benchmarks.harness import Bench
+from pocketmind.scripts.stages import STAGES
+from pocketmind.trainer import recipes
+from pocketmind.trainer.cli.command import Parser
+from pocketmind.trainer.cli.flags import read_flags
+from pocketmind.trainer.config import TrainConfig
 
 TUNING_FRACTION = 0.006  # of the training file: what settings are chosen on, and never reported on
 

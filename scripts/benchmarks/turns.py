@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from model.console import say
+from pocketmind.console import say
 
 Work = Callable[[int], float]  # does round i's work, and returns how much that was
 SLICES = 30  # into which `take_short_turns` cuts a round

@@ -2,8 +2,8 @@
 
 import argparse
 
-from model.errors import InputError
-from trainer.cli.command import Parser
+from pocketmind.errors import InputError
+from pocketmind.trainer.cli.command import Parser
 
 MODEL_MODES = ("pretrain", "full_sft", "rlhf", "reason", "ppo_actor", "grpo")  # MiniMind2's --model_mode
 

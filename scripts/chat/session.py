@@ -3,15 +3,15 @@
 from collections.abc import Generator as Stream
 from itertools import chain
 
-from model.chat import Message, encode_prompt
-from model.errors import InputError
-from model.generation.decoding import power_of_two
-from model.generation.episodes import Episode, play
-from model.generation.generator import Generator, Reply
-from model.generation.sampling import Sampling
-from model.generation.texts import room_for_tools
-from model.generation.tools import Toolbox
-from model.loading import LoadedModel
+from pocketmind.errors import InputError
+from pocketmind.model.chat import Message, encode_prompt
+from pocketmind.model.generation.decoding import power_of_two
+from pocketmind.model.generation.episodes import Episode, play
+from pocketmind.model.generation.generator import Generator, Reply
+from pocketmind.model.generation.sampling import Sampling
+from pocketmind.model.generation.texts import room_for_tools
+from pocketmind.model.generation.tools import Toolbox
+from pocketmind.model.loading import LoadedModel
 
 HISTORY_TOKENS = 8192  # history alone never fills more, so a long-context model's KV cache stays small
 HARD_LIMIT = 32768  # tokens in a prompt and its reply, unless the model was trained on more

@@ -10,13 +10,13 @@ from importlib import import_module
 from itertools import chain
 from typing import TYPE_CHECKING
 
-from model.console import say
-from model.errors import InputError
-from model.generation.answer import final_words, split_answer, written_calls
+from pocketmind.console import say
+from pocketmind.errors import InputError
+from pocketmind.model.generation.answer import final_words, split_answer, written_calls
 
 if TYPE_CHECKING:
-    from model.generation.generator import Reply
-    from scripts.chat.session import Session
+    from pocketmind.model.generation.generator import Reply
+    from pocketmind.scripts.chat.session import Session
 
 CHAT_PROMPTS = (
     "你好，你是谁？",

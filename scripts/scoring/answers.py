@@ -5,20 +5,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from dataset.prompts import Prompt, as_prompt
-from dataset.read.reader import Reader, ReadOptions, find_files
-from model.chat import ToolCall, encode_prompt
-from model.console import say
-from model.generation.answer import parse_call, written_calls
-from model.generation.episodes import Episode, play
-from model.generation.generator import Generator
-from model.generation.sampling import Sampling
-from model.generation.texts import room_for_tools
-from model.generation.tools import Toolbox
-from model.loading import LoadedModel
-from trainer.rl.rewards import Attempt, answer_reward, is_well_formed
-
-from .confidence import wilson_interval
+from pocketmind.console import say
+from pocketmind.dataset.prompts import Prompt, as_prompt
+from pocketmind.dataset.read.reader import Reader, ReadOptions, find_files
+from pocketmind.model.chat import ToolCall, encode_prompt
+from pocketmind.model.generation.answer import parse_call, written_calls
+from pocketmind.model.generation.episodes import Episode, play
+from pocketmind.model.generation.generator import Generator
+from pocketmind.model.generation.sampling import Sampling
+from pocketmind.model.generation.texts import room_for_tools
+from pocketmind.model.generation.tools import Toolbox
+from pocketmind.model.loading import LoadedModel
+from pocketmind.scripts.scoring.confidence import wilson_interval
+from pocketmind.trainer.rl.rewards import Attempt, answer_reward, is_well_formed
 
 
 def read_prompts(

@@ -9,14 +9,13 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from dataset.batches import Sample, collate_fn
-from model.console import say
-from model.errors import RunError
-from model.loading import LoadedModel
-from trainer.objectives import log_probs
-
-from .confidence import wilson_interval
-from .questions import Question
+from pocketmind.console import say
+from pocketmind.dataset.batches import Sample, collate_fn
+from pocketmind.errors import RunError
+from pocketmind.model.loading import LoadedModel
+from pocketmind.scripts.scoring.confidence import wilson_interval
+from pocketmind.scripts.scoring.questions import Question
+from pocketmind.trainer.objectives import log_probs
 
 
 def score_exam(

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from dataset.batches import Sample, collate_fn
-from dataset.corpus import Corpus
-from dataset.fitting import fit_samples
-from model.console import say
-from model.errors import RunError
-from model.loading import LoadedModel
-from trainer.objectives import log_probs
+from pocketmind.console import say
+from pocketmind.dataset.batches import Sample, collate_fn
+from pocketmind.dataset.corpus import Corpus
+from pocketmind.dataset.fitting import fit_samples
+from pocketmind.errors import RunError
+from pocketmind.model.loading import LoadedModel
+from pocketmind.trainer.objectives import log_probs
 
 _SAMPLES_IN_MEMORY = 256
 

@@ -9,12 +9,11 @@ from functools import partial
 from itertools import islice, takewhile
 from pathlib import Path
 
-from dataset.read.fields import Fields
-from dataset.read.problems import BadRecord
-from dataset.read.reader import Reader, ReadOptions, find_files
-from model.console import say
-
-from .subjects import introduction
+from pocketmind.console import say
+from pocketmind.dataset.read.fields import Fields
+from pocketmind.dataset.read.problems import BadRecord
+from pocketmind.dataset.read.reader import Reader, ReadOptions, find_files
+from pocketmind.scripts.scoring.subjects import introduction
 
 _LETTERS = "ABCDEFGHIJ"
 _CHINESE = re.compile("[\u4e00-\u9fff]")

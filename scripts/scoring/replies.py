@@ -9,14 +9,13 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from dataset.corpus import Corpus
-from model.chat import Message, encode_prompt
-from model.generation.generator import Generator
-from model.generation.sampling import Sampling
-from model.loading import LoadedModel
-from scripts.chat.terminal import CHAT_PROMPTS
-
-from .confidence import wilson_interval
+from pocketmind.dataset.corpus import Corpus
+from pocketmind.model.chat import Message, encode_prompt
+from pocketmind.model.generation.generator import Generator
+from pocketmind.model.generation.sampling import Sampling
+from pocketmind.model.loading import LoadedModel
+from pocketmind.scripts.chat.terminal import CHAT_PROMPTS
+from pocketmind.scripts.scoring.confidence import wilson_interval
 
 
 def built_in_prompts(loaded: LoadedModel) -> list[list[int]]:

@@ -14,11 +14,11 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
-from .api_error import ApiError
-from .bodies import Body, ChatBody, TextBody, parse_body
-from .completion import ChatCompletion, Completion, Json, to_json
-from .engine import Engine, Job
-from .prompts import Prompts
+from pocketmind.scripts.server.api_error import ApiError
+from pocketmind.scripts.server.bodies import Body, ChatBody, TextBody, parse_body
+from pocketmind.scripts.server.completion import ChatCompletion, Completion, Json, to_json
+from pocketmind.scripts.server.engine import Engine, Job
+from pocketmind.scripts.server.prompts import Prompts
 
 MAX_BODY_BYTES = 1 << 20
 

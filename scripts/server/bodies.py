@@ -6,9 +6,8 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from model.generation.guided import Guided
-
-from .api_error import ApiError
+from pocketmind.model.generation.guided import Guided
+from pocketmind.scripts.server.api_error import ApiError
 
 MAX_CHOICES = 32
 

@@ -7,14 +7,13 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from model.generation.answer import Answer, split_answer
-from model.tokenizer import Tokenizer
-
-from . import logprobs
-from .api_error import ApiError
-from .bodies import Body, ChatBody, TextBody
-from .engine import Job
-from .prompts import ChatPrompt
+from pocketmind.model.generation.answer import Answer, split_answer
+from pocketmind.model.tokenizer import Tokenizer
+from pocketmind.scripts.server import logprobs
+from pocketmind.scripts.server.api_error import ApiError
+from pocketmind.scripts.server.bodies import Body, ChatBody, TextBody
+from pocketmind.scripts.server.engine import Job
+from pocketmind.scripts.server.prompts import ChatPrompt
 
 Json = dict[str, Any]
 

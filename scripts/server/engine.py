@@ -13,13 +13,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
-from model.console import say
-from model.errors import RunError
-from model.generation.generator import Generator, Reply
-from model.generation.guided import Scored
-from model.generation.sampling import Sampling
-
-from .api_error import ApiError
+from pocketmind.console import say
+from pocketmind.errors import RunError
+from pocketmind.model.generation.generator import Generator, Reply
+from pocketmind.model.generation.guided import Scored
+from pocketmind.model.generation.sampling import Sampling
+from pocketmind.scripts.server.api_error import ApiError
 
 _T = TypeVar("_T")
 

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from model.errors import InputError, import_extra
-from model.tokenizer import Tokenizer
-
-from .api_error import ApiError
-from .bodies import ChatBody
+from pocketmind.errors import InputError, import_extra
+from pocketmind.model.tokenizer import Tokenizer
+from pocketmind.scripts.server.api_error import ApiError
+from pocketmind.scripts.server.bodies import ChatBody
 
 # JSON as the chat format writes it. Given free white space, a small model writes little else.
 _SPACING = {

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import uvicorn
 from fastapi import FastAPI
 
-from model.errors import InputError
+from pocketmind.errors import InputError
 
 
 def listen(host: str, port: int) -> socket.socket:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from model.generation.guided import Scored
-from model.tokenizer import Tokenizer
+from pocketmind.model.generation.guided import Scored
+from pocketmind.model.tokenizer import Tokenizer
 
 
 def _spelled(piece: bytes) -> str:

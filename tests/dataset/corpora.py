@@ -4,12 +4,12 @@ from functools import cache
 
 import tokenizers
 
-from dataset.cache import build_corpus
-from dataset.encoding import DOCUMENTS
-from dataset.fitting import fit_samples
-from dataset.read.reader import Reader, ReadOptions, find_files
-from model.chat import MINIMIND2
-from model.tokenizer import Tokenizer
+from pocketmind.dataset.cache import build_corpus
+from pocketmind.dataset.encoding import DOCUMENTS
+from pocketmind.dataset.fitting import fit_samples
+from pocketmind.dataset.read.reader import Reader, ReadOptions, find_files
+from pocketmind.model.chat import MINIMIND2
+from pocketmind.model.tokenizer import Tokenizer
 
 TEXTS = [
     "春天来了，河边的柳树发出了新芽。孩子们在草地上放风筝。",

@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dataset.batches import FileSource, Sample, collate_fn
-from model import InputError
-from trainer.speed.processes import Processes
+from pocketmind.dataset.batches import FileSource, Sample, collate_fn
+from pocketmind.model import InputError
+from pocketmind.trainer.speed.processes import Processes
 
 
 class Lengths:

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from dataset.sample import world
-from dataset.sample.generate import write_sample
+from pocketmind.dataset.sample import world
+from pocketmind.dataset.sample.generate import write_sample
 from tests.helpers import ROOT, read_jsonl
 
 

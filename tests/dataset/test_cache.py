@@ -13,12 +13,12 @@ from pathlib import Path
 
 import pytest
 
-from dataset.cache import build_corpus
-from dataset.code_version import TOKEN_SOURCES
-from dataset.encoding import CONVERSATIONS, DOCUMENTS
-from dataset.read.fields import as_fields
-from model.chat import MINIMIND2, MINIMIND3
-from model.errors import InputError, RunError
+from pocketmind.dataset.cache import build_corpus
+from pocketmind.dataset.code_version import TOKEN_SOURCES
+from pocketmind.dataset.encoding import CONVERSATIONS, DOCUMENTS
+from pocketmind.dataset.read.fields import as_fields
+from pocketmind.errors import InputError, RunError
+from pocketmind.model.chat import MINIMIND2, MINIMIND3
 from tests.dataset.corpora import TEXTS, chat, corpus_of, decoded, small_tokenizer
 from tests.helpers import ROOT, write_jsonl
 
@@ -188,11 +188,15 @@ def test_edited_code_gives_new_tokens_and_the_old_ones_go(path, tmp_path):
 
 
 def test_every_module_that_decides_the_tokens_is_in_the_key():
-    script = "import sys, dataset.encoding; print(*sys.modules)"
+    script = "import sys, pocketmind.dataset.encoding; print(*sys.modules)"
     names = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).split()
-    used = {name for name in names if name.startswith(("model.", "dataset."))}
+    used = {
+        name.partition(".")[2]
+        for name in names
+        if name.startswith(("pocketmind.model.", "pocketmind.dataset."))
+    }
     keyed = {".".join(file.relative_to(ROOT).with_suffix("").parts) for file in TOKEN_SOURCES}
-    assert used - keyed <= {"dataset.read", "model.console", "model.errors"}
+    assert used - keyed <= {"dataset.read"}
 
 
 def test_an_encoder_from_another_file_does_not_get_the_built_in_ones_tokens(path):

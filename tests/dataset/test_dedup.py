@@ -6,11 +6,11 @@ import random
 
 import pytest
 
-from dataset.encoding import CONVERSATIONS, DOCUMENTS, PAIRS
-from dataset.preparing import Request, leaks, prepare
-from dataset.read.reader import DEFAULT_OPTIONS
-from model.chat import MINIMIND2
-from model.errors import InputError
+from pocketmind.dataset.encoding import CONVERSATIONS, DOCUMENTS, PAIRS
+from pocketmind.dataset.preparing import Request, leaks, prepare
+from pocketmind.dataset.read.reader import DEFAULT_OPTIONS
+from pocketmind.errors import InputError
+from pocketmind.model.chat import MINIMIND2
 from tests.dataset.corpora import chat, small_tokenizer
 from tests.helpers import run, write_jsonl
 

@@ -4,14 +4,14 @@ import re
 import numpy as np
 import pytest
 
-from dataset.bpe import learn_tokenizer
-from dataset.cache import build_corpus
-from dataset.encoding import CONVERSATIONS, DOCUMENTS, PAIRS
-from dataset.fitting import fit_samples, hold_out
-from dataset.sample.generate import write_sample
-from model.chat import MINIMIND2, encode_chat, parse_messages
-from model.errors import InputError
-from model.tokenizer import Tokenizer
+from pocketmind.dataset.bpe import learn_tokenizer
+from pocketmind.dataset.cache import build_corpus
+from pocketmind.dataset.encoding import CONVERSATIONS, DOCUMENTS, PAIRS
+from pocketmind.dataset.fitting import fit_samples, hold_out
+from pocketmind.dataset.sample.generate import write_sample
+from pocketmind.errors import InputError
+from pocketmind.model.chat import MINIMIND2, encode_chat, parse_messages
+from pocketmind.model.tokenizer import Tokenizer
 from tests.dataset.corpora import TEXTS, chat, corpus_of, small_tokenizer
 from tests.helpers import read_jsonl, reference_file, write_jsonl
 

@@ -6,11 +6,11 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from dataset.bpe import learn_tokenizer
-from dataset.fitting import fit_samples
-from dataset.mixed_source import MixedSource
-from dataset.mixing import Mixture
-from model.errors import InputError
+from pocketmind.dataset.bpe import learn_tokenizer
+from pocketmind.dataset.fitting import fit_samples
+from pocketmind.dataset.mixed_source import MixedSource
+from pocketmind.dataset.mixing import Mixture
+from pocketmind.errors import InputError
 from tests.dataset.corpora import corpus_of
 from tests.helpers import read_jsonl, write_jsonl
 from tests.trainer.interference import assert_identical, stop_at

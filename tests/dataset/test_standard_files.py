@@ -3,9 +3,9 @@ import re
 
 import pytest
 
-from dataset.bpe import learn_tokenizer
-from dataset.standard_files import PRETRAIN_FILE, SFT_FILE, advised_length, default_file
-from model.chat import MINIMIND2, encode_chat, parse_messages
+from pocketmind.dataset.bpe import learn_tokenizer
+from pocketmind.dataset.standard_files import PRETRAIN_FILE, SFT_FILE, advised_length, default_file
+from pocketmind.model.chat import MINIMIND2, encode_chat, parse_messages
 from tests.dataset.corpora import assistant, user
 from tests.helpers import read_jsonl, reference_file, write_jsonl
 

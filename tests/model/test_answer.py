@@ -4,13 +4,13 @@ import json
 import openai
 import pytest
 
-from model.chat import ToolCall
-from model.generation.answer import Answer, split_answer
-from model.generation.sampling import Sampling
-from scripts.server.bodies import ChatBody
-from scripts.server.completion import ChatCompletion
-from scripts.server.engine import Job
-from scripts.server.prompts import ChatPrompt
+from pocketmind.model.chat import ToolCall
+from pocketmind.model.generation.answer import Answer, split_answer
+from pocketmind.model.generation.sampling import Sampling
+from pocketmind.scripts.server.bodies import ChatBody
+from pocketmind.scripts.server.completion import ChatCompletion
+from pocketmind.scripts.server.engine import Job
+from pocketmind.scripts.server.prompts import ChatPrompt
 
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "北京"}}\n</tool_call>'
 WEATHER = ToolCall("weather", '{"city": "北京"}')

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from model import InputError
-from model.loading import build_model
+from pocketmind.model import InputError
+from pocketmind.model.loading import build_model
 from tests.helpers import run
 from tests.model.formats.edited_tree import copy_source
 from tests.model.formats.models import random_weights
@@ -39,7 +39,7 @@ class Transformer(Transformer):
 USE = """
 import runpy, sys
 import torch
-from model import LMConfig, Transformer, load_model, save_model
+from pocketmind.model import LMConfig, Transformer, load_model, save_model
 
 model, ids = Transformer(LMConfig(int(sys.argv[1]), 64, 1)).eval(), torch.tensor([[1, 5, 9]])
 save_model(model, "own.pth", tokenizer_path=".")

@@ -5,7 +5,8 @@ import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from model.chat import (
+from pocketmind.errors import InputError
+from pocketmind.model.chat import (
     MINIMIND2,
     MINIMIND3,
     TOOLS_AFTER,
@@ -15,8 +16,7 @@ from model.chat import (
     encode_prompt,
     parse_messages,
 )
-from model.errors import InputError
-from model.tokenizer import Tokenizer
+from pocketmind.model.tokenizer import Tokenizer
 from tests.dataset.corpora import assistant, chat, small_tokenizer, user
 from tests.helpers import reference_file
 

@@ -5,14 +5,23 @@ import numpy as np
 import pytest
 import torch
 
-from model import InputError, LMConfig, Sampling, Transformer, generate, load_model, respond, save_model
-from model.chat import MINIMIND2
-from model.errors import RunError
-from model.generation.compiled import compile_for_decoding
-from model.generation.generator import Generator, Reply
-from model.generation.sampling import choose_token, is_looping
-from model.generation.texts import generate_replies
-from model.loading import LoadedModel
+from pocketmind.errors import RunError
+from pocketmind.model import (
+    InputError,
+    LMConfig,
+    Sampling,
+    Transformer,
+    generate,
+    load_model,
+    respond,
+    save_model,
+)
+from pocketmind.model.chat import MINIMIND2
+from pocketmind.model.generation.compiled import compile_for_decoding
+from pocketmind.model.generation.generator import Generator, Reply
+from pocketmind.model.generation.sampling import choose_token, is_looping
+from pocketmind.model.generation.texts import generate_replies
+from pocketmind.model.loading import LoadedModel
 
 
 @pytest.fixture(

@@ -4,8 +4,8 @@ import pytest
 import torch
 import transformers
 
-from model.config import LMConfig
-from model.transformer import Transformer
+from pocketmind.model.config import LMConfig
+from pocketmind.model.transformer import Transformer
 from tests.model.formats.models import randomize, some_ids
 
 

@@ -4,12 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from model import InputError, LMConfig, Sampling, Transformer, generate, load_model
-from model.attention import Packed
-from model.loading import read_weights
-from model.plus import BigramEmbedding, BlockExtras
-from scripts import convert_model
-from scripts.plan_memory import plan_memory
+from pocketmind.model import InputError, LMConfig, Sampling, Transformer, generate, load_model
+from pocketmind.model.attention import Packed
+from pocketmind.model.loading import read_weights
+from pocketmind.model.plus import BigramEmbedding, BlockExtras
+from pocketmind.scripts import convert_model
+from pocketmind.scripts.plan_memory import plan_memory
 from tests.scripts.server.local_server import local_server
 
 CONFIG, CPU = LMConfig(50, 32, 2, 4, architecture="plus"), torch.device("cpu")

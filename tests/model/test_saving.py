@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from model import InputError, LMConfig, Transformer, load_model, save_model
-from model.chat import MINIMIND3
+from pocketmind.model import InputError, LMConfig, Transformer, load_model, save_model
+from pocketmind.model.chat import MINIMIND3
 from tests.dataset.corpora import small_tokenizer
 from tests.model.formats.models import MOE3, random_weights, randomize, some_ids
 

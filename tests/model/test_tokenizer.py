@@ -6,8 +6,8 @@ import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from model.errors import InputError
-from model.tokenizer import Tokenizer
+from pocketmind.errors import InputError
+from pocketmind.model.tokenizer import Tokenizer
 from tests.dataset.corpora import TEXTS, small_tokenizer
 from tests.helpers import reference_file
 

@@ -9,10 +9,10 @@ from typing import Literal
 
 import pytest
 
-from model import InputError
-from model.generation.calculator import calculate_math
-from model.generation.schemas import schema_of
-from model.generation.tools import Toolbox
+from pocketmind.model import InputError
+from pocketmind.model.generation.calculator import calculate_math
+from pocketmind.model.generation.schemas import schema_of
+from pocketmind.model.generation.tools import Toolbox
 
 
 def call(name, **arguments):

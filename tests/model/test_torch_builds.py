@@ -4,11 +4,11 @@ import os
 
 import pytest
 
-from model import InputError
-from model.hardware import pick_device
-from model.torch_builds import Card, find_card, has_kernels, pip_arguments, remedy
+from pocketmind.hardware import pick_device
+from pocketmind.model import InputError
+from pocketmind.torch_builds import Card, find_card, has_kernels, pip_arguments, remedy
+from pocketmind.trainer.speed.execution import hardware_notes
 from tests.helpers import linux_only
-from trainer.speed.execution import hardware_notes
 
 CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]
 

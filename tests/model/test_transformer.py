@@ -4,14 +4,19 @@ import numpy as np
 import pytest
 import torch
 
-from model import InputError, LMConfig, Transformer
-from model.attention import Packed, plain_attention
-from model.config import PRESETS
-from model.hardware import fits_varlen, inference_dtype, pick_device, training_dtype
-from model.kernels.fast_attention import causal_attention, similar_lengths, varlen_attention, varlen_works
-from model.kernels.matmul import Linear
-from model.moe import MixtureOfExperts, balance_loss
-from model.transformer import FeedForward
+from pocketmind.hardware import fits_varlen, inference_dtype, pick_device, training_dtype
+from pocketmind.model import InputError, LMConfig, Transformer
+from pocketmind.model.attention import Packed, plain_attention
+from pocketmind.model.config import PRESETS
+from pocketmind.model.kernels.fast_attention import (
+    causal_attention,
+    similar_lengths,
+    varlen_attention,
+    varlen_works,
+)
+from pocketmind.model.kernels.matmul import Linear
+from pocketmind.model.moe import MixtureOfExperts, balance_loss
+from pocketmind.model.transformer import FeedForward
 
 CPU = torch.device("cpu")
 
@@ -88,7 +93,7 @@ def test_attention_and_its_gradient_equal_the_formula(length, dtype, tolerance):
 @pytest.mark.parametrize("width", [512, 515])
 @pytest.mark.parametrize("on_intel", [False, True])
 def test_a_linear_layer_gives_the_same_for_few_rows_at_inference(rows, width, on_intel, monkeypatch):
-    monkeypatch.setattr("model.kernels.matmul._ON_INTEL", on_intel)
+    monkeypatch.setattr("pocketmind.model.kernels.matmul._ON_INTEL", on_intel)
     layer, x, threads = Linear(256, width), torch.randn(rows, 256), torch.get_num_threads()
     torch.set_num_threads(2)
     try:

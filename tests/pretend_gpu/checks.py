@@ -6,18 +6,18 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from model import LMConfig, Sampling, Transformer
-from model.chat import MINIMIND2
-from model.generation.generator import Generator
-from model.generation.texts import generate_replies
-from model.hardware import has_flash_attention, has_native_bfloat16, training_dtype
-from model.loading import LoadedModel
-from scripts.chat.session import Session
+from pocketmind.hardware import has_flash_attention, has_native_bfloat16, training_dtype
+from pocketmind.model import LMConfig, Sampling, Transformer
+from pocketmind.model.chat import MINIMIND2
+from pocketmind.model.generation.generator import Generator
+from pocketmind.model.generation.texts import generate_replies
+from pocketmind.model.loading import LoadedModel
+from pocketmind.scripts.chat.session import Session
+from pocketmind.trainer.loop import train_step
+from pocketmind.trainer.speed.plan import Plan
 from tests.pretend_gpu import card
 from tests.pretend_gpu.kernels import Graph, State, counting
 from tests.test_gpu import run_for, samples
-from trainer.loop import train_step
-from trainer.speed.plan import Plan
 
 CUDA = torch.device("cuda:0")
 DTYPE = training_dtype("auto", "cuda", has_native_bfloat16(CUDA))[0]
@@ -152,8 +152,8 @@ def test_the_pretend_graph_bakes_in_numbers_and_reads_tensors_anew():
 
 
 def test_a_build_with_no_kernels_for_the_card_is_refused(monkeypatch):
-    from model import InputError
-    from model.hardware import pick_device
+    from pocketmind.hardware import pick_device
+    from pocketmind.model import InputError
 
     monkeypatch.setattr(torch.cuda, "get_device_capability", card.always((7, 0)))
     with pytest.raises(InputError, match="has no kernels for the"):

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 import torch
 
-from dataset.batches import Sample
-from model import LMConfig, Transformer
-from model.kernels.fast_attention import varlen_works
+from pocketmind.dataset.batches import Sample
+from pocketmind.model import LMConfig, Transformer
+from pocketmind.model.kernels.fast_attention import varlen_works
+from pocketmind.trainer.loop import train_step
+from pocketmind.trainer.speed.plan import Plan
 from tests.pretend_gpu import compiler
 from tests.pretend_gpu.kernels import counting
 from tests.test_gpu import run_for
-from trainer.loop import train_step
-from trainer.speed.plan import Plan
 
 CUDA = torch.device("cuda:0")
 assert varlen_works(CUDA)  # while there are still values to test

@@ -7,14 +7,14 @@ import tokenizers
 import torch
 import torch.nn.functional as F
 
-from dataset.bpe import MARKERS, TAGS
-from model.chat import MINIMIND2, encode_chat, parse_messages, render_chat
-from model.config import LMConfig
-from model.generation.tools import Toolbox
-from model.messages import with_tools
-from model.tokenizer import Tokenizer
-from model.transformer import Transformer
-from model.weights import Weights
+from pocketmind.dataset.bpe import MARKERS, TAGS
+from pocketmind.model.chat import MINIMIND2, encode_chat, parse_messages, render_chat
+from pocketmind.model.config import LMConfig
+from pocketmind.model.generation.tools import Toolbox
+from pocketmind.model.messages import with_tools
+from pocketmind.model.tokenizer import Tokenizer
+from pocketmind.model.transformer import Transformer
+from pocketmind.model.weights import Weights
 from tests.dataset.corpora import assistant, chat, small_tokenizer, user
 
 GREETING = "你好！很高兴见到你🙂 See you."

@@ -13,11 +13,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from scripts.benchmarks.recipes import climb, share_needed
-from scripts.benchmarks.scaling import fit
-from scripts.benchmarks.turns import Rounds, take_short_turns, take_turns
+from pocketmind.scripts.benchmarks.recipes import climb, share_needed
+from pocketmind.scripts.benchmarks.scaling import fit
+from pocketmind.scripts.benchmarks.turns import Rounds, take_short_turns, take_turns
+from pocketmind.trainer.scaling import ScalingLaw
 from tests.helpers import linux_only, run
-from trainer.scaling import ScalingLaw
 
 CPU = torch.device("cpu")
 can_pause = pytest.mark.skipif(not hasattr(signal, "SIGSTOP"), reason="needs SIGSTOP")

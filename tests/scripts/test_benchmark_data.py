@@ -2,7 +2,7 @@ import argparse
 
 import pytest
 
-from scripts.benchmarks import data
+from pocketmind.scripts.benchmarks import data
 from tests.dataset.corpora import TEXTS, chat, corpus_of, small_tokenizer
 from tests.helpers import write_jsonl
 

@@ -7,8 +7,10 @@ import zipfile
 
 import pytest
 
-from scripts.check_imports import wrong_imports
+from pocketmind.scripts.check_imports import wrong_imports
 from tests.helpers import ROOT, linux_only, run
+
+FULL_NAMES = "import the project's modules by their full names, from pocketmind"
 
 
 def write(path, text):
@@ -19,15 +21,21 @@ def write(path, text):
 @pytest.mark.parametrize(
     ("file", "code", "problem"),
     [
-        ("model/a.py", "from .b import c", None),
-        ("model/formats/a.py", "from ..b import c", None),
-        ("trainer/a.py", "import dataset.cache, torch", None),
-        ("eval_model.py", "from scripts.chat import session", None),
-        ("model/a.py", "from model.b import c", "model/a.py:1: inside model, imports must be relative"),
-        ("model/a.py", "from ..dataset import c", "model/a.py:1: a relative import must stay inside model"),
-        ("dataset/a.py", "def f():\n    import trainer.b", "dataset/a.py:2: dataset must not import trainer"),
-        ("trainer/a.py", "from scripts import b", "trainer/a.py:1: trainer must not import scripts"),
-        ("scripts/a.py", "import pocketmind.model", "scripts/a.py:1: scripts must not import pocketmind"),
+        ("model/a.py", "from pocketmind.model.b import c", None),
+        ("model/a.py", "from pocketmind.errors import InputError", None),
+        ("trainer/a.py", "import pocketmind.dataset.cache, torch", None),
+        ("model/a.py", "from .b import c", f"model/a.py:1: {FULL_NAMES}"),
+        ("scripts/a.py", "import model.chat", f"scripts/a.py:1: {FULL_NAMES}"),
+        (
+            "dataset/a.py",
+            "def f():\n    import pocketmind.trainer.b",
+            "dataset/a.py:2: dataset must not import trainer",
+        ),
+        (
+            "trainer/a.py",
+            "from pocketmind.scripts import b",
+            "trainer/a.py:1: trainer must not import scripts",
+        ),
     ],
 )
 def test_imports_go_one_way(tmp_path, file, code, problem):
@@ -36,12 +44,21 @@ def test_imports_go_one_way(tmp_path, file, code, problem):
 
 
 def test_a_circle_is_named_even_if_it_hides_in_a_function(tmp_path):
-    write(tmp_path / "trainer/a.py", "from trainer.run import b")
-    write(tmp_path / "trainer/run/b.py", "from .c import d")
+    write(tmp_path / "trainer/a.py", "from pocketmind.trainer.run import b")
+    write(tmp_path / "trainer/run/b.py", "from pocketmind.trainer.run.c import d")
     assert not list(wrong_imports(tmp_path))
-    write(tmp_path / "trainer/run/c.py", "def d():\n    import trainer.a")
+    write(tmp_path / "trainer/run/c.py", "def d():\n    import pocketmind.trainer.a")
     (problem,) = wrong_imports(tmp_path)
     assert "trainer.a -> trainer.run.b" in problem or "trainer.run.b -> trainer.run.c" in problem
+
+
+def test_a_circle_of_subfolders_is_named_even_if_no_file_is_in_one(tmp_path):
+    write(tmp_path / "trainer/run/a.py", "from pocketmind.trainer.rl.b import x")
+    write(tmp_path / "trainer/rl/b.py", "")
+    assert not list(wrong_imports(tmp_path))
+    write(tmp_path / "trainer/rl/c.py", "from pocketmind.trainer.run import d")
+    (problem,) = wrong_imports(tmp_path)
+    assert "trainer/rl -> trainer/run" in problem
 
 
 @pytest.fixture
@@ -53,27 +70,34 @@ def project(tmp_path):
         "scripts/check_imports",
         "scripts/environment",
         "trainer/cli/command",
-        "model/console",
-        "model/errors",
-        "model/torch_builds",
+        "pocketmind/__init__",
+        "pocketmind/console",
+        "pocketmind/errors",
+        "pocketmind/torch_builds",
     ):
         write(root / f"{name}.py", (ROOT / f"{name}.py").read_text(encoding="utf-8"))
-    for folder in ("model", "trainer", "scripts"):
-        write(root / folder / "__init__.py", "")
+    for file in (
+        "model/__init__.py",
+        "trainer/__init__.py",
+        "scripts/__init__.py",
+        "eval_model.py",
+        "pyproject.toml",
+    ):
+        write(root / file, "")
     return root
 
 
 def test_check_reports_each_failure_and_passes_arguments_on(project):
     write(
         project / "pyproject.toml",
-        '[tool.mypy]\nstrict = true\nfiles = ["a.py"]\n[tool.ruff]\ninclude = ["a.py"]\n',
+        '[tool.mypy]\nstrict = true\nexclude = "pocketmind"\n[tool.ruff]\ninclude = ["eval_model.py"]\n',
     )
     write(project / "tests/test_a.py", "def test_good():\n    assert 1\ndef test_bad():\n    assert 0\n")
-    write(project / "a.py", "a = 1\n")
+    write(project / "eval_model.py", "a = 1\n")
     check = project / "scripts/check.py"
     assert "All checks passed" in run(check, "--no_venv", "-k", "good", "-n", 0).stderr
 
-    write(project / "a.py", "import os\na:int=''\n")
+    write(project / "eval_model.py", "import os\na:int=''\n")
     write(project / "model/b.py", "import trainer")
     failed = run(check, "--no_venv", "-n", 0, expect=1).stderr
     assert "Failed: ruff check, ruff format, mypy, import direction, pytest" in failed
@@ -84,8 +108,8 @@ def test_the_venv_is_made_once_and_entered(project, tmp_path):
     write(project / "requirements.txt", "# a comment\npebble==1\n")
     write(
         project / "start.py",
-        "import sys\nfrom scripts.environment import enter_venv\n"
-        "from trainer.cli.command import run_command\n"
+        "import sys\nfrom pocketmind.scripts.environment import enter_venv\n"
+        "from pocketmind.trainer.cli.command import run_command\n"
         "def main():\n    enter_venv()\n    import pebble\n"
         "    print(sys.prefix, sys.argv[-1])\nrun_command(main)",
     )
@@ -109,7 +133,8 @@ def test_the_set_up_asks_for_the_build_that_suits_the_card(project, tmp_path):
     write(tmp_path / "venv/bin/python", f'#!/bin/sh\necho "$@" >> {tmp_path}/asked\n')
     for program in ("bin/nvidia-smi", "venv/bin/python"):
         (tmp_path / program).chmod(0o755)
-    start = "from scripts.environment import *\nprepare_venv(Path(sys.argv[1]), ['torch==2.13.0', 'numpy'])"
+    start = "from pocketmind.scripts.environment import *\n"
+    start += "prepare_venv(Path(sys.argv[1]), ['torch==2.13.0', 'numpy'])"
     write(project / "start.py", start)
     env = {"PATH": f"{tmp_path / 'bin'}:{os.environ['PATH']}", "PYTHONDONTWRITEBYTECODE": ""}
     run(project / "start.py", tmp_path / "venv", env=env)

@@ -5,10 +5,10 @@ import pytest
 import torch
 import transformers
 
-from model import InputError
-from model.errors import RunError
-from model.loading import read_weights
-from scripts.convert_model import main
+from pocketmind.errors import RunError
+from pocketmind.model import InputError
+from pocketmind.model.loading import read_weights
+from pocketmind.scripts.convert_model import main
 from tests.helpers import reference_file, run
 from tests.model.formats.models import export, logits_of, random_weights, some_ids
 

@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from dataset.standard_files import SFT_FILE, advised_length
+from pocketmind.dataset.standard_files import SFT_FILE, advised_length
+from pocketmind.trainer import train_dpo
 from tests.dataset.corpora import TEXTS, chat, small_tokenizer
 from tests.helpers import run, write_jsonl
-from trainer import train_dpo
 
 
 @pytest.fixture

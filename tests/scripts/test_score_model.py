@@ -7,13 +7,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from model.chat import MINIMIND2, encode_chat, parse_messages
-from model.errors import InputError, RunError
-from model.loading import prepare_model
-from scripts.score_model import main
-from scripts.scoring.confidence import wilson_interval
-from scripts.scoring.exam import choice_log_probs
-from scripts.scoring.questions import Question
+from pocketmind.errors import InputError, RunError
+from pocketmind.model.chat import MINIMIND2, encode_chat, parse_messages
+from pocketmind.model.loading import prepare_model
+from pocketmind.scripts.score_model import main
+from pocketmind.scripts.scoring.confidence import wilson_interval
+from pocketmind.scripts.scoring.exam import choice_log_probs
+from pocketmind.scripts.scoring.questions import Question
 from tests.dataset.corpora import TEXTS, chat, small_tokenizer
 from tests.helpers import read_jsonl, reference_file, run, write_jsonl
 from tests.scripts.parrot import CHATS, GREETING, parrot

@@ -12,10 +12,10 @@ import sys
 import openai
 import pytest
 
-from model.errors import InputError
-from scripts.benchmarks.serving import endure, running_server
-from scripts.serve_openai_api import parse_flags
-from scripts.server.listener import exposure_warning
+from pocketmind.errors import InputError
+from pocketmind.scripts.benchmarks.serving import endure, running_server
+from pocketmind.scripts.serve_openai_api import parse_flags
+from pocketmind.scripts.server.listener import exposure_warning
 from tests.dataset.corpora import chat
 from tests.helpers import command, run
 from tests.scripts.parrot import GREETING, parrot

@@ -6,14 +6,14 @@ from types import SimpleNamespace
 
 import torch
 
-from model.transformer import Decoder
-from scripts.stages import SCRIPTS
-from trainer.cli.flags import read_flags
-from trainer.loop import train
-from trainer.objectives import distillation_loss, dpo_loss, next_token_loss
-from trainer.reference import PairsWithReference
-from trainer.rl.grpo import GroupSource, grpo_loss
-from trainer.rl.ppo import CriticSource, ppo_loss
+from pocketmind.model.transformer import Decoder
+from pocketmind.scripts.stages import SCRIPTS
+from pocketmind.trainer.cli.flags import read_flags
+from pocketmind.trainer.loop import train
+from pocketmind.trainer.objectives import distillation_loss, dpo_loss, next_token_loss
+from pocketmind.trainer.reference import PairsWithReference
+from pocketmind.trainer.rl.grpo import GroupSource, grpo_loss
+from pocketmind.trainer.rl.ppo import CriticSource, ppo_loss
 
 STAGES = [name for name, script in SCRIPTS.items() if not script.STAGE.is_rl]
 RL = {"grpo": (grpo_loss, GroupSource), "ppo": (ppo_loss, CriticSource), "agent": (grpo_loss, GroupSource)}

@@ -5,16 +5,16 @@ from dataclasses import fields
 
 import torch
 
-from trainer.objectives import next_token_loss
-from trainer.optimizers import Optimizer
-from trainer.run.clock import Clock
-from trainer.run.progress import Progress
-from trainer.run.state import Run
-from trainer.speed.compiling import compile_model
-from trainer.speed.memory_meter import MemoryMeter
-from trainer.speed.parallel import Parallel
-from trainer.speed.processes import Processes
-from trainer.train_pretrain import STAGE
+from pocketmind.trainer.objectives import next_token_loss
+from pocketmind.trainer.optimizers import Optimizer
+from pocketmind.trainer.run.clock import Clock
+from pocketmind.trainer.run.progress import Progress
+from pocketmind.trainer.run.state import Run
+from pocketmind.trainer.speed.compiling import compile_model
+from pocketmind.trainer.speed.memory_meter import MemoryMeter
+from pocketmind.trainer.speed.parallel import Parallel
+from pocketmind.trainer.speed.processes import Processes
+from pocketmind.trainer.train_pretrain import STAGE
 
 
 def bare_run(model, config, plan, objective=next_token_loss, stage=STAGE, dtype=torch.float32, device="cpu"):

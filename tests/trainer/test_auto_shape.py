@@ -5,11 +5,11 @@ import math
 import pytest
 import yaml
 
-from model import InputError, load_model
+from pocketmind.model import InputError, load_model
+from pocketmind.trainer import scaling
+from pocketmind.trainer.speed.flops import flops_per_token
+from pocketmind.trainer.start import auto_shape
 from tests.trainer.interference import assert_identical, run_stage, stop_at
-from trainer import scaling
-from trainer.run import auto_shape
-from trainer.speed.flops import flops_per_token
 
 
 def width_for(flops=math.inf, data=1e12):

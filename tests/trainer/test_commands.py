@@ -10,13 +10,13 @@ from dataclasses import asdict
 
 import pytest
 
-from model import InputError, LMConfig, load_model
-from scripts.stages import STAGES
+from pocketmind.model import InputError, LMConfig, load_model
+from pocketmind.scripts.stages import STAGES
+from pocketmind.trainer.cli.flags import read_flags, setting_names
+from pocketmind.trainer.cli.weight_flags import find_weights
+from pocketmind.trainer.speed.execution import hardware_notes
 from tests.helpers import ROOT, command, linux_only, read_jsonl, run, write_jsonl
 from tests.trainer.interference import run_stage
-from trainer.cli.flags import read_flags, setting_names
-from trainer.cli.weight_flags import find_weights
-from trainer.speed.execution import hardware_notes
 
 PRETRAIN = "trainer/train_pretrain.py"
 

@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from model.errors import RunError
+from pocketmind.errors import RunError
 from tests.helpers import read_jsonl, run, write_jsonl
 from tests.trainer.interference import STAGES, after_decoder
 

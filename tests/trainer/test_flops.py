@@ -3,8 +3,8 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from model import LMConfig, Transformer
-from trainer.speed.flops import peak_tflops, sequence_flops
+from pocketmind.model import LMConfig, Transformer
+from pocketmind.trainer.speed.flops import peak_tflops, sequence_flops
 
 
 @pytest.mark.parametrize(

@@ -10,16 +10,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from dataset.batches import Sample, collate_fn
-from model import LMConfig, Transformer
-from model.lora import add_lora, target_names
+from pocketmind.dataset.batches import Sample, collate_fn
+from pocketmind.model import LMConfig, Transformer
+from pocketmind.model.lora import add_lora, target_names
+from pocketmind.trainer import train_dpo
+from pocketmind.trainer.config import TrainConfig
+from pocketmind.trainer.loop import train_step
+from pocketmind.trainer.objectives import distillation_loss, dpo_loss, log_probs
+from pocketmind.trainer.optimizers import Optimizer, orthogonalize
+from pocketmind.trainer.speed.plan import Plan
 from tests.trainer.one_step import bare_run, flat_gradient
-from trainer import train_dpo
-from trainer.config import TrainConfig
-from trainer.loop import train_step
-from trainer.objectives import distillation_loss, dpo_loss, log_probs
-from trainer.optimizers import Optimizer, orthogonalize
-from trainer.speed.plan import Plan
 
 CONFIG = TrainConfig(grad_clip=0, balance_weight=0, alpha=0.3, temperature=2.0, beta=0.5)
 PLUS = {"architecture": "plus"}

@@ -8,14 +8,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from model import LMConfig
-from model.kernels.int8 import int8_linear
+from pocketmind.model import LMConfig
+from pocketmind.model.kernels.int8 import int8_linear
+from pocketmind.trainer.config import TrainConfig
+from pocketmind.trainer.speed.int8_choice import choose_int8, int8_pays
+from pocketmind.trainer.speed.plan import Plan
+from pocketmind.trainer.speed.processes import Processes
 from tests.trainer.interference import assert_identical, stop_at
 from tests.trainer.test_gradients import assert_same, make_model, ours
-from trainer.config import TrainConfig
-from trainer.speed.int8_choice import choose_int8, int8_pays
-from trainer.speed.plan import Plan
-from trainer.speed.processes import Processes
 
 CPU = Processes(torch.device("cpu"))
 EAGER = ["--int8", "--use_compile", 0]

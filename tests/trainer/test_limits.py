@@ -7,10 +7,10 @@ import time
 
 import pytest
 
-from model.errors import InputError
+from pocketmind.errors import InputError
+from pocketmind.trainer.cli.flags import read_flags
+from pocketmind.trainer.train_full_sft import STAGE
 from tests.helpers import command, linux_only, write_jsonl
-from trainer.cli.flags import read_flags
-from trainer.train_full_sft import STAGE
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from model import InputError, LMConfig, Transformer
-from model.config import PRESETS
-from model.generation.kv_cache import Decode
-from model.transformer import FeedForward
-from trainer.run.model_check import check_model
-from trainer.speed.compiling import compile_model
+from pocketmind.model import InputError, LMConfig, Transformer
+from pocketmind.model.checks import check_model
+from pocketmind.model.config import PRESETS
+from pocketmind.model.generation.kv_cache import Decode
+from pocketmind.model.transformer import FeedForward
+from pocketmind.trainer.speed.compiling import compile_model
 
 
 def with_layer(layer):

@@ -22,7 +22,7 @@ HALF_BATCH = ["--batch_size", 4]
 WORKER = """
 import json, os, sys, torch
 from tests.trainer.interference import after_decoder, run_stage
-from trainer.cli.command import run_command
+from pocketmind.trainer.cli.command import run_command
 
 def trouble(hidden, calls=[]):
     calls.append(1)

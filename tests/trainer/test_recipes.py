@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from model import LMConfig, Transformer
-from trainer.recipes import FAST, derive_settings
-from trainer.train_pretrain import STAGE
+from pocketmind.model import LMConfig, Transformer
+from pocketmind.trainer.recipes import FAST, derive_settings
+from pocketmind.trainer.train_pretrain import STAGE
 
 
 def derived(records, length=250, width=512, processes=1, token_limit=np.inf, **given):

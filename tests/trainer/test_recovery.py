@@ -10,11 +10,11 @@ import pytest
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from model.errors import InputError, RunError
-from scripts.plan_memory import plan_memory
+from pocketmind.errors import InputError, RunError
+from pocketmind.scripts.plan_memory import plan_memory
+from pocketmind.trainer.speed.plan import Plan
 from tests.helpers import ROOT, linux_only, write_jsonl
 from tests.trainer.interference import RL, STAGES, after_decoder, assert_identical, out_of_memory
-from trainer.speed.plan import Plan
 
 
 def spoilt_passes(is_spoilt):
@@ -143,8 +143,8 @@ def test_the_micro_batch_shrinks_when_the_machine_is_fuller_than_the_threshold(t
 
 FREES = """
 import torch
-from trainer.speed.allocator import tune_cpu_memory
-from trainer.speed.memory_meter import MemoryMeter
+from pocketmind.trainer.speed.allocator import tune_cpu_memory
+from pocketmind.trainer.speed.memory_meter import MemoryMeter
 
 tune_cpu_memory()
 meter = MemoryMeter(torch.device("cpu"), list)

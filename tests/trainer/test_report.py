@@ -5,10 +5,10 @@ import re
 import pytest
 import yaml
 
+from pocketmind.trainer.report.page import write_report
+from pocketmind.trainer.report.svg_chart import Line, line_chart
 from tests.browser import open_browser, watched_page
 from tests.helpers import run, write_jsonl
-from trainer.report.page import write_report
-from trainer.report.svg_chart import Line, line_chart
 
 MARKUP = '</td></title></svg><script>alert(1)</script><img src="x" onerror="alert(2)">&amp;'
 

@@ -8,11 +8,11 @@ import time
 import pytest
 import torch
 
-from model import InputError, load_model
+from pocketmind.model import InputError, load_model
+from pocketmind.trainer.config import TrainConfig
+from pocketmind.trainer.optimizers import lr_schedule
 from tests.helpers import read_jsonl, write_jsonl
 from tests.trainer.interference import STAGES, assert_identical, run_stage, snapshot, stop_at
-from trainer.config import TrainConfig
-from trainer.optimizers import lr_schedule
 
 
 @pytest.mark.parametrize("stage", STAGES)
@@ -168,7 +168,7 @@ def test_schedules():
 
 
 def test_lora_starts_at_its_base_merges_exactly_and_knows_its_base(train, toy, tmp_path):
-    from model.lora import add_lora
+    from pocketmind.model.lora import add_lora
 
     ten = ["--data_path", write_jsonl(tmp_path / "ten.jsonl", read_jsonl(toy.chats)[:10])]
     run = train("lora", "a", *ten, "--lora_rank", 2, "--lora_alpha", 6, "--lora_targets", "v_proj,up_proj")
@@ -195,7 +195,7 @@ def test_dpo_starts_at_ln_2_and_learns_the_preference_at_its_default_rate(train)
 
 
 def test_a_teacher_with_another_tokenizer_is_refused(train, toy, tmp_path):
-    from dataset.bpe import train_tokenizer
+    from pocketmind.dataset.bpe import train_tokenizer
 
     train_tokenizer([str(toy.pairs)], tmp_path / "other", 320)
     teacher = train("pretrain", "a", "--tokenizer_path", tmp_path / "other").path

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from dataset.batches import Sample, collate_fn
-from model import LMConfig, Transformer
-from trainer.objectives import log_probs
-from trainer.speed.shared_prefixes import share_prefixes
+from pocketmind.dataset.batches import Sample, collate_fn
+from pocketmind.model import LMConfig, Transformer
+from pocketmind.trainer.objectives import log_probs
+from pocketmind.trainer.speed.shared_prefixes import share_prefixes
 
 
 @pytest.mark.parametrize("seed", range(6))

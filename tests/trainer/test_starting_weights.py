@@ -5,8 +5,8 @@ import shutil
 import pytest
 import torch
 
-from model import InputError, load_model
-from scripts.stages import STAGES
+from pocketmind.model import InputError, load_model
+from pocketmind.scripts.stages import STAGES
 from tests.helpers import read_jsonl, write_jsonl
 from tests.trainer.interference import assert_identical, run_stage, stop_at
 

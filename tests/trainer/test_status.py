@@ -7,13 +7,13 @@ from dataclasses import replace
 
 import pytest
 
+from pocketmind.trainer.report.history import read_histories
+from pocketmind.trainer.report.overview import text_table
+from pocketmind.trainer.report.page import write_report
+from pocketmind.trainer.report.status import read_status
 from tests.browser import open_browser, watched_page
 from tests.helpers import read_jsonl, write_jsonl
 from tests.trainer.interference import stop_at
-from trainer.report.history import read_histories
-from trainer.report.page import write_report
-from trainer.report.standing import text_table
-from trainer.report.status import read_status
 
 
 def text_of(folder):

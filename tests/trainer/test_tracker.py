@@ -2,7 +2,7 @@
 
 import pytest
 
-from trainer.run.tracker import Tracker
+from pocketmind.trainer.report.tracker import Tracker
 
 
 def test_swanlab_offline_gets_the_metrics(train, monkeypatch, tmp_path, capfd):

@@ -4,9 +4,9 @@ import subprocess
 import pytest
 import tokenizers
 
-from dataset.bpe import TAGS, learn_tokenizer, sample_passages, train_tokenizer
-from model.errors import InputError
-from model.tokenizer import Tokenizer
+from pocketmind.dataset.bpe import TAGS, learn_tokenizer, sample_passages, train_tokenizer
+from pocketmind.errors import InputError
+from pocketmind.model.tokenizer import Tokenizer
 from tests.dataset.corpora import TEXTS, chat
 from tests.helpers import reference_file, run, write_jsonl
 from tests.model.formats.models import export, random_weights

@@ -6,7 +6,7 @@ import time
 import pytest
 import torch
 
-from model import InputError, load_model
+from pocketmind.model import InputError, load_model
 from tests.helpers import read_jsonl, run, write_jsonl
 from tests.trainer.interference import STAGES, assert_identical, run_stage, snapshot, stop_at
 

@@ -2,26 +2,29 @@
 
 import argparse
 import atexit
-import difflib
 import gc
 import io
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from model.console import say
-from model.errors import InputError, RunError
+from pocketmind.console import say
+from pocketmind.errors import InputError, RunError, nearest
 
 ROOT = Path(__file__).resolve().parents[2]
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 
 
+def in_checkout() -> bool:
+    """False under the `pocketmind` command, even if the install is an editable one."""
+    return (ROOT / "pyproject.toml").exists() and not os.environ.get("POCKETMIND_INSTALLED")
+
+
 def home() -> Path:
     """The folder that holds out/ and dataset/: the checkout, or the current folder once installed."""
-    in_checkout = (ROOT / "pyproject.toml").exists() and not os.environ.get("POCKETMIND_INSTALLED")
-    return ROOT if in_checkout else Path.cwd()
+    return ROOT if in_checkout() else Path.cwd()
 
 
 def switch(value: object) -> bool:
@@ -30,12 +33,6 @@ def switch(value: object) -> bool:
     if word not in ("0", "1", "true", "false"):
         raise argparse.ArgumentTypeError(f"expected 0, 1, True or False, not {value!r}")
     return word in ("1", "true")
-
-
-def nearest(word: str, known: Iterable[str]) -> str:
-    """A suggestion to append to an error about a misspelt name."""
-    matches = difflib.get_close_matches(word, list(known), n=1)
-    return f" Did you mean {matches[0]}?" if matches else ""
 
 
 class _Help(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter):

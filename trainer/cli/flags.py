@@ -11,12 +11,12 @@ from typing import Any
 
 import yaml
 
-from dataset.standard_files import advised_length, default_file
-from model.errors import InputError
-from trainer.cli.command import Parser, home, nearest, switch
-from trainer.config import MOST_PASSES, SETTINGS, SHAPE, STAGE_GROUPS, TrainConfig
-from trainer.recipes import FAST
-from trainer.stage import Stage
+from pocketmind.dataset.standard_files import advised_length, default_file
+from pocketmind.errors import InputError, nearest
+from pocketmind.trainer.cli.command import Parser, home, switch
+from pocketmind.trainer.config import MOST_PASSES, SETTINGS, SHAPE, STAGE_GROUPS, TrainConfig
+from pocketmind.trainer.recipes import FAST
+from pocketmind.trainer.stage import Stage
 
 CONFIG_VERSION = 1
 # What --help shows. A stage's own group of flags comes on top, and takes the place of the model's shape.

@@ -9,15 +9,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from model.config import PRESETS, LMConfig
-from model.console import say
-from model.errors import InputError
-from trainer.cli.command import DTYPES, Parser, home
+from pocketmind.console import say
+from pocketmind.errors import InputError
+from pocketmind.model.config import PRESETS, LMConfig
+from pocketmind.trainer.cli.command import DTYPES, Parser, home
 
 if TYPE_CHECKING:
-    from model.loading import LoadedModel
-    from model.lora import Adapter
-    from model.weights import Weights
+    from pocketmind.model.loading import LoadedModel
+    from pocketmind.model.lora import Adapter
+    from pocketmind.model.weights import Weights
 
 
 def weight_name(name: str, config: LMConfig) -> str:
@@ -124,8 +124,8 @@ def open_weights(args: argparse.Namespace, name: str | None = None) -> tuple["We
     shape = shape_of(args)
     path = find_model(args, name or args.weight)
 
-    from model.loading import read_weights
-    from model.lora import Adapter
+    from pocketmind.model.loading import read_weights
+    from pocketmind.model.lora import Adapter
 
     weights = read_weights(path, args.tokenizer_path, shape.get("n_heads"))
     check_shape(path, weights.config, shape)
@@ -141,9 +141,9 @@ def open_model(args: argparse.Namespace, name: str | None = None) -> "LoadedMode
 
     import torch
 
-    from model.loading import prepare_model
-    from model.torch_builds import find_card, remedy
-    from trainer.run.model_check import check_decoding
+    from pocketmind.model.checks import check_decoding
+    from pocketmind.model.loading import prepare_model
+    from pocketmind.torch_builds import find_card, remedy
 
     merged = adapter.merged_into(weights) if adapter else weights
     loaded = prepare_model(merged, args.device, args.dtype, args.inference_rope_scaling, args.int8)

@@ -10,9 +10,9 @@ from typing import Any
 
 import yaml
 
-from model.errors import InputError
-from trainer.report.status import Status, read_status
-from trainer.report.svg_chart import Point
+from pocketmind.errors import InputError
+from pocketmind.trainer.report.status import Status, read_status
+from pocketmind.trainer.report.svg_chart import Point
 
 _FOLDERS = re.compile(r"(?<![^\s(\[\"'])(?:[A-Za-z]:)?[/\\](?:[^\s/\\]+[/\\])+")
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from model.console import say
-from trainer.report.page import write_report
-from trainer.report.status import Status
+from pocketmind.console import say
+from pocketmind.trainer.report.page import write_report
+from pocketmind.trainer.report.status import Status
 
 _PAUSE = 10.0  # seconds between pages; longer if drawing them would take over 1% of the time
 

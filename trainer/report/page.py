@@ -9,10 +9,10 @@ from itertools import product
 from pathlib import Path
 from typing import Any, TypeVar
 
-from model.files import atomic_write
-from trainer.report.history import History, differing_settings, read_histories
-from trainer.report.standing import figures, labels, standing
-from trainer.report.svg_chart import Line, line_chart
+from pocketmind.files import atomic_write
+from pocketmind.trainer.report.history import History, differing_settings, read_histories
+from pocketmind.trainer.report.overview import figures, labels, standing
+from pocketmind.trainer.report.svg_chart import Line, line_chart
 
 _T = TypeVar("_T")
 

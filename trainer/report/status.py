@@ -7,7 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from model.files import atomic_write
+from pocketmind.files import atomic_write
 
 _VERSION = 1
 

@@ -4,7 +4,7 @@ import copy
 
 from torch import Tensor, nn
 
-from model.transformer import Transformer
+from pocketmind.model.transformer import Transformer
 
 
 class Critic(nn.Module):

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from dataset.batches import Batch, Sample
-from model.transformer import Transformer
-from trainer.config import TrainConfig
-from trainer.objectives import LossAndMetrics
-from trainer.rl.source import ReplySource, kl_estimate, reply_log_probs
+from pocketmind.dataset.batches import Batch, Sample
+from pocketmind.model.transformer import Transformer
+from pocketmind.trainer.config import TrainConfig
+from pocketmind.trainer.objectives import LossAndMetrics
+from pocketmind.trainer.rl.source import ReplySource, kl_estimate, reply_log_probs
 
 
 def group_advantages(rewards: NDArray[np.float64]) -> NDArray[np.float64]:

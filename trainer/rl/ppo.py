@@ -8,13 +8,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dataset.batches import Batch, Sample
-from model.transformer import Transformer
-from trainer.config import TrainConfig
-from trainer.objectives import LossAndMetrics, scored_states
-from trainer.rl.critic import Critic
-from trainer.rl.source import ReplySource, kl_estimate, reply_log_probs
-from trainer.run.state import Run
+from pocketmind.dataset.batches import Batch, Sample
+from pocketmind.model.transformer import Transformer
+from pocketmind.trainer.config import TrainConfig
+from pocketmind.trainer.objectives import LossAndMetrics, scored_states
+from pocketmind.trainer.rl.critic import Critic
+from pocketmind.trainer.rl.source import ReplySource, kl_estimate, reply_log_probs
+from pocketmind.trainer.run.state import Run
 
 Floats = NDArray[np.float64]
 

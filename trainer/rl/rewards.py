@@ -11,15 +11,14 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dataset.prompts import Prompt
-from model.errors import InputError, RunError
-from model.generation.answer import final_words, parse_call, written_calls
-from model.generation.episodes import Episode
-from model.user_code import explain, import_file
-from trainer.cli.command import nearest
-from trainer.config import TrainConfig
-from trainer.rl.matching import fraction_found
-from trainer.rl.reward_model import RewardModel
+from pocketmind.dataset.prompts import Prompt
+from pocketmind.errors import InputError, RunError, nearest
+from pocketmind.model.generation.answer import final_words, parse_call, written_calls
+from pocketmind.model.generation.episodes import Episode
+from pocketmind.trainer.config import TrainConfig
+from pocketmind.trainer.rl.matching import fraction_found
+from pocketmind.trainer.rl.reward_model import RewardModel
+from pocketmind.user_code import explain, import_file
 
 if TYPE_CHECKING:
     import torch

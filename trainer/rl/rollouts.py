@@ -10,20 +10,20 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from dataset.prompts import Prompt
-from model.chat import encode_prompt
-from model.errors import RunError
-from model.generation.episodes import Episode, play
-from model.generation.generator import Generator, NotFinite
-from model.generation.sampling import Sampling
-from model.generation.tools import Toolbox
-from model.loading import LoadedModel
-from trainer.rl.rewards import Attempt, Rewards
-from trainer.rl.twins import make_writer, refresh
-from trainer.run.recovery import OutOfMemoryGuard
-from trainer.run.state import Diverged, Run
-from trainer.run.validation import NoRoomToEvaluate
-from trainer.speed.allocator import release_memory
+from pocketmind.dataset.prompts import Prompt
+from pocketmind.errors import RunError
+from pocketmind.model.chat import encode_prompt
+from pocketmind.model.generation.episodes import Episode, play
+from pocketmind.model.generation.generator import Generator, NotFinite
+from pocketmind.model.generation.sampling import Sampling
+from pocketmind.model.generation.tools import Toolbox
+from pocketmind.model.loading import LoadedModel
+from pocketmind.trainer.rl.models import make_writer, refresh
+from pocketmind.trainer.rl.rewards import Attempt, Rewards
+from pocketmind.trainer.run.recovery import OutOfMemoryGuard
+from pocketmind.trainer.run.state import Diverged, Run
+from pocketmind.trainer.run.validation import NoRoomToEvaluate
+from pocketmind.trainer.speed.allocator import release_memory
 
 
 @dataclass

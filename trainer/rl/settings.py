@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from model.errors import InputError
-from model.generation.thinking import learned_to_think
-from model.generation.tools import Toolbox
-from model.weights import Weights
-from trainer.config import TrainConfig
-from trainer.rl.rewards import load_reward
-from trainer.stage import Stage
+from pocketmind.errors import InputError
+from pocketmind.model.generation.thinking import learned_to_think
+from pocketmind.model.generation.tools import Toolbox
+from pocketmind.model.weights import Weights
+from pocketmind.trainer.config import TrainConfig
+from pocketmind.trainer.rl.rewards import load_reward
+from pocketmind.trainer.stage import Stage
 
 HELD_OUT_PROMPTS = 128  # at most: each is answered at every validation
 

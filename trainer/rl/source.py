@@ -9,19 +9,19 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dataset.batches import Batch, Sample
-from dataset.mixing import Samples
-from dataset.prompts import Prompt, read_prompt
-from model.transformer import Transformer
-from trainer.objectives import scored_states
-from trainer.rl.rewards import RewardFailed, Rewards
-from trainer.rl.rollouts import Roller, Rollout
-from trainer.rl.twins import make_reference
-from trainer.rl.watch import Watch, figures_of
-from trainer.run.checkpoints import save_checkpoint, wait_for_writer
-from trainer.run.inputs import read_options
-from trainer.run.state import Run
-from trainer.run.validation import evaluate
+from pocketmind.dataset.batches import Batch, Sample
+from pocketmind.dataset.mixing import Samples
+from pocketmind.dataset.prompts import Prompt, read_prompt
+from pocketmind.model.transformer import Transformer
+from pocketmind.trainer.objectives import scored_states
+from pocketmind.trainer.rl.models import make_reference
+from pocketmind.trainer.rl.rewards import RewardFailed, Rewards
+from pocketmind.trainer.rl.rollouts import Roller, Rollout
+from pocketmind.trainer.rl.watch import Watch, figures_of
+from pocketmind.trainer.run.checkpoints import save_checkpoint, wait_for_writer
+from pocketmind.trainer.run.state import Run
+from pocketmind.trainer.run.validation import evaluate
+from pocketmind.trainer.start.inputs import read_options
 
 
 def reply_log_probs(model: Transformer, batch: Batch, temperature: float) -> Tensor:

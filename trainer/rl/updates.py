@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from dataset.batches import Sample
-from trainer.config import TrainConfig
-from trainer.speed.processes import Metrics
+from pocketmind.dataset.batches import Sample
+from pocketmind.trainer.config import TrainConfig
+from pocketmind.trainer.speed.processes import Metrics
 
 
 def updates(samples: list[Sample], config: TrainConfig, step: int) -> Iterator[list[Sample]]:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from itertools import chain
 from statistics import fmean
 
-from trainer.rl.rollouts import Rollout
-from trainer.run.state import Run
-from trainer.run.validation import as_turns
+from pocketmind.trainer.rl.rollouts import Rollout
+from pocketmind.trainer.run.state import Run
+from pocketmind.trainer.run.validation import as_turns
 
 STEPS_WITHOUT_SPREAD = 10  # before the warning
 

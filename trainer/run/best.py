@@ -3,13 +3,13 @@
 import math
 from contextlib import suppress
 
-from model.errors import InputError
-from model.storage import load_tensors
-from model.weights import read_description
-from trainer.run import inputs
-from trainer.run.checkpoints import save_weights_as, wait_for_writer
-from trainer.run.folder import RunFolder
-from trainer.run.state import Run
+from pocketmind.errors import InputError
+from pocketmind.model.weights import read_description
+from pocketmind.storage import load_tensors
+from pocketmind.trainer.run.checkpoints import save_weights_as, wait_for_writer
+from pocketmind.trainer.run.folder import RunFolder
+from pocketmind.trainer.run.state import Run
+from pocketmind.trainer.start import inputs
 
 _WELL_ABOVE = 0.02  # of the best loss
 _WELL_BELOW_REWARD = 0.1

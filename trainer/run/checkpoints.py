@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from model.lora import Adapter
-from model.weights import Weights
-from trainer.run.folder import RunFolder
-from trainer.run.state import Diverged, Run
-from trainer.run.stored import store_plan, store_progress
-from trainer.speed.parallel import gathered, sharded_like
+from pocketmind.model.lora import Adapter
+from pocketmind.model.weights import Weights
+from pocketmind.trainer.run.folder import RunFolder
+from pocketmind.trainer.run.state import Diverged, Run
+from pocketmind.trainer.run.stored import store_plan, store_progress
+from pocketmind.trainer.speed.parallel import gathered, sharded_like
 
 _WRITER = ThreadPoolExecutor(max_workers=1)
 

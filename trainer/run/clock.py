@@ -3,7 +3,7 @@
 import math
 import time
 
-from trainer.run.progress import Progress
+from pocketmind.trainer.run.progress import Progress
 
 
 class Clock:

@@ -2,9 +2,9 @@
 
 import math
 
-from dataset.mixing import Mixture
-from trainer.config import MOST_PASSES
-from trainer.run.state import Run
+from pocketmind.dataset.mixing import Mixture
+from pocketmind.trainer.config import MOST_PASSES
+from pocketmind.trainer.run.state import Run
 
 
 def data_to_be_seen(run: Run, token_limit: float) -> str:

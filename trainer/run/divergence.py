@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from dataset.batches import Sample
-from model.errors import RunError
-from trainer.run.checkpoints import restore_tensors, wait_for_writer
-from trainer.run.state import Diverged, Run
-from trainer.run.stored import read_progress
-from trainer.speed.processes import Metrics
+from pocketmind.dataset.batches import Sample
+from pocketmind.errors import RunError
+from pocketmind.trainer.run.checkpoints import restore_tensors, wait_for_writer
+from pocketmind.trainer.run.state import Diverged, Run
+from pocketmind.trainer.run.stored import read_progress
+from pocketmind.trainer.speed.processes import Metrics
 
 SKIPS_THAT_MEAN_DIVERGENCE = 3  # within SKIP_WINDOW steps
 SKIP_WINDOW = 20

@@ -8,12 +8,12 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from model.console import say
-from model.errors import DamagedFile, InputError
-from model.files import remove_partial_writes
-from model.storage import checksum, load_tensors, save_tensors
-from model.weights import checkpoint_state
-from trainer.run.stored import CHECKPOINT_VERSION, upgrade
+from pocketmind.console import say
+from pocketmind.errors import DamagedFile, InputError
+from pocketmind.files import remove_partial_writes
+from pocketmind.model.weights import checkpoint_state
+from pocketmind.storage import checksum, load_tensors, save_tensors
+from pocketmind.trainer.run.stored import CHECKPOINT_VERSION, upgrade
 
 
 class RunFolder:

@@ -5,13 +5,13 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from dataset.batches import Batch
-from model.errors import RunError
-from trainer.config import parse_memory
-from trainer.run.divergence import is_finite
-from trainer.run.state import Run
-from trainer.speed.allocator import is_out_of_memory, release_memory
-from trainer.speed.processes import Metrics
+from pocketmind.dataset.batches import Batch
+from pocketmind.errors import RunError
+from pocketmind.trainer.config import parse_memory
+from pocketmind.trainer.run.divergence import is_finite
+from pocketmind.trainer.run.state import Run
+from pocketmind.trainer.speed.allocator import is_out_of_memory, release_memory
+from pocketmind.trainer.speed.processes import Metrics
 
 MEMORY_CHECK_INTERVAL = 100
 

@@ -8,24 +8,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dataset.batches import FileSource, Sample, Source
-from model.transformer import Transformer
-from model.weights import Weights
-from trainer.config import TrainConfig
-from trainer.objectives import Objective
-from trainer.optimizers import Optimizer
-from trainer.rl.critic import Critic
-from trainer.run.clock import Clock
-from trainer.run.folder import RunFolder
-from trainer.run.metrics import Reporter
-from trainer.run.progress import Progress
-from trainer.run.signals import StopRequest
-from trainer.speed.flops import sequence_flops
-from trainer.speed.memory_meter import MemoryMeter
-from trainer.speed.parallel import Parallel
-from trainer.speed.plan import Plan
-from trainer.speed.processes import Processes
-from trainer.stage import Stage
+from pocketmind.dataset.batches import FileSource, Sample, Source
+from pocketmind.model.transformer import Transformer
+from pocketmind.model.weights import Weights
+from pocketmind.trainer.config import TrainConfig
+from pocketmind.trainer.objectives import Objective
+from pocketmind.trainer.optimizers import Optimizer
+from pocketmind.trainer.report.metrics import Reporter
+from pocketmind.trainer.rl.critic import Critic
+from pocketmind.trainer.run.clock import Clock
+from pocketmind.trainer.run.folder import RunFolder
+from pocketmind.trainer.run.progress import Progress
+from pocketmind.trainer.run.signals import StopRequest
+from pocketmind.trainer.speed.flops import sequence_flops
+from pocketmind.trainer.speed.memory_meter import MemoryMeter
+from pocketmind.trainer.speed.parallel import Parallel
+from pocketmind.trainer.speed.plan import Plan
+from pocketmind.trainer.speed.processes import Processes
+from pocketmind.trainer.stage import Stage
 
 
 class Diverged(Exception):

@@ -17,9 +17,9 @@ A setting's key is the first name that its flag had (`stored_as` in trainer/conf
 from collections.abc import Mapping
 from typing import Any
 
-from model.weights import FORMAT_VERSIONS
-from trainer.run.progress import Progress
-from trainer.speed.plan import Plan
+from pocketmind.model.weights import FORMAT_VERSIONS
+from pocketmind.trainer.run.progress import Progress
+from pocketmind.trainer.speed.plan import Plan
 
 CHECKPOINT_VERSION = FORMAT_VERSIONS["checkpoint"]
 

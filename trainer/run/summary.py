@@ -2,15 +2,15 @@
 
 import math
 
-from dataset.preparing import leaks
-from trainer.config import MB
-from trainer.report.status import Status
-from trainer.run.best import end_with_best
-from trainer.run.checkpoints import wait_for_writer
-from trainer.run.coverage import data_seen, data_to_be_seen
-from trainer.run.state import Run
-from trainer.speed.flops import device_peak_tflops
-from trainer.speed.processes import Metrics
+from pocketmind.dataset.preparing import leaks
+from pocketmind.trainer.config import MB
+from pocketmind.trainer.report.status import Status
+from pocketmind.trainer.run.best import end_with_best
+from pocketmind.trainer.run.checkpoints import wait_for_writer
+from pocketmind.trainer.run.coverage import data_seen, data_to_be_seen
+from pocketmind.trainer.run.state import Run
+from pocketmind.trainer.speed.flops import device_peak_tflops
+from pocketmind.trainer.speed.processes import Metrics
 
 
 def log_start(run: Run, token_limit: float) -> None:

@@ -10,20 +10,20 @@ from typing import Any, TypeVar
 
 import torch
 
-from dataset.batches import Batch, FileSource, Sample, collate_fn
-from dataset.mixing import Mixture
-from model.errors import RunError
-from model.generation.sampling import Sampling
-from model.generation.texts import generate_replies
-from model.hardware import mixed_precision
-from model.loading import LoadedModel
-from trainer.run.best import note_validation
-from trainer.run.divergence import is_spike
-from trainer.run.recovery import OutOfMemoryGuard, largest_failure
-from trainer.run.state import Diverged, Run
-from trainer.speed.allocator import release_memory
-from trainer.speed.compiling import uncompiled
-from trainer.speed.shared_prefixes import share_prefixes
+from pocketmind.dataset.batches import Batch, FileSource, Sample, collate_fn
+from pocketmind.dataset.mixing import Mixture
+from pocketmind.errors import RunError
+from pocketmind.hardware import mixed_precision
+from pocketmind.model.generation.sampling import Sampling
+from pocketmind.model.generation.texts import generate_replies
+from pocketmind.model.loading import LoadedModel
+from pocketmind.trainer.run.best import note_validation
+from pocketmind.trainer.run.divergence import is_spike
+from pocketmind.trainer.run.recovery import OutOfMemoryGuard, largest_failure
+from pocketmind.trainer.run.state import Diverged, Run
+from pocketmind.trainer.speed.allocator import release_memory
+from pocketmind.trainer.speed.compiling import uncompiled
+from pocketmind.trainer.speed.shared_prefixes import share_prefixes
 
 T = TypeVar("T")
 Means = dict[str, float]

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from model.attention import Packed
-from model.errors import first_line
-from model.hardware import mixed_precision
-from model.moe import MixtureOfExperts
-from model.transformer import Block, Transformer
-from trainer.speed.allocator import is_out_of_memory, release_memory
+from pocketmind.errors import first_line
+from pocketmind.hardware import mixed_precision
+from pocketmind.model.attention import Packed
+from pocketmind.model.moe import MixtureOfExperts
+from pocketmind.model.transformer import Block, Transformer
+from pocketmind.trainer.speed.allocator import is_out_of_memory, release_memory
 
 
 def compile_model(model: Transformer, dtype: torch.dtype, token_budget: int) -> str | None:

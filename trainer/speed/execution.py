@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 
-from dataset.batches import FileSource
-from model.errors import InputError
-from model.hardware import has_native_bfloat16, training_dtype
-from model.torch_builds import find_card, remedy
-from trainer.config import SETTINGS, TrainConfig, parse_memory
-from trainer.speed.flops import flops_per_token
-from trainer.speed.memory_estimate import Workload, estimate_training, fit_plan
-from trainer.speed.memory_meter import gpu_room
-from trainer.speed.plan import Plan, compile_pays, fastest_plan
-from trainer.speed.processes import Processes
+from pocketmind.dataset.batches import FileSource
+from pocketmind.errors import InputError
+from pocketmind.hardware import has_native_bfloat16, training_dtype
+from pocketmind.torch_builds import find_card, remedy
+from pocketmind.trainer.config import SETTINGS, TrainConfig, parse_memory
+from pocketmind.trainer.speed.flops import flops_per_token
+from pocketmind.trainer.speed.memory_estimate import Workload, estimate_training, fit_plan
+from pocketmind.trainer.speed.memory_meter import gpu_room
+from pocketmind.trainer.speed.plan import Plan, compile_pays, fastest_plan
+from pocketmind.trainer.speed.processes import Processes
 
 
 def choose_dtype(config: TrainConfig, processes: Processes) -> torch.dtype:

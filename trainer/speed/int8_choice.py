@@ -6,15 +6,15 @@ from dataclasses import replace
 
 import torch
 
-from model.config import LMConfig
-from model.errors import first_line
-from model.kernels.int8 import int8_linear
-from model.transformer import Transformer
-from trainer.config import TrainConfig
-from trainer.speed.allocator import is_out_of_memory
-from trainer.speed.compiling import trial_pass
-from trainer.speed.plan import Plan
-from trainer.speed.processes import Processes
+from pocketmind.errors import first_line
+from pocketmind.model.config import LMConfig
+from pocketmind.model.kernels.int8 import int8_linear
+from pocketmind.model.transformer import Transformer
+from pocketmind.trainer.config import TrainConfig
+from pocketmind.trainer.speed.allocator import is_out_of_memory
+from pocketmind.trainer.speed.compiling import trial_pass
+from pocketmind.trainer.speed.plan import Plan
+from pocketmind.trainer.speed.processes import Processes
 
 _NARROWEST_THAT_PAYS = 512  # rounding costs in proportion to the width, and a matmul to its square
 _LEAST_GAIN = 1.1  # of a forward and backward pass; less could be noise

@@ -9,13 +9,13 @@ from functools import lru_cache
 
 import torch
 
-from model.building import skeleton
-from model.config import LMConfig
-from model.errors import InputError
-from model.kernels.fast_attention import BLOCK, LONGEST_IN_BLOCKS
-from trainer.config import MB, TrainConfig
-from trainer.speed.flops import added_tables
-from trainer.speed.plan import MUON_GROUP_ELEMENTS, Plan
+from pocketmind.errors import InputError
+from pocketmind.model.building import skeleton
+from pocketmind.model.config import LMConfig
+from pocketmind.model.kernels.fast_attention import BLOCK, LONGEST_IN_BLOCKS
+from pocketmind.trainer.config import MB, TrainConfig
+from pocketmind.trainer.speed.flops import added_tables
+from pocketmind.trainer.speed.plan import MUON_GROUP_ELEMENTS, Plan
 
 CUDA_WORKSPACES = 66 * MB  # cuBLAS keeps one for the forward thread and one for the backward
 MARGIN = 1.04  # a plan is chosen with this much to spare, since a budget is a promise

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from model.attention import Packed
-from model.transformer import Transformer
-from trainer.speed.processes import Processes
+from pocketmind.model.attention import Packed
+from pocketmind.model.transformer import Transformer
+from pocketmind.trainer.speed.processes import Processes
 
 
 class Parallel:

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, replace
 
-from dataset.batches import Sample
-from model.kernels.matmul import Linear
-from model.lora import LoRALinear
-from model.moe import Router
-from model.transformer import Transformer
-from trainer.config import TrainConfig
-from trainer.speed.flops import typical_flops
+from pocketmind.dataset.batches import Sample
+from pocketmind.model.kernels.matmul import Linear
+from pocketmind.model.lora import LoRALinear
+from pocketmind.model.moe import Router
+from pocketmind.model.transformer import Transformer
+from pocketmind.trainer.config import TrainConfig
+from pocketmind.trainer.speed.flops import typical_flops
 
 CPU_TOKEN_BUDGET = 2048  # a compiled step gains 5% from twice that; an eager one, too little for the memory
 MUON_GROUP_ELEMENTS = 6_000_000  # matrices of one shape are stacked up to this: few kernels, bounded memory

@@ -4,14 +4,14 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from dataset.batches import FileSource
-from model.transformer import Transformer
-from trainer.speed.compiling import compile_model
-from trainer.speed.execution import choose_plan
-from trainer.speed.int8_choice import choose_int8, int8_pays
-from trainer.speed.memory_estimate import Workload
-from trainer.speed.plan import Plan
-from trainer.speed.processes import Processes
+from pocketmind.dataset.batches import FileSource
+from pocketmind.model.transformer import Transformer
+from pocketmind.trainer.speed.compiling import compile_model
+from pocketmind.trainer.speed.execution import choose_plan
+from pocketmind.trainer.speed.int8_choice import choose_int8, int8_pays
+from pocketmind.trainer.speed.memory_estimate import Workload
+from pocketmind.trainer.speed.plan import Plan
+from pocketmind.trainer.speed.processes import Processes
 
 
 @dataclass

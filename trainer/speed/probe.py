@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import torch
 
-from model.config import LMConfig
-from model.transformer import Transformer
-from trainer.config import TrainConfig
-from trainer.speed.allocator import is_out_of_memory, release_memory, tune_cpu_memory
-from trainer.speed.compiling import trial_pass
-from trainer.speed.flops import flops_per_token, typical_flops
-from trainer.speed.plan import Plan
-from trainer.speed.processes import Processes
+from pocketmind.model.config import LMConfig
+from pocketmind.model.transformer import Transformer
+from pocketmind.trainer.config import TrainConfig
+from pocketmind.trainer.speed.allocator import is_out_of_memory, release_memory, tune_cpu_memory
+from pocketmind.trainer.speed.compiling import trial_pass
+from pocketmind.trainer.speed.flops import flops_per_token, typical_flops
+from pocketmind.trainer.speed.plan import Plan
+from pocketmind.trainer.speed.processes import Processes
 
 _IN_PASSES = 0.8  # of a run's time; the rest is the optimizer, validation and saving
 

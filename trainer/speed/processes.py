@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dataset.batches import Sample
-from model.console import say
-from model.errors import InputError, RunError
-from model.hardware import pick_device
+from pocketmind.console import say
+from pocketmind.dataset.batches import Sample
+from pocketmind.errors import InputError, RunError
+from pocketmind.hardware import pick_device
 
 T = TypeVar("T")
 Metrics = dict[str, Any]  # by name: numbers, or lists of them

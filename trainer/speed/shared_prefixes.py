@@ -15,11 +15,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dataset.batches import Batch, filler_for
-from model.attention import Packed
-from model.config import LMConfig
-from model.hardware import send
-from model.kernels.fast_attention import attend_from_the_end
+from pocketmind.dataset.batches import Batch, filler_for
+from pocketmind.hardware import send
+from pocketmind.model.attention import Packed
+from pocketmind.model.config import LMConfig
+from pocketmind.model.kernels.fast_attention import attend_from_the_end
 
 _MOST_LEFT = 0.75  # of the tokens; a smaller saving is lost again in copying
 

@@ -12,11 +12,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dataset.read.containers import TEXT_DOCUMENT_CHARS
-from dataset.read.json_stream import read_json_values
-from dataset.read.problems import MAX_NESTING, MAX_RECORD_CHARS
-from dataset.read.reader import Reader, ReadOptions, find_files
-from model.errors import InputError
+from pocketmind.dataset.read.containers import TEXT_DOCUMENT_CHARS
+from pocketmind.dataset.read.json_stream import read_json_values
+from pocketmind.dataset.read.problems import MAX_NESTING, MAX_RECORD_CHARS
+from pocketmind.dataset.read.reader import Reader, ReadOptions, find_files
+from pocketmind.errors import InputError
 from tests.dataset.corpora import TEXTS, read
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)

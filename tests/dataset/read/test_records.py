@@ -9,13 +9,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dataset.encoding import CONVERSATIONS, DOCUMENTS, PAIRS, detect_encoder, encode_records
-from dataset.read.fields import as_fields
-from dataset.read.layouts import ASKING
-from dataset.read.problems import BadRecord, EmptyRecord
-from dataset.read.reader import ReadOptions
-from model.chat import MINIMIND2, MINIMIND3, encode_chat, parse_messages
-from model.errors import InputError
+from pocketmind.dataset.encoding import CONVERSATIONS, DOCUMENTS, PAIRS, detect_encoder, encode_records
+from pocketmind.dataset.read.fields import as_fields
+from pocketmind.dataset.read.layouts import ASKING
+from pocketmind.dataset.read.problems import BadRecord, EmptyRecord
+from pocketmind.dataset.read.reader import ReadOptions
+from pocketmind.errors import InputError
+from pocketmind.model.chat import MINIMIND2, MINIMIND3, encode_chat, parse_messages
 from tests.dataset.corpora import TEXTS, assistant, chat, corpus_of, decoded, small_tokenizer, user
 from tests.helpers import FIXTURES, reference_file, write_jsonl
 

@@ -1,6 +1,6 @@
 """What an exported chat template must render as we do."""
 
-from model.chat import ChatFormat
+from pocketmind.model.chat import ChatFormat
 from tests.dataset.corpora import assistant, user
 
 AWKWARD = ChatFormat('Say "你好" {{ 1 }} %}\n\\n \'😀\' """')

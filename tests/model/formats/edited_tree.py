@@ -6,7 +6,13 @@ from tests.helpers import ROOT
 
 
 def copy_source(tree):
-    for name in ("model", "dataset", "trainer", "scripts"):  # no data: a user's corpus may be in dataset/
+    for name in (
+        "pocketmind",
+        "model",
+        "dataset",
+        "trainer",
+        "scripts",
+    ):  # no data: a user's corpus may be in dataset/
         for file in (ROOT / name).rglob("*.py"):
             copy = tree / file.relative_to(ROOT)
             copy.parent.mkdir(parents=True, exist_ok=True)

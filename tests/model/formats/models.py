@@ -7,14 +7,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from model.chat import ChatFormat, encode_prompt, parse_messages
-from model.config import LMConfig
-from model.generation.sampling import Sampling
-from model.generation.texts import generate_replies
-from model.loading import build_model, prepare_model
-from model.transformer import Transformer
-from model.weights import Weights
-from scripts.convert_model import main as convert
+from pocketmind.model.chat import ChatFormat, encode_prompt, parse_messages
+from pocketmind.model.config import LMConfig
+from pocketmind.model.generation.sampling import Sampling
+from pocketmind.model.generation.texts import generate_replies
+from pocketmind.model.loading import build_model, prepare_model
+from pocketmind.model.transformer import Transformer
+from pocketmind.model.weights import Weights
+from pocketmind.scripts.convert_model import main as convert
 from tests.dataset.corpora import small_tokenizer
 
 MOE3 = {"use_moe": True, "qk_norm": True, "shared_experts": 0, "active_experts": 1}

@@ -7,9 +7,9 @@ import safetensors.torch
 import torch
 import transformers
 
-from model import InputError, Sampling, load_model, respond
-from model.chat import ChatFormat, encode_prompt, parse_messages
-from model.loading import read_weights
+from pocketmind.model import InputError, Sampling, load_model, respond
+from pocketmind.model.chat import ChatFormat, encode_prompt, parse_messages
+from pocketmind.model.loading import read_weights
 from tests.dataset.corpora import assistant, small_tokenizer, user
 from tests.helpers import read_jsonl, run, write_jsonl
 from tests.model.formats.models import edit_json, logits_of, random_weights, randomize, smollm2, some_ids

@@ -18,12 +18,12 @@ import tokenizers
 import torch
 import torch.nn.functional as F
 
-from dataset.bpe import _learn_merges
-from model import InputError, LMConfig, Transformer
-from model.chat import MINIMIND2, MINIMIND3, encode_chat, parse_messages
-from model.formats.llama_cpp import _QWEN_PATTERN
-from model.tokenizer import Tokenizer
-from model.weights import Weights
+from pocketmind.dataset.bpe import _learn_merges
+from pocketmind.model import InputError, LMConfig, Transformer
+from pocketmind.model.chat import MINIMIND2, MINIMIND3, encode_chat, parse_messages
+from pocketmind.model.formats.llama_cpp import _QWEN_PATTERN
+from pocketmind.model.tokenizer import Tokenizer
+from pocketmind.model.weights import Weights
 from tests.dataset.corpora import TEXTS, assistant, small_tokenizer, user
 from tests.helpers import read_jsonl, reference_file
 from tests.model.formats.conversations import AWKWARD, CONVERSATIONS

@@ -5,10 +5,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from model import InputError, load_model
-from model.chat import encode_prompt, parse_messages
-from model.loading import read_weights
-from scripts.convert_model import main as convert
+from pocketmind.model import InputError, load_model
+from pocketmind.model.chat import encode_prompt, parse_messages
+from pocketmind.model.loading import read_weights
+from pocketmind.scripts.convert_model import main as convert
 from tests.dataset.corpora import small_tokenizer
 from tests.helpers import reference_file
 from tests.model.formats.models import MOE3, logits_of, random_weights, some_ids

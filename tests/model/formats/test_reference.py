@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 import transformers
 
-from model.formats.reference import Reference, minimind_reference
+from pocketmind.model.formats.reference import Reference, minimind_reference
 from tests.helpers import ROOT, reference_file
 from tests.model.formats.models import randomize, some_ids
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch import nn
 
-from model import InputError, Transformer
-from model.formats.huggingface_export import write_peft
-from model.formats.verification import check_minimind, check_peft, check_transformers
-from model.lora import Adapter
+from pocketmind.model import InputError, Transformer
+from pocketmind.model.formats.huggingface_export import write_peft
+from pocketmind.model.formats.verification import check_minimind, check_peft, check_transformers
+from pocketmind.model.lora import Adapter
 from tests.helpers import run
 from tests.model.formats.edited_tree import copy_source, replace_in_model
 from tests.model.formats.models import MOE3, SHAPES, edit_json, export, random_weights

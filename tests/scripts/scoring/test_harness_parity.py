@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 import yaml
 
-from dataset.read.reader import DEFAULT_OPTIONS
-from model.formats.huggingface_export import write_tokenizer
-from model.loading import load_model
-from scripts.scoring.exam import choice_log_probs, score_exam
-from scripts.scoring.questions import read_exam
+from pocketmind.dataset.read.reader import DEFAULT_OPTIONS
+from pocketmind.model.formats.huggingface_export import write_tokenizer
+from pocketmind.model.loading import load_model
+from pocketmind.scripts.scoring.exam import choice_log_probs, score_exam
+from pocketmind.scripts.scoring.questions import read_exam
 from tests.helpers import read_jsonl, reference_file, write_jsonl
 from tests.model.formats.models import smollm2
 from tests.scripts.parrot import parrot

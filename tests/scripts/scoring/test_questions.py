@@ -1,8 +1,8 @@
 import pytest
 
-from dataset.read.reader import DEFAULT_OPTIONS, ReadOptions
-from model.errors import InputError
-from scripts.scoring.questions import Question, read_exam
+from pocketmind.dataset.read.reader import DEFAULT_OPTIONS, ReadOptions
+from pocketmind.errors import InputError
+from pocketmind.scripts.scoring.questions import Question, read_exam
 from tests.helpers import reference_file, write_jsonl
 
 CEVAL = 'id,question,A,B,C,D,answer\n0,"一年有几个季节，\n""季""指什么？ ",一,二,None,四,D\n'

@@ -8,12 +8,12 @@ from types import SimpleNamespace
 
 import openai
 
-from model.generation.generator import Generator
-from model.loading import prepare_model
-from scripts.server.app import create_app
-from scripts.server.engine import Engine
-from scripts.server.listener import Server, listen, url_of
-from scripts.server.prompts import Prompts
+from pocketmind.model.generation.generator import Generator
+from pocketmind.model.loading import prepare_model
+from pocketmind.scripts.server.app import create_app
+from pocketmind.scripts.server.engine import Engine
+from pocketmind.scripts.server.listener import Server, listen, url_of
+from pocketmind.scripts.server.prompts import Prompts
 from tests.scripts.parrot import parrot
 
 

@@ -7,9 +7,9 @@ import openai
 import pytest
 import torch
 
-from model.chat import MINIMIND2, encode_prompt, parse_messages
-from scripts.server.bodies import ChatBody
-from scripts.server.prompts import Prompts
+from pocketmind.model.chat import MINIMIND2, encode_prompt, parse_messages
+from pocketmind.scripts.server.bodies import ChatBody
+from pocketmind.scripts.server.prompts import Prompts
 from tests.dataset.corpora import chat, user
 from tests.scripts.parrot import GREETING
 from tests.scripts.server.local_server import local_server

@@ -8,8 +8,8 @@ import pydantic
 import pytest
 import torch
 
-from scripts.server.bodies import ChatBody
-from scripts.server.prompts import Prompts
+from pocketmind.scripts.server.bodies import ChatBody
+from pocketmind.scripts.server.prompts import Prompts
 from tests.dataset.corpora import assistant, chat, user
 from tests.scripts.parrot import GREETING, parrot_of_two_calls
 from tests.scripts.server.local_server import local_server

@@ -8,7 +8,7 @@ import httpx
 import openai
 import pytest
 
-from model.errors import RunError
+from pocketmind.errors import RunError
 from tests.dataset.corpora import chat
 from tests.scripts.parrot import GREETING, MARKUP
 from tests.scripts.server.local_server import eventually, local_server

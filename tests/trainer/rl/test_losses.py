@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 import torch
 
-from model.formats.huggingface_export import write_transformers
-from model.loading import read_weights
-from scripts.stages import STAGES
+from pocketmind.model.formats.huggingface_export import write_transformers
+from pocketmind.model.loading import read_weights
+from pocketmind.scripts.stages import STAGES
+from pocketmind.trainer.cli.flags import read_flags
+from pocketmind.trainer.loop import train_step
+from pocketmind.trainer.start.build import open_run
 from tests.trainer.interference import RL
-from trainer.cli.flags import read_flags
-from trainer.loop import train_step
-from trainer.run.start import open_run
 
 TEMPERATURE = 0.8
 

@@ -7,17 +7,23 @@ from dataclasses import replace
 import pytest
 import torch
 
-from dataset.prompts import as_prompt
-from dataset.read.fields import as_fields
-from dataset.read.reader import ReadOptions
-from model import InputError
-from model.chat import Message
-from model.formats.huggingface_export import write_tokenizer
-from model.loading import read_weights
+from pocketmind.dataset.prompts import as_prompt
+from pocketmind.dataset.read.fields import as_fields
+from pocketmind.dataset.read.reader import ReadOptions
+from pocketmind.model import InputError
+from pocketmind.model.chat import Message
+from pocketmind.model.formats.huggingface_export import write_tokenizer
+from pocketmind.model.loading import read_weights
+from pocketmind.trainer.rl.matching import fraction_found
+from pocketmind.trainer.rl.reward_model import RewardModel
+from pocketmind.trainer.rl.rewards import (
+    Attempt,
+    answer_reward,
+    format_reward,
+    length_reward,
+    repetition_reward,
+)
 from tests.dataset.corpora import chat
-from trainer.rl.matching import fraction_found
-from trainer.rl.reward_model import RewardModel
-from trainer.rl.rewards import Attempt, answer_reward, format_reward, length_reward, repetition_reward
 
 CPU = torch.device("cpu")
 

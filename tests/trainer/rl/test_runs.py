@@ -8,9 +8,9 @@ import time
 import pytest
 import torch
 
-from model import InputError, load_model
-from model.errors import RunError
-from model.transformer import Decoder
+from pocketmind.errors import RunError
+from pocketmind.model import InputError, load_model
+from pocketmind.model.transformer import Decoder
 from tests.helpers import FIXTURES, command, read_jsonl, run, write_jsonl
 from tests.trainer.interference import assert_identical, out_of_memory, run_stage, stop_at
 from tests.trainer.test_processes import two_workers

@@ -4,9 +4,9 @@ import unicodedata
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 
-from trainer.config import RESULT_SETTINGS, SHAPE
-from trainer.report.history import History, differing_settings
-from trainer.report.svg_chart import short_number
+from pocketmind.trainer.config import RESULT_SETTINGS, SHAPE
+from pocketmind.trainer.report.history import History, differing_settings
+from pocketmind.trainer.report.svg_chart import short_number
 
 _FIGURES = {
     "reward": "Reward",

@@ -11,19 +11,19 @@ from typing import Any
 import torch
 import yaml
 
-from model.building import skeleton
-from model.config import LMConfig
-from model.errors import InputError
-from trainer import scaling
-from trainer.config import TrainConfig
-from trainer.recipes import STEP_SCALE
-from trainer.run import inputs
-from trainer.speed.execution import memory_limit
-from trainer.speed.memory_estimate import Workload, fit_plan
-from trainer.speed.plan import Plan
-from trainer.speed.probe import tokens_in_time
-from trainer.speed.processes import Processes
-from trainer.stage import Stage
+from pocketmind.errors import InputError
+from pocketmind.model.building import skeleton
+from pocketmind.model.config import LMConfig
+from pocketmind.trainer import scaling
+from pocketmind.trainer.config import TrainConfig
+from pocketmind.trainer.recipes import STEP_SCALE
+from pocketmind.trainer.speed.execution import memory_limit
+from pocketmind.trainer.speed.memory_estimate import Workload, fit_plan
+from pocketmind.trainer.speed.plan import Plan
+from pocketmind.trainer.speed.probe import tokens_in_time
+from pocketmind.trainer.speed.processes import Processes
+from pocketmind.trainer.stage import Stage
+from pocketmind.trainer.start import inputs
 
 _CHOSEN = ("d_model", "n_layers", "n_heads")
 _ROUNDS = 4  # of timing the shapes in turn: a shared machine can be slow for just one shape's turn

@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from dataset.read.reader import DEFAULT_OPTIONS
-from dataset.sample.tasks import Exercise
-from model.chat import Message, encode_prompt
-from model.generation.sampling import Sampling
-from model.generation.texts import generate_replies
-from model.generation.tools import Toolbox
-from model.loading import LoadedModel, load_model
-from scripts.chat.session import Session
-from scripts.chat.terminal import Terminal
-from scripts.scoring.answers import attempt_all, read_prompts
-from trainer.rl.rewards import answer_reward
+from pocketmind.dataset.read.reader import DEFAULT_OPTIONS
+from pocketmind.dataset.sample.tasks import Exercise
+from pocketmind.model.chat import Message, encode_prompt
+from pocketmind.model.generation.sampling import Sampling
+from pocketmind.model.generation.texts import generate_replies
+from pocketmind.model.generation.tools import Toolbox
+from pocketmind.model.loading import LoadedModel, load_model
+from pocketmind.scripts.chat.session import Session
+from pocketmind.scripts.chat.terminal import Terminal
+from pocketmind.scripts.scoring.answers import attempt_all, read_prompts
+from pocketmind.trainer.rl.rewards import answer_reward
 
 _GREEDY = Sampling(temperature=0, max_new_tokens=48)
 

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from model.building import build_model
-from model.lora import LoRALinear
-from model.transformer import Transformer
-from trainer.run.state import Run
-from trainer.speed.parallel import gathered
+from pocketmind.model.building import build_model
+from pocketmind.model.lora import LoRALinear
+from pocketmind.model.transformer import Transformer
+from pocketmind.trainer.run.state import Run
+from pocketmind.trainer.speed.parallel import gathered
 
 _START = "start."  # of the reference's keys in checkpoints
 

@@ -9,12 +9,12 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from model.attention import Packed
-from model.console import say
-from model.errors import InputError
-from model.generation.kv_cache import Decode, KVCache, Prefill
-from model.kernels.int8_weights import Int8Output
-from model.transformer import Transformer
+from pocketmind.console import say
+from pocketmind.errors import InputError
+from pocketmind.model.attention import Packed
+from pocketmind.model.generation.kv_cache import Decode, KVCache, Prefill
+from pocketmind.model.kernels.int8_weights import Int8Output
+from pocketmind.model.transformer import Transformer
 
 _LENGTH = 12
 _TOLERANCE = 1e-3  # of a token's logits, relative to their size. Rounding in float32 gives about 1e-6.

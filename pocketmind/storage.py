@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from .errors import DamagedFile, InputError
-from .files import atomic_write
+from pocketmind.errors import DamagedFile, InputError
+from pocketmind.files import atomic_write
 
 
 def checksum(value: object) -> str:

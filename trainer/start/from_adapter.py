@@ -7,12 +7,12 @@ from pathlib import Path
 
 import yaml
 
-from model.errors import InputError
-from model.lora import Adapter
-from model.storage import checksum
-from trainer.cli.weight_flags import find_weights
-from trainer.config import TrainConfig
-from trainer.run import inputs
+from pocketmind.errors import InputError
+from pocketmind.model.lora import Adapter
+from pocketmind.storage import checksum
+from pocketmind.trainer.cli.weight_flags import find_weights
+from pocketmind.trainer.config import TrainConfig
+from pocketmind.trainer.start import inputs
 
 
 def find_base(config: TrainConfig, path: Path) -> Path:

@@ -1,6 +1,8 @@
 """The two ways a command fails on purpose. Anything else is a bug, and keeps its traceback."""
 
+import difflib
 import importlib
+from collections.abc import Iterable
 from types import ModuleType
 
 
@@ -19,6 +21,12 @@ class RunError(RuntimeError):
 def first_line(error: BaseException) -> str:
     """Enough of a library's error to quote in a message of ours."""
     return (str(error).strip() or type(error).__name__).splitlines()[0][:160]
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """A suggestion to append to an error about a misspelt name."""
+    matches = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {matches[0]}?" if matches else ""
 
 
 def import_extra(module: str, needed_for: str) -> ModuleType:

@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .errors import InputError
-from .torch_builds import find_card, has_kernels, remedy
+from pocketmind.errors import InputError
+from pocketmind.torch_builds import find_card, has_kernels, remedy
 
 
 def pick_device(name: str = "auto") -> torch.device:

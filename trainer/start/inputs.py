@@ -8,27 +8,26 @@ from typing import Any
 
 import torch
 
-from dataset.bpe import train_tokenizer
-from dataset.mixing import Samples
-from dataset.preparing import Request, check_weights, prepare
-from dataset.read.reader import ReadOptions, find_files
-from model.building import build_model, skeleton
-from model.chat import MINIMIND2, MINIMIND3
-from model.config import PRESETS, LMConfig
-from model.console import say
-from model.errors import InputError, import_extra
-from model.generation.tools import Toolbox
-from model.loading import YARN_FACTOR, read_weights
-from model.lora import Adapter, add_lora, target_names
-from model.tokenizer import Tokenizer
-from model.transformer import Transformer
-from model.weights import Weights
-from trainer.cli.command import nearest
-from trainer.cli.weight_flags import check_shape, find_weights, shape_of
-from trainer.config import TrainConfig
-from trainer.rl.settings import HELD_OUT_PROMPTS, check_rl_flags
-from trainer.run.model_check import check_model
-from trainer.stage import Stage
+from pocketmind.console import say
+from pocketmind.dataset.bpe import train_tokenizer
+from pocketmind.dataset.mixing import Samples
+from pocketmind.dataset.preparing import Request, check_weights, prepare
+from pocketmind.dataset.read.reader import ReadOptions, find_files
+from pocketmind.errors import InputError, import_extra, nearest
+from pocketmind.model.building import build_model, skeleton
+from pocketmind.model.chat import MINIMIND2, MINIMIND3
+from pocketmind.model.checks import check_model
+from pocketmind.model.config import PRESETS, LMConfig
+from pocketmind.model.generation.tools import Toolbox
+from pocketmind.model.loading import YARN_FACTOR, read_weights
+from pocketmind.model.lora import Adapter, add_lora, target_names
+from pocketmind.model.tokenizer import Tokenizer
+from pocketmind.model.transformer import Transformer
+from pocketmind.model.weights import Weights
+from pocketmind.trainer.cli.weight_flags import check_shape, find_weights, shape_of
+from pocketmind.trainer.config import TrainConfig
+from pocketmind.trainer.rl.settings import HELD_OUT_PROMPTS, check_rl_flags
+from pocketmind.trainer.stage import Stage
 
 _MAY_CHANGE = ("rope_theta", "yarn_factor")  # of a trained model's shape
 

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from types import ModuleType
 
-from .errors import InputError
+from pocketmind.errors import InputError
 
 
 def import_file(path: str | Path) -> ModuleType:

@@ -7,10 +7,10 @@ from typing import Any
 
 from tqdm import tqdm
 
-from model.errors import RunError
-from model.files import atomic_write
-from trainer.config import TrainConfig
-from trainer.run.tracker import Tracker
+from pocketmind.errors import RunError
+from pocketmind.files import atomic_write
+from pocketmind.trainer.config import TrainConfig
+from pocketmind.trainer.report.tracker import Tracker
 
 
 class Reporter:

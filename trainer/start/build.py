@@ -11,46 +11,46 @@ from typing import Any
 
 import torch
 
-from dataset.batches import FileSource, Source
-from dataset.mixed_source import MixedSource
-from dataset.mixing import Mixture
-from model.building import build_model
-from model.errors import DamagedFile, InputError, RunError
-from model.files import atomic_write
-from model.hardware import has_flash_attention
-from model.kernels.fast_attention import varlen_works
-from model.storage import load_tensors
-from model.weights import Weights, read_description
-from trainer.cli.flags import config_yaml
-from trainer.config import LENGTH_SETTINGS, RESULT_SETTINGS, TrainConfig, result_settings
-from trainer.objectives import Objective
-from trainer.optimizers import Optimizer
-from trainer.recipes import derive_settings, with_gentle_lr
-from trainer.report.live import LiveReport
-from trainer.rl.critic import Critic
-from trainer.rl.settings import with_thinking_ratio
-from trainer.run import extension, inputs, resume
-from trainer.run.auto_shape import with_auto_shape
-from trainer.run.best import read_best
-from trainer.run.checkpoints import restore_tensors, save_checkpoint, write_weights
-from trainer.run.divergence import DivergedForGood
-from trainer.run.folder import RunFolder
-from trainer.run.from_adapter import with_adapters_settings
-from trainer.run.metrics import Reporter
-from trainer.run.progress import Progress
-from trainer.run.state import Diverged, Run
-from trainer.run.stored import read_plan, read_progress
-from trainer.run.summary import log_start, status_now
-from trainer.run.validation import affordable_interval, validate
-from trainer.speed.allocator import is_out_of_memory, release_memory, tune_cpu_memory
-from trainer.speed.execution import choose_dtype, execution_flags
-from trainer.speed.memory_estimate import Workload
-from trainer.speed.memory_meter import MemoryMeter
-from trainer.speed.parallel import Parallel
-from trainer.speed.planner import Planner
-from trainer.speed.probe import tokens_in_time
-from trainer.speed.processes import Processes, join_processes
-from trainer.stage import Stage
+from pocketmind.dataset.batches import FileSource, Source
+from pocketmind.dataset.mixed_source import MixedSource
+from pocketmind.dataset.mixing import Mixture
+from pocketmind.errors import DamagedFile, InputError, RunError
+from pocketmind.files import atomic_write
+from pocketmind.hardware import has_flash_attention
+from pocketmind.model.building import build_model
+from pocketmind.model.kernels.fast_attention import varlen_works
+from pocketmind.model.weights import Weights, read_description
+from pocketmind.storage import load_tensors
+from pocketmind.trainer.cli.flags import config_yaml
+from pocketmind.trainer.config import LENGTH_SETTINGS, RESULT_SETTINGS, TrainConfig, result_settings
+from pocketmind.trainer.objectives import Objective
+from pocketmind.trainer.optimizers import Optimizer
+from pocketmind.trainer.recipes import derive_settings, with_gentle_lr
+from pocketmind.trainer.report.live import LiveReport
+from pocketmind.trainer.report.metrics import Reporter
+from pocketmind.trainer.rl.critic import Critic
+from pocketmind.trainer.rl.settings import with_thinking_ratio
+from pocketmind.trainer.run.best import read_best
+from pocketmind.trainer.run.checkpoints import restore_tensors, save_checkpoint, write_weights
+from pocketmind.trainer.run.divergence import DivergedForGood
+from pocketmind.trainer.run.folder import RunFolder
+from pocketmind.trainer.run.progress import Progress
+from pocketmind.trainer.run.state import Diverged, Run
+from pocketmind.trainer.run.stored import read_plan, read_progress
+from pocketmind.trainer.run.summary import log_start, status_now
+from pocketmind.trainer.run.validation import affordable_interval, validate
+from pocketmind.trainer.speed.allocator import is_out_of_memory, release_memory, tune_cpu_memory
+from pocketmind.trainer.speed.execution import choose_dtype, execution_flags
+from pocketmind.trainer.speed.memory_estimate import Workload
+from pocketmind.trainer.speed.memory_meter import MemoryMeter
+from pocketmind.trainer.speed.parallel import Parallel
+from pocketmind.trainer.speed.planner import Planner
+from pocketmind.trainer.speed.probe import tokens_in_time
+from pocketmind.trainer.speed.processes import Processes, join_processes
+from pocketmind.trainer.stage import Stage
+from pocketmind.trainer.start import compare, extension, inputs
+from pocketmind.trainer.start.auto_shape import with_auto_shape
+from pocketmind.trainer.start.from_adapter import with_adapters_settings
 
 
 @contextmanager
@@ -114,14 +114,14 @@ def _start(
     """Nothing that was there is touched until every check has passed."""
     dtype = choose_dtype(config, processes)
     config = with_auto_shape(stage, config, dtype, processes)
-    folder, start, stored = processes.from_main(lambda: resume.find_start(config, held))
+    folder, start, stored = processes.from_main(lambda: compare.find_start(config, held))
     asked = with_adapters_settings(config, start)
     gentle = "learning_rate" not in config.given and inputs.came_from_elsewhere(start.weights.origin)
     asked = with_gentle_lr(asked, stage) if gentle else asked
     asked = with_thinking_ratio(asked, stage, start.weights)
 
     setup, before_extension = _settle(stage, asked, start, stored, processes, dtype), None
-    if stored and (changes := resume.differences(stored["identity"], setup.identity)):
+    if stored and (changes := compare.differences(stored["identity"], setup.identity)):
         base_is_gone = inputs.has_base(config) and not start.weights.tensors
         if not stored["progress"]["step"] and not base_is_gone:  # no step was made, so none is lost
             setup, stored = _settle(stage, asked, start, None, processes, dtype), None
@@ -133,7 +133,7 @@ def _start(
             given = {*stored["given"]} - {*LENGTH_SETTINGS} | config.given & {*LENGTH_SETTINGS}
             stored |= {"identity": stored["identity"] | _lengths(setup.identity), "given": sorted(given)}
         else:
-            raise resume.refuse_changed_run(folder, changes)
+            raise compare.refuse_changed_run(folder, changes)
     if stored:
         _say_what_is_kept(asked, setup.config, processes)
     if stored and stored["progress"]["finished"] and not before_extension:
@@ -207,8 +207,8 @@ def _settle(
     shape = start.weights.config
     if stored:
         config, shape = (
-            resume.with_stored_settings(config, stored),
-            resume.with_stored_shape(shape, config, stored),
+            compare.with_stored_settings(config, stored),
+            compare.with_stored_shape(shape, config, stored),
         )
     data = inputs.read_data(stage, config, start.weights)
     shape = replace(shape, dropout=config.dropout)
@@ -227,7 +227,7 @@ def _settle(
         limit = tokens_in_time(config, shape, dtype, processes)
     shuffle = stored["identity"]["shuffle"] if stored else inputs.shuffle_after(stage, config, start.weights)
     config = derive_settings(config, stage, shape, data[0].epoch_lengths, processes.count, limit)
-    identity = resume.run_identity(config, start, data, teacher, processes.count, shuffle)
+    identity = compare.run_identity(config, start, data, teacher, processes.count, shuffle)
     step_size = (stored["identity"] if stored else identity)["step_size"]
     train, validation = data
     if isinstance(train, Mixture):
@@ -268,7 +268,7 @@ def _build(
         weights = [*model.parameters(), *optimizer.parameters, *frozen]
         return [*weights, *(weight.grad for weight in weights), *optimizer.tensors.values()]
 
-    began = {"identity": setup.identity, "given": resume.chosen_settings(config), "preset": config.preset}
+    began = {"identity": setup.identity, "given": compare.chosen_settings(config), "preset": config.preset}
     began["id"] = secrets.token_hex(8)
     origin = stored["model"]["origin"] if stored else _origin(stage, setup, folder)
     return Run(

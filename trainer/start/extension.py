@@ -8,11 +8,11 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from model.errors import InputError
-from trainer.config import LENGTH_SETTINGS, TrainConfig
-from trainer.optimizers import lr_schedule
-from trainer.run.best import keep_if_best
-from trainer.run.state import Run
+from pocketmind.errors import InputError
+from pocketmind.trainer.config import LENGTH_SETTINGS, TrainConfig
+from pocketmind.trainer.optimizers import lr_schedule
+from pocketmind.trainer.run.best import keep_if_best
+from pocketmind.trainer.run.state import Run
 
 
 def with_length_of(config: TrainConfig, identity: dict[str, Any]) -> TrainConfig:

@@ -6,18 +6,18 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from dataset.mixing import Samples
-from model.config import LMConfig
-from model.console import say
-from model.errors import InputError
-from model.lora import is_adapter
-from model.weights import Weights
-from trainer.cli.weight_flags import check_shape, find_weights, weight_name
-from trainer.config import LENGTH_SETTINGS, RESULT_SETTINGS, SHAPE, TrainConfig, result_settings
-from trainer.recipes import DERIVED
-from trainer.run import inputs
-from trainer.run.folder import RunFolder
-from trainer.run.from_adapter import find_base, start_from_adapter
+from pocketmind.console import say
+from pocketmind.dataset.mixing import Samples
+from pocketmind.errors import InputError
+from pocketmind.model.config import LMConfig
+from pocketmind.model.lora import is_adapter
+from pocketmind.model.weights import Weights
+from pocketmind.trainer.cli.weight_flags import check_shape, find_weights, weight_name
+from pocketmind.trainer.config import LENGTH_SETTINGS, RESULT_SETTINGS, SHAPE, TrainConfig, result_settings
+from pocketmind.trainer.recipes import DERIVED
+from pocketmind.trainer.run.folder import RunFolder
+from pocketmind.trainer.start import inputs
+from pocketmind.trainer.start.from_adapter import find_base, start_from_adapter
 
 _CONTENTS = {
     "tokenizer": "the tokenizer",

@@ -1,0 +1,1 @@
+"""Starting a run, in three steps: resolve, compare, build."""
