@@ -5,7 +5,7 @@ By now the text is token ids, in a cache on disk. encoding.py made them: a docum
 loss mask, which is True where a token is to be predicted: all of a document, but only a chat's answers.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Protocol
@@ -121,12 +121,17 @@ class Batch:
     lengths: list[int]  # each sequence's positions
     n_targets: list[int]  # and its targets
     filler: int  # unscored tokens at the very end, up to 3%, that round the row's size: see filler_for
-    sample_ids: list[int]
+    samples: Sequence[Sample]
+    step: Sequence[Sample]  # all of the step's, in every micro-batch and process
 
     def to(self, device: torch.device) -> "Batch":
         tokens, scored, targets = (send(x, device) for x in (self.tokens, self.scored, self.targets))
         extras = {name: send(x, device) for name, x in self.extras.items()}
         return replace(self, tokens=tokens, scored=scored, targets=targets, extras=extras)
+
+    @property
+    def sample_ids(self) -> list[int]:
+        return [sample.id for sample in self.samples]
 
     @cached_property
     def layout(self) -> Packed:
@@ -137,19 +142,25 @@ class Batch:
 
 
 def collate_fn(
-    samples: Sequence[Sample], token_budget: int, max_batch_size: int | None = None
+    samples: Sequence[Sample],
+    token_budget: int,
+    max_batch_size: int | None = None,
+    my_part: Callable[[Sequence[Sample]], list[Sample]] = list,
 ) -> list[Batch]:
-    """Cut a step's samples into micro-batches of at most `token_budget` positions. No sample is split."""
+    """Cut a step's samples into micro-batches of at most `token_budget` positions. No sample is split.
+
+    With several GPUs, `my_part` picks this process's samples.
+    """
     groups: list[list[Sample]] = []
     room = 0
     # By length, because attention is fastest on neighbours that are alike.
-    for sample in sorted(samples, key=lambda sample: (sample.group, -sample.length)):
+    for sample in sorted(my_part(samples), key=lambda sample: (sample.group, -sample.length)):
         if sample.length > room or len(groups[-1]) == max_batch_size:
             groups.append([])
             room = token_budget
         groups[-1].append(sample)
         room -= sample.length
-    return [_pack(group, token_budget) for group in groups]
+    return [_pack(group, samples, token_budget) for group in groups]
 
 
 def filler_for(total: int, token_budget: int) -> int:
@@ -158,7 +169,7 @@ def filler_for(total: int, token_budget: int) -> int:
     return min(-total % multiple, max(0, token_budget - total))
 
 
-def _pack(samples: Sequence[Sample], token_budget: int) -> Batch:
+def _pack(samples: Sequence[Sample], step: Sequence[Sample], token_budget: int) -> Batch:
     sequences = [sequence for sample in samples for sequence in sample.sequences]
     lengths = [len(ids) - 1 for ids, _ in sequences]
     filler = filler_for(sum(lengths), token_budget)
@@ -176,5 +187,6 @@ def _pack(samples: Sequence[Sample], token_budget: int) -> Batch:
         lengths=lengths,
         n_targets=[count for sample in samples for count in sample.targets_by_sequence],
         filler=filler,
-        sample_ids=[sample.id for sample in samples],
+        samples=samples,
+        step=step,
     )

@@ -1,4 +1,4 @@
-"""The two ways a command fails on purpose. Anything else is a bug, and keeps its traceback."""
+"""The ways that a command ends early on purpose. Anything else is a bug, and keeps its traceback."""
 
 import difflib
 import importlib
@@ -16,6 +16,14 @@ class DamagedFile(InputError):
 
 class RunError(RuntimeError):
     """The work could not be finished, and what was saved before is intact. Commands exit with 1."""
+
+
+class Stopped(KeyboardInterrupt):
+    """A run was told to stop, and has saved. Commands exit with 128 plus the signal's number."""
+
+    def __init__(self, signal: int) -> None:
+        super().__init__("The run has saved and stopped. The same call resumes it.")
+        self.signal = signal
 
 
 def first_line(error: BaseException) -> str:

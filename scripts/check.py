@@ -51,7 +51,7 @@ def imports_go_one_way() -> bool:
     return not problems
 
 
-def main() -> int:
+def main() -> None:
     parser = Parser(__doc__)
     parser.add_argument("--no_venv", action="store_true", help="use this Python as it is; install nothing")
     args, for_pytest = parser.parse_known_args()
@@ -69,7 +69,7 @@ def main() -> int:
         results |= {"mypy": types.result(), "import direction": one_way, "pytest": tests}
     failed = [name for name, passed in results.items() if not passed]
     say(f"\nFailed: {', '.join(failed)}" if failed else "\nAll checks passed.")
-    return 1 if failed else 0
+    sys.exit(1 if failed else 0)
 
 
 if __name__ == "__main__":

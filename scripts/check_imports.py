@@ -24,7 +24,8 @@ def wrong_imports(root: Path) -> Iterator[str]:
                 elif top == "pocketmind" and target:
                     if target[0] in FOLDERS[index + 1 :]:
                         yield f"{where}: {folder} must not import {target[0]}"
-                    files.setdefault(name, set()).update([".".join(target), ".".join(target[:-1])])
+                    is_file = root.joinpath(*target).with_suffix(".py").exists()  # or else a name in one
+                    files.setdefault(name, set()).add(".".join(target if is_file else target[:-1]))
                     if len(parts) > 2 and len(target) > 2 and root.joinpath(*target[:2]).is_dir():
                         subfolders.setdefault("/".join(parts[:2]), set()).add("/".join(target[:2]))
     for graph in (files, subfolders):

@@ -30,29 +30,27 @@ COMMANDS = {
 }
 
 
-def call(name: str, flags: list[str]) -> int | None:
+def call(name: str, flags: list[str]) -> None:
     """Run a command in this process."""
     script = COMMANDS[name][0].removesuffix(".py").replace("eval_model", "scripts/chat/command")
     ours, sys.argv = sys.argv, [f"pocketmind {name}", *flags]
     try:
-        code: int | None = import_module(f"pocketmind.{script.replace('/', '.')}").main()
+        import_module(f"pocketmind.{script.replace('/', '.')}").main()
     finally:
         sys.argv = ours
-    return code
 
 
-def _dispatch() -> int | None:
+def _dispatch() -> None:
     name, *flags = sys.argv[1:] or ["--help"]
     if name in COMMANDS:
-        return call(name, flags)
-    if name in ("-h", "--help"):
+        call(name, flags)
+    elif name in ("-h", "--help"):
         print("usage: pocketmind NAME [flags]    (pocketmind NAME --help lists the flags)\n")
         print("\n".join(f"  {name:12}{job}" for name, (_, job) in COMMANDS.items()))
     elif name == "--version":
         print(metadata.version("pocketmind"))
     else:
         raise InputError(f"no command {name!r}.{nearest(name, COMMANDS)} (pocketmind --help lists them)")
-    return 0
 
 
 def main() -> None:

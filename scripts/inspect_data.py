@@ -31,8 +31,8 @@ from pocketmind.errors import InputError
 from pocketmind.model.chat import MINIMIND2, MINIMIND3
 from pocketmind.model.generation.tools import Toolbox
 from pocketmind.model.tokenizer import Tokenizer
-from pocketmind.scripts.stages import STAGES
 from pocketmind.trainer.cli.command import Parser, home, run_command
+from pocketmind.trainer.stage import stages
 
 CHAT_FORMATS = {"minimind2": MINIMIND2, "minimind3": MINIMIND3}
 _FATES = {
@@ -58,7 +58,7 @@ def parse_flags() -> argparse.Namespace:
         "--out_dir", "--save_dir", type=Path, default=home() / "out", help="holds the tokenizer and the cache"
     )
     add("--tools", nargs="+", help="with --stage agent: as there (default: calculator)")
-    add("--stage", choices=STAGES, help="read the data as this stage does (default: the one that it suits)")
+    add("--stage", choices=stages(), help="read the data as this stage does (default: the one that it suits)")
     add("--chat_format", choices=CHAT_FORMATS, default="minimind2", help="how conversations are rendered")
     add("--max_seq_len", type=int, help="the length to train at (default: what the stage would take)")
     add("--val_fraction", type=float, help="held out, up to 512 records (default: the stage's)")
@@ -79,23 +79,23 @@ def parse_flags() -> argparse.Namespace:
 def fill_in_defaults(args: argparse.Namespace, options: ReadOptions) -> None:
     """Settle the stage, and take what the flags leave open from that stage, as training does."""
     if not args.data_path:
-        (standard,) = STAGES[args.stage or "pretrain"].defaults.data_path
+        (standard,) = stages()[args.stage or "pretrain"].defaults.data_path
         args.data_path = [str(default_file(home() / "dataset", standard))]
     if not args.stage:
         suited = detect_encoder(args.data_path, options)
-        args.stage = next(name for name, stage in STAGES.items() if stage.encoder == suited)
+        args.stage = next(name for name, stage in stages().items() if stage.encoder == suited)
     if args.max_seq_len is None:
         args.max_seq_len = advised_length(args.data_path)
     for name in ("max_seq_len", "overlong", "val_fraction"):
         if getattr(args, name) is None:
-            setattr(args, name, getattr(STAGES[args.stage].defaults, name))
+            setattr(args, name, getattr(stages()[args.stage].defaults, name))
 
 
 def inspect(args: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     options, cache_dir = ReadOptions.from_flags(args), args.out_dir / "cache"
     fill_in_defaults(args, options)
-    encoder = STAGES[args.stage].encoder
-    if tools := args.tools or STAGES[args.stage].defaults.tools:
+    encoder = stages()[args.stage].encoder
+    if tools := args.tools or stages()[args.stage].defaults.tools:
         options = replace(options, tools=Toolbox(tools).schemas)
     if args.tokenizer_path or (args.out_dir / "tokenizer.json").exists():
         tokenizer = Tokenizer.load(args.tokenizer_path or args.out_dir)

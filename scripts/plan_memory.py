@@ -17,10 +17,10 @@ if __name__ == "__main__":  # so that a checkout needs no install
 
 from pocketmind.errors import InputError
 from pocketmind.model.config import PRESETS, LMConfig
-from pocketmind.scripts.stages import STAGES
 from pocketmind.trainer.cli.command import Parser, run_command
 from pocketmind.trainer.cli.flags import read_flags
 from pocketmind.trainer.config import MB, TrainConfig, parse_memory
+from pocketmind.trainer.stage import stages
 
 if TYPE_CHECKING:
     from pocketmind.trainer.speed.memory_estimate import Workload
@@ -46,7 +46,7 @@ def main() -> None:
 
 def plan_memory(argv: list[str]) -> tuple[dict[str, Any], bool]:
     parser = Parser(__doc__)
-    parser.add_argument("--stage", default="pretrain", choices=[*STAGES, "inference"], help="what to plan")
+    parser.add_argument("--stage", default="pretrain", choices=[*stages(), "inference"], help="what to plan")
     parser.add_argument("--gpus", type=int, default=1, help="processes under torchrun; figures are for each")
     parser.add_argument("--vocab_size", type=int, help="unless a file gives it (default: 6400)")
     parser.add_argument("--teacher_preset", default="base", choices=list(PRESETS), help="for distill")
@@ -54,7 +54,7 @@ def plan_memory(argv: list[str]) -> tuple[dict[str, Any], bool]:
     args, rest = parser.parse_known_args(argv)
     if args.gpus < 1:
         raise InputError("--gpus must be at least 1.")
-    stage = STAGES.get(args.stage, STAGES["pretrain"])
+    stage = stages().get(args.stage, stages()["pretrain"])
     config = read_flags(stage, None, rest)
 
     if config.preset == "auto" and "d_model" not in config.shape:
@@ -84,7 +84,7 @@ def plan_memory(argv: list[str]) -> tuple[dict[str, Any], bool]:
         batch_size = config.batch_size or 128  # the most that `fast` derives
         config = replace(with_lora_targets(config, model), batch_size=batch_size)
         work = Workload(
-            model, config, device, dtype.itemsize, args.gpus, teacher, has_critic="PPO" in stage.flag_groups
+            model, config, device, dtype.itemsize, args.gpus, teacher, has_critic=bool(stage.critic)
         )
         longest = config.longest_sequence(config.max_seq_len) * stage.encoder.sequences_per_sample
         parts, plan = _plan_training(work, longest)
@@ -109,7 +109,7 @@ def _shapes(config: TrainConfig, args: argparse.Namespace) -> tuple[LMConfig, LM
     from pocketmind.trainer.start import inputs
     from pocketmind.trainer.start.from_adapter import find_base
 
-    if "from_weight" in config.given and inputs.has_base(config):
+    if "from_weight" in config.given and config.has_base:
         path = find_weights(config.from_weight, inputs.out_dir(config), inputs.expected_shape(config))
         model = inputs.read_base(config, find_base(config, path) if is_adapter(path) else path).config
     else:

@@ -115,8 +115,7 @@ def short(path: Path) -> str:
 def run(name: str, *flags: object) -> None:
     """Show a command and run it, in this process so that torch is imported once. If it fails, so do we."""
     say(f"\n$ {spelled(name, *flags)}")
-    if code := call(name, list(map(str, flags))):
-        sys.exit(code)
+    call(name, list(map(str, flags)))
 
 
 def fetch_full_data(args: argparse.Namespace) -> None:

@@ -13,10 +13,9 @@ from pocketmind.model import LMConfig, Sampling, Transformer, generate, load_mod
 from pocketmind.model.generation.texts import generate_replies
 from pocketmind.model.kernels.fast_attention import varlen_works
 from pocketmind.trainer.config import TrainConfig
-from pocketmind.trainer.loop import train_step
 from pocketmind.trainer.speed.plan import Plan
 from tests.trainer.interference import stop_at
-from tests.trainer.one_step import bare_run, flat_gradient
+from tests.trainer.one_step import bare_run, flat_gradient, one_step
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 real_only = pytest.mark.skipif("PRETEND_GPU" in os.environ, reason="the pretend card cannot show this")
@@ -34,7 +33,7 @@ def run_for(model, device, dtype, plan):
 
 def gradient(*setup):
     run = run_for(*setup)
-    assert train_step(run, samples(0))
+    assert one_step(run, samples(0))
     return flat_gradient(run.model)
 
 
@@ -72,7 +71,7 @@ def test_flash_attention_passes_its_self_test():
 def test_no_micro_batch_waits_for_the_gpu_or_recompiles():
     torch._dynamo.reset()
     run = run_for(Transformer(LMConfig(500, 128, 2, 4)), "cuda:0", torch.bfloat16, Plan(1024, compiled=True))
-    train_step(run, samples(0))
+    one_step(run, samples(0))
     waits = []
     torch.cuda.set_sync_debug_mode("warn")
     try:
@@ -81,7 +80,7 @@ def test_no_micro_batch_waits_for_the_gpu_or_recompiles():
                 torch.compiler.set_stance("fail_on_recompile"),
                 pytest.warns(UserWarning, match="synchroniz") as said,
             ):
-                assert 0 < train_step(run, samples(seed, count=4 * seed))["grad_norm"] < 100
+                assert 0 < one_step(run, samples(seed, count=4 * seed))["grad_norm"] < 100
             waits.append(len(said))
     finally:
         torch.cuda.set_sync_debug_mode("default")

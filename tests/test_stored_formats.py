@@ -3,7 +3,8 @@
 fixtures/v1 holds a model of width 8, an adapter for it, and a run of each kind, stopped after step 2.
 Its text is model-written. expected.json and runs.json have what that release gave, undisturbed.
 fixtures/v2 holds the formats that have a second version: an adapter, and its run's checkpoint.
-fixtures/v3 holds the third checkpoint, of a stopped run of --architecture plus, and its status.json.
+fixtures/v3 holds the third checkpoint, of a stopped run of --architecture plus, and its status.json;
+and stopped runs of GRPO, of PPO, and one that was extended. Its runs.json has how they went on.
 """
 
 import json
@@ -19,7 +20,6 @@ from pocketmind.model.tokenizer import Tokenizer
 from pocketmind.trainer import loop
 from pocketmind.trainer.cli.flags import read_flags
 from pocketmind.trainer.config import TrainConfig
-from pocketmind.trainer.objectives import next_token_loss
 from pocketmind.trainer.optimizers import lr_schedule
 from pocketmind.trainer.report.status import read_status
 from pocketmind.trainer.train_full_sft import STAGE as SFT
@@ -27,7 +27,7 @@ from tests.helpers import FIXTURES, read_jsonl
 from tests.trainer.interference import assert_identical, run_stage, stop_at
 
 V1, V2, V3 = (FIXTURES / name for name in ("v1", "v2", "v3"))
-V1_RUNS = json.loads((V1 / "runs.json").read_text())
+V1_RUNS, V3_RUNS = (json.loads((folder / "runs.json").read_text()) for folder in (V1, V3))
 
 
 def expected(name):
@@ -79,7 +79,7 @@ def test_a_run_keeps_its_settings_when_the_defaults_change(train, stage_flags, t
     }
     later = replace(SFT, defaults=replace(SFT.defaults, **changed), fast_lr_scale=9)
     config = read_flags(later, None, stage_flags("sft", tmp_path / "parts", "--recipe", recipe))
-    assert loop.train(later, config, next_token_loss) == 0
+    loop.train(later, config)
     assert "keeps the settings that it began with" in capsys.readouterr().err
     assert_identical(torch.load(tmp_path / "parts/run_32.pth"), whole.weights)
 
@@ -118,6 +118,24 @@ def test_version_3s_checkpoint_and_status(tmp_path, monkeypatch):
     assert losses(tmp_path / "v3/plus_8") == pytest.approx(then["losses"][2:], abs=1e-4)
 
 
+@pytest.mark.parametrize("name", V3_RUNS)
+def test_an_unfinished_rl_or_extended_run_continues_on_its_curve(tmp_path, monkeypatch, capsys, name):
+    monkeypatch.chdir(shutil.copytree(V3, tmp_path / "v3"))
+    for file in (
+        V1 / "tokenizer.json",
+        V1 / "chats.jsonl",
+        V1 / "pretrain_8.pth",
+        FIXTURES / "rl/fond_of_cats.py",
+    ):
+        shutil.copy(file, file.name)
+    old = V3_RUNS[name]
+    assert run_stage(old["stage"], old["flags"].split()) == 0
+    assert f"Resuming from step {old['stopped_at']}" in capsys.readouterr().err
+    lines = [line for line in read_jsonl(tmp_path / "v3" / name / "metrics.jsonl") if "loss" in line]
+    for line, then in zip(lines, old["lines"], strict=True):
+        assert {key: line[key] for key in then} == pytest.approx(then, abs=1e-4)
+
+
 def golden_run(out_dir, *more):
     flags = ["--out_dir", out_dir, "--from_weight", V1 / "pretrain_8.pth", "--data_path", V1 / "chats.jsonl"]
     flags += ["--max_steps", 12, "--log_interval", 1, "--device", "cpu", "--dtype", "float32", *more]
@@ -130,6 +148,18 @@ def test_the_golden_loss_curve(tmp_path, recipe):
     """No speed-up may change what is learned."""
     curve = golden_run(tmp_path, "--recipe", recipe, "--adam_beta1", 0.9)  # as both recipes had it then
     assert curve == pytest.approx(expected(f"golden_{recipe}"), abs=2e-4)
+
+
+def test_the_golden_loss_curves_of_the_fast_recipe_as_it_is_today(tmp_path, monkeypatch):
+    then = json.loads((V3 / "expected.json").read_text())
+    assert golden_run(tmp_path, "--recipe", "fast") == pytest.approx(then["golden_fast"], abs=2e-4)
+    monkeypatch.chdir(tmp_path)
+    for name in ("tokenizer.json", "chats.jsonl"):
+        shutil.copy(V1 / name, name)
+    flags = "--d_model 8 --n_layers 2 --n_heads 2 --kv_heads 1 --data_path chats.jsonl --max_seq_len 32"
+    flags += " --save_weight golden --max_steps 12 --batch_size 8 --recipe fast --out_dir . --log_interval 1"
+    assert run_stage("pretrain", [*flags.split(), "--device", "cpu", "--dtype", "float32"]) == 0
+    assert losses(tmp_path / "golden_8") == pytest.approx(then["golden_fast_pretraining"], abs=2e-4)
 
 
 def test_the_classic_curve_is_that_of_a_textbook_loop_on_transformers(tmp_path):

@@ -62,7 +62,7 @@ from pocketmind.scripts.plan_memory import plan_memory
 from pocketmind.trainer import train_lora, train_pretrain
 
 pretrain, lora, weights = json.loads(sys.argv[1])
-assert train_pretrain.main(pretrain) == train_lora.main(lora) == 0
+assert train_pretrain.main(pretrain).state == train_lora.main(lora).state == "finished"
 loaded = load_model(weights, device="cpu")
 prompts = [[1, 70, 80, 90], [1, 60], [1, 50, 40]]
 for reply in generate_replies(loaded, prompts, Sampling(8, temperature=0), slots=2):

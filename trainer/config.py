@@ -4,6 +4,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ def _memory(value: object) -> str:
     return str(value)
 
 
-def _grain(value: object) -> str:
+def _checkpointing(value: object) -> str:
     word = str(value).lower()
     word = {"0": "off", "false": "off", "1": "block", "true": "block"}.get(word, word)
     if word not in ("off", "ffn", "block") and not (word.isdigit() and int(word) > 1):
@@ -37,9 +38,20 @@ def _grain(value: object) -> str:
     return word
 
 
-def _setting(group: str, default: Any, kind: Any, help: str, **about: Any) -> Any:
-    """`about` may hold: alias, stored_as, of_result, choices, many, and the bounds least, above, most, below."""
-    return field(default=default, metadata={"group": group, "kind": kind, "help": help, **about})
+def _setting(role: str, group: str, default: Any, kind: Any, help: str, **about: Any) -> Any:
+    """`about` may hold: alias, stored_as, choices, many, and the bounds least, above, most, below."""
+    return field(
+        default=default, metadata={"role": role, "group": group, "kind": kind, "help": help, **about}
+    )
+
+
+# Each setting says what a change of it does to a run that is under way. Its group only places it in --help.
+_result = partial(_setting, "result")  # it would change the result, so it is refused
+_input = partial(_setting, "input")  # it finds data or weights, and those are compared by their content
+_execution = partial(
+    _setting, "execution"
+)  # it changes speed, memory and rounding, so the plan is made again
+_free = partial(_setting, "free")  # nothing
 
 
 @dataclass(frozen=True)
@@ -47,119 +59,128 @@ class TrainConfig:
     """None means "work it out": from the preset, the starting weights, the recipe or the device."""
 
     # fmt: off
-    data_path: tuple[str, ...] = _setting("Files", (), str, "files, folders or patterns", many=True)
-    val_path: tuple[str, ...] = _setting("Files", (), str, "held-out data, instead of a split", many=True)
-    tokenizer_path: str | None = _setting("Files", None, str, "tokenizer.json or its folder")
-    out_dir: str | None = _setting("Files", None, str, "where all is written (default: out/)", alias="save_dir")
-    save_weight: str | None = _setting("Files", None, str, "the run's name")
-    from_weight: str = _setting("Files", "none", str, "weights to start from: a name, a path, or none")
-    base_weight: str | None = _setting("Files", None, str, "if that is an adapter, its base (default: the one that it names)")
-    text_key: str = _setting("Files", "text", str, "the field that holds a document's text")
-    encoding: str | None = _setting("Files", None, str, "of the files, such as gb18030 (default: detected)")
-    skip_bad_records: bool = _setting("Files", False, switch, "count and list bad records, and go on")
+    data_path: tuple[str, ...] = _input("Files", (), str, "files, folders or patterns", many=True)
+    val_path: tuple[str, ...] = _input("Files", (), str, "held-out data, instead of a split", many=True)
+    tokenizer_path: str | None = _input("Files", None, str, "tokenizer.json or its folder")
+    out_dir: str | None = _free("Files", None, str, "where all is written (default: out/)", alias="save_dir")
+    save_weight: str | None = _free("Files", None, str, "the run's name")
+    from_weight: str = _input("Files", "none", str, "weights to start from: a name, a path, or none")
+    base_weight: str | None = _input("Files", None, str, "if that is an adapter, its base (default: the one that it names)")
+    text_key: str = _input("Files", "text", str, "the field that holds a document's text")
+    encoding: str | None = _input("Files", None, str, "of the files, such as gb18030 (default: detected)")
+    skip_bad_records: bool = _input("Files", False, switch, "count and list bad records, and go on")
 
-    preset: str | None = _setting("Model", None, str, "a named shape (default: small); auto suits it to the data and the time", choices=(*PRESETS, "auto"))
-    inference_rope_scaling: bool = _setting("Model", False, switch, "extend the starting weights with YaRN")
-    dropout: float = _setting("Model", 0.0, float, "fraction of activations dropped", least=0, below=1)
+    preset: str | None = _input("Model", None, str, "a named shape (default: small); auto suits it to the data and the time", choices=(*PRESETS, "auto"))
+    inference_rope_scaling: bool = _input("Model", False, switch, "extend the starting weights with YaRN")
+    dropout: float = _result("Model", 0.0, float, "fraction of activations dropped", least=0, below=1)
 
-    epochs: int = _setting("Length of run", 1, int, "passes over the data", least=1)
-    max_steps: int | None = _setting("Length of run", None, int, "overrides --epochs", least=1)
-    max_minutes: float | None = _setting("Length of run", None, float, "fit the schedule into this time; alone, it fills it, with up to 4 passes", above=0)
-    patience: int | None = _setting("Length of run", None, int, "end after this many validations with no gain", least=1, of_result=False)
+    epochs: int = _result("Length of run", 1, int, "passes over the data", least=1)
+    max_steps: int | None = _result("Length of run", None, int, "overrides --epochs", least=1)
+    max_minutes: float | None = _result("Length of run", None, float, "fit the schedule into this time; alone, it fills it, with up to 4 passes", above=0)
+    patience: int | None = _free("Length of run", None, int, "end after this many validations with no gain", least=1)
 
-    batch_size: int | None = _setting("Batches", 32, int, "samples at once, on each process", least=1)
-    accumulation_steps: int | None = _setting("Batches", 8, int, "batches in one step", least=1)
-    max_seq_len: int = _setting("Batches", 512, int, "positions in a sample", least=2, most=LONGEST)
-    overlong: str = _setting("Batches", "split", str, "longer records", choices=("split", "truncate", "drop"))
-    data_weights: tuple[float, ...] = _setting("Batches", (), float, "for each entry of --data_path, its share of the tokens", many=True, above=0)
-    dedup: str = _setting("Batches", "off", str, "remove copies, and what matches the held-out data", choices=("off", "exact", "near"))
-    val_fraction: float = _setting("Batches", 0.02, float, "held out, up to 512 records", least=0, below=1)
-    drop_last: bool = _setting("Batches", False, switch, "leave out an epoch's short last step")
-    curriculum: bool = _setting("Batches", False, switch, "order the first epoch from short to long")
+    batch_size: int | None = _result("Batches", 32, int, "samples at once, on each process", least=1)
+    accumulation_steps: int | None = _result("Batches", 8, int, "batches in one step", least=1)
+    max_seq_len: int = _result("Batches", 512, int, "positions in a sample", least=2, most=LONGEST)
+    overlong: str = _result("Batches", "split", str, "longer records", choices=("split", "truncate", "drop"))
+    data_weights: tuple[float, ...] = _result("Batches", (), float, "for each entry of --data_path, its fraction of the tokens", many=True, above=0)
+    dedup: str = _result("Batches", "off", str, "remove copies, and what matches the held-out data", choices=("off", "exact", "near"))
+    val_fraction: float = _result("Batches", 0.02, float, "held out, up to 512 records", least=0, below=1)
+    drop_last: bool = _result("Batches", False, switch, "leave out an epoch's short last step")
+    curriculum: bool = _result("Batches", False, switch, "order the first epoch from short to long")
 
-    recipe: str = _setting("Optimizer", "classic", str, "fast: Muon, and derived batch size and learning rates", choices=("classic", "fast"))
-    optimizer: str = _setting("Optimizer", "adamw", str, "muon covers the hidden matrices", choices=("adamw", "muon"))
-    learning_rate: float | None = _setting("Optimizer", 5e-4, float, "at its peak", above=0)
-    adamw_learning_rate: float | None = _setting("Optimizer", None, float, "with muon, that of the other weights", above=0, alias="adamw_rate", stored_as="adamw_rate")
-    adam_beta1: float = _setting("Optimizer", 0.9, float, "how long AdamW remembers a gradient", least=0, below=1)
-    adam_beta2: float = _setting("Optimizer", 0.999, float, "how long AdamW remembers a gradient's size", least=0, below=1)
-    muon_momentum: float = _setting("Optimizer", 0.9, float, "how long Muon remembers a gradient", least=0, below=1)
-    schedule: str = _setting("Optimizer", "cosine", str, "after warm-up", choices=("cosine", "hold_decay"))
-    decay_fraction: float = _setting("Optimizer", 0.6, float, "the part of the run in which hold_decay decays", above=0, most=1)
-    warmup_steps: int | None = _setting("Optimizer", None, int, "(default: 100, or a tenth of a short run)", alias="warmup_iters", least=0)
-    weight_decay: float | None = _setting("Optimizer", 0.01, float, "decoupled weight decay", least=0)
-    table_decay: float | None = _setting("Optimizer", None, float, "that of --architecture plus's tables (default: a new model's forget within a pass)", least=0)
-    grad_clip: float = _setting("Optimizer", 1.0, float, "largest gradient norm; 0 is no limit", least=0)
-    balance_weight: float = _setting("Optimizer", 0.01, float, "weight of the MoE balance loss", least=0)
-    zero_init: bool = _setting("Optimizer", False, switch, "start each block's output projections at zero")
-    final_gain: float | None = _setting("Optimizer", 0.0, float, "start the last norm's gains at plus and minus this; 0 leaves them at 1", least=0)
-    seed: int = _setting("Optimizer", 1337, int, "for weights, order and dropout", least=0, below=2**32)
+    recipe: str = _result("Optimizer", "classic", str, "fast: Muon, and derived batch size and learning rates", choices=("classic", "fast"))
+    optimizer: str = _result("Optimizer", "adamw", str, "muon covers the hidden matrices", choices=("adamw", "muon"))
+    learning_rate: float | None = _result("Optimizer", 5e-4, float, "at its peak", above=0)
+    adamw_learning_rate: float | None = _result("Optimizer", None, float, "with muon, that of the other weights", above=0, stored_as="adamw_rate")
+    adam_beta1: float = _result("Optimizer", 0.9, float, "how long AdamW remembers a gradient", least=0, below=1)
+    adam_beta2: float = _result("Optimizer", 0.999, float, "how long AdamW remembers a gradient's size", least=0, below=1)
+    muon_momentum: float = _result("Optimizer", 0.9, float, "how long Muon remembers a gradient", least=0, below=1)
+    schedule: str = _result("Optimizer", "cosine", str, "after warm-up", choices=("cosine", "hold_decay"))
+    decay_fraction: float = _result("Optimizer", 0.6, float, "the part of the run in which hold_decay decays", above=0, most=1)
+    warmup_steps: int | None = _result("Optimizer", None, int, "(default: 100, or a tenth of a short run)", alias="warmup_iters", least=0)
+    weight_decay: float | None = _result("Optimizer", 0.01, float, "decoupled weight decay", least=0)
+    table_decay: float | None = _result("Optimizer", None, float, "that of added embedding tables, as in --architecture plus (default: a new model's forget within a pass)", least=0)
+    grad_clip: float = _result("Optimizer", 1.0, float, "largest gradient norm; 0 is no limit", least=0)
+    balance_weight: float = _result("Optimizer", 0.01, float, "weight of the MoE balance loss", least=0)
+    zero_init: bool = _result("Optimizer", False, switch, "start each block's output projections at zero")
+    final_gain: float | None = _result("Optimizer", 0.0, float, "start the last norm's gains at plus and minus this; 0 leaves them at 1", least=0)
+    seed: int = _result("Optimizer", 1337, int, "for weights, order and dropout", least=0, below=2**32)
 
-    lora_rank: int = _setting("LoRA", 0, int, "rank of the correction; in RL, 0 trains the whole model", least=0)
-    lora_alpha: float | None = _setting("LoRA", None, float, "its scale times the rank (default: the rank)", above=0)
-    lora_targets: tuple[str, ...] = _setting("LoRA", (), str, "the matrices to correct", many=True)
+    lora_rank: int = _result("LoRA", 0, int, "rank of the correction; in RL, 0 trains the whole model", least=0)
+    lora_alpha: float | None = _result("LoRA", None, float, "its scale times the rank (default: the rank)", above=0)
+    lora_targets: tuple[str, ...] = _result("LoRA", (), str, "the matrices to correct", many=True)
 
-    beta: float = _setting("DPO", 0.1, float, "higher keeps closer to the starting weights", above=0)
+    beta: float = _result("DPO", 0.1, float, "higher keeps closer to the starting weights", above=0)
 
-    from_teacher_weight: str | None = _setting("Distillation", None, str, "the teacher: a name or a path")
-    teacher_d_model: int | None = _setting("Distillation", None, int, "chooses among teachers of one name", alias="teacher_hidden_size", least=2)
-    teacher_n_layers: int | None = _setting("Distillation", None, int, "checked against the teacher's file", alias="teacher_num_layers", least=1)
-    teacher_use_moe: bool | None = _setting("Distillation", None, switch, "chooses among teachers of one name")
-    alpha: float = _setting("Distillation", 0.5, float, "weight of cross-entropy; the rest is KL", least=0, most=1)
-    temperature: float = _setting("Distillation", 1.0, float, "softens both distributions", above=0)
+    from_teacher_weight: str | None = _input("Distillation", None, str, "the teacher: a name or a path")
+    teacher_d_model: int | None = _input("Distillation", None, int, "chooses among teachers of one name", alias="teacher_hidden_size", least=2)
+    teacher_n_layers: int | None = _input("Distillation", None, int, "checked against the teacher's file", alias="teacher_num_layers", least=1)
+    teacher_use_moe: bool | None = _input("Distillation", None, switch, "chooses among teachers of one name")
+    alpha: float = _result("Distillation", 0.5, float, "weight of cross-entropy; the rest is KL", least=0, most=1)
+    temperature: float = _result("Distillation", 1.0, float, "softens both distributions", above=0)
 
-    reward: tuple[str, ...] = _setting("RL", (), str, "answer, format, length, repetition or FILE.py; several add up (default: what suits the data)", many=True)
-    reward_model_path: str | None = _setting("RL", None, str, "a transformers model whose score is added")
-    trust_remote_code: bool = _setting("RL", False, switch, "let that model run its own code", of_result=False)
-    num_generations: int = _setting("RL", 1, int, "replies to each prompt", least=1, most=4096)
-    max_gen_len: int = _setting("RL", 0, int, "tokens in a reply; --max_seq_len is the prompt's", least=1, most=LONGEST)
-    sampling_temperature: float = _setting("RL", 0.8, float, "of the replies", above=0)
-    thinking_ratio: float | None = _setting("RL", 0.0, float, "fraction of prompts that open a <think> block (default: MiniMind's, if the model has learned to think)", least=0, most=1)
-    kl_coef: float = _setting("RL", 0.1, float, "higher keeps closer to the starting weights", least=0)
-    epsilon: float = _setting("RL", 0.2, float, "how far a token's probability ratio may leave 1", above=0, alias="clip_epsilon")
-    update_iters: int = _setting("RL", 1, int, "passes over a step's replies", least=1, alias="ppo_update_iters")
-    mini_batch_size: int | None = _setting("RL", None, int, "replies in one update (default: all of the step's)", least=1)
-    early_stop_kl: float = _setting("RL", 0.25, float, "end a step's updates once the policy has moved this far", above=0)
-    rollout_engine: str = _setting("RL", "torch", str, "what writes the replies", choices=("torch", "sglang"), of_result=False)
-    debug_mode: bool = _setting("RL", False, switch, "print a step's best and worst reply", of_result=False)
-    debug_interval: int = _setting("RL", 20, int, "steps between those", least=1, of_result=False)
+    reward: tuple[str, ...] = _result("RL", (), str, "answer, format, length, repetition or FILE.py; several add up (default: what suits the data)", many=True)
+    reward_model_path: str | None = _result("RL", None, str, "a transformers model whose score is added")
+    trust_remote_code: bool = _free("RL", False, switch, "let that model run its own code")
+    num_generations: int = _result("RL", 1, int, "replies to each prompt", least=1, most=4096)
+    max_gen_len: int = _result("RL", 0, int, "tokens in a reply; --max_seq_len is the prompt's", least=1, most=LONGEST)
+    sampling_temperature: float = _result("RL", 0.8, float, "of the replies", above=0)
+    thinking_ratio: float | None = _result("RL", 0.0, float, "fraction of prompts that open a <think> block (default: MiniMind's, if the model has learned to think)", least=0, most=1)
+    kl_coef: float = _result("RL", 0.1, float, "higher keeps closer to the starting weights", least=0)
+    epsilon: float = _result("RL", 0.2, float, "how far a token's probability ratio may leave 1", above=0, alias="clip_epsilon")
+    update_iters: int = _result("RL", 1, int, "passes over a step's replies", least=1, alias="ppo_update_iters")
+    mini_batch_size: int | None = _result("RL", None, int, "replies in one update (default: all of the step's)", least=1)
+    early_stop_kl: float = _result("RL", 0.25, float, "end a step's updates once the policy has moved this far", above=0)
+    rollout_engine: str = _free("RL", "torch", str, "what writes the replies", choices=("torch", "sglang"))
+    debug_mode: bool = _free("RL", False, switch, "print a step's best and worst reply")
+    debug_interval: int = _free("RL", 20, int, "steps between those", least=1)
 
-    loss_type: str = _setting("GRPO", "cispo", str, "grpo clips a token's update, and cispo only its weight", choices=("cispo", "grpo"))
-    epsilon_high: float = _setting("GRPO", 5.0, float, "cispo's cap on the ratio", above=0)
+    loss_type: str = _result("GRPO", "cispo", str, "grpo clips a token's update, and cispo only its weight", choices=("cispo", "grpo"))
+    epsilon_high: float = _result("GRPO", 5.0, float, "cispo's cap on the ratio", above=0)
 
-    critic_learning_rate: float | None = _setting("PPO", None, float, "(default: the policy's)", above=0)
-    vf_coef: float = _setting("PPO", 0.5, float, "weight of the critic's loss", least=0)
-    cliprange_value: float = _setting("PPO", 0.2, float, "how far a value may move in one step", above=0)
-    gamma: float = _setting("PPO", 1.0, float, "the discount for each token", least=0, most=1)
-    lam: float = _setting("PPO", 0.95, float, "GAE's lambda: 1 trusts the rewards, and 0 the critic", least=0, most=1)
+    critic_learning_rate: float | None = _result("PPO", None, float, "(default: the policy's)", above=0)
+    vf_coef: float = _result("PPO", 0.5, float, "weight of the critic's loss", least=0)
+    cliprange_value: float = _result("PPO", 0.2, float, "how far a value may move in one step", above=0)
+    gamma: float = _result("PPO", 1.0, float, "the discount for each token", least=0, most=1)
+    lam: float = _result("PPO", 0.95, float, "GAE's lambda: 1 trusts the rewards, and 0 the critic", least=0, most=1)
 
-    tools: tuple[str, ...] = _setting("Agent", (), str, "calculator, or .py files of functions", many=True)
-    max_turns: int = _setting("Agent", 1, int, "replies in an episode", least=1)
-    max_total_len: int | None = _setting("Agent", None, int, "tokens in an episode, its prompt and results included", least=3, most=LONGEST)
+    tools: tuple[str, ...] = _result("Agent", (), str, "calculator, or .py files of functions", many=True)
+    max_turns: int = _result("Agent", 1, int, "replies in an episode", least=1)
+    max_total_len: int | None = _result("Agent", None, int, "tokens in an episode, its prompt and results included", least=3, most=LONGEST)
 
-    device: str = _setting("Execution", "auto", str, "auto, cpu, mps, cuda or cuda:N")
-    dtype: str = _setting("Execution", "auto", str, "format of the matmuls", choices=DTYPES)
-    use_compile: bool | None = _setting("Execution", None, switch, "(default: if the run is long enough to gain)")
-    int8: bool | None = _setting("Execution", None, switch, "the blocks' matmuls in int8 (default: with --recipe fast, if it times faster)")
-    use_checkpoint: str | None = _setting("Execution", None, _grain, "recompute activations: ffn, block (1), or N segments (default: if memory needs it)", bare="block")
-    max_memory: str | None = _setting("Execution", None, _memory, "most tensor memory, such as 0.8GB")
-    memory_threshold: float = _setting("Execution", 0.8, float, "fraction of the device to stay under", above=0, most=1)
-    max_batch_size: int | None = _setting("Execution", None, int, "most samples in a micro-batch", least=1)
-    use_fsdp: bool = _setting("Execution", False, switch, "under torchrun, shard the model over the processes")
-    num_workers: int = _setting("Execution", 0, int, "tokenizing threads; 0 is one a core", least=0)
+    device: str = _execution("Execution", "auto", str, "auto, cpu, mps, cuda or cuda:N")
+    dtype: str = _execution("Execution", "auto", str, "format of the matmuls", choices=DTYPES)
+    use_compile: bool | None = _execution("Execution", None, switch, "(default: if the run is long enough to gain)")
+    int8: bool | None = _execution("Execution", None, switch, "the blocks' matmuls in int8 (default: with --recipe fast, if it times faster)")
+    use_checkpoint: str | None = _execution("Execution", None, _checkpointing, "recompute activations: ffn, block (1), or N segments (default: if memory needs it)", bare="block")
+    max_memory: str | None = _execution("Execution", None, _memory, "most tensor memory, such as 0.8GB")
+    memory_threshold: float = _execution("Execution", 0.8, float, "fraction of the device to stay under", above=0, most=1)
+    max_batch_size: int | None = _execution("Execution", None, int, "most samples in a micro-batch", least=1)
+    use_fsdp: bool = _execution("Execution", False, switch, "under torchrun, shard the model over the processes")
+    num_workers: int = _free("Execution", 0, int, "tokenizing threads; 0 is one a core", least=0)
 
-    log_interval: int = _setting("Reporting", 10, int, "steps between training lines", least=1)
-    eval_interval: int | None = _setting("Reporting", None, int, "(default: 100, or more if it would cost over 5%)", least=1)
-    save_interval: int = _setting("Reporting", 100, int, "steps between checkpoints", least=1)
-    use_wandb: bool = _setting("Reporting", False, switch, "also log to the --tracker")
-    tracker: str = _setting("Reporting", "wandb", str, "Weights & Biases, or SwanLab, which is easier to reach from China", choices=("wandb", "swanlab"))
-    wandb_project: str = _setting("Reporting", "PocketMind", str, "its project")
+    log_interval: int = _free("Reporting", 10, int, "steps between training lines", least=1)
+    eval_interval: int | None = _free("Reporting", None, int, "(default: 100, or more if it would cost over 5%)", least=1)
+    save_interval: int = _free("Reporting", 100, int, "steps between checkpoints", least=1)
+    use_wandb: bool = _free("Reporting", False, switch, "also log to the --tracker")
+    tracker: str = _free("Reporting", "wandb", str, "Weights & Biases, or SwanLab, which is easier to reach from China", choices=("wandb", "swanlab"))
+    wandb_project: str = _free("Reporting", "PocketMind", str, "its project")
     # fmt: on
 
     shape: Mapping[str, Any] = field(default_factory=dict)  # those fields of LMConfig that were set
     given: frozenset[str] = frozenset()  # the settings that the user chose, by flag or by --config
     restart: bool = False
     extend: bool = False
+
+    @property
+    def has_base(self) -> bool:
+        return self.from_weight.lower() != "none"
+
+    @property
+    def teacher_shape(self) -> dict[str, Any]:
+        shape = {name: getattr(self, f"teacher_{name}") for name in ("d_model", "n_layers", "use_moe")}
+        return {name: value for name, value in shape.items() if value is not None}
 
     def longest_sequence(self, longest_record: int) -> int:
         """In RL a record is only a prompt, and the model writes on from it."""
@@ -198,30 +219,35 @@ def _shape_setting(name: str, default: Any) -> dict[str, Any]:
     """Every field of LMConfig is a flag, also one that you add."""
     about = {"help": "see model/config.py", **_SHAPE_FLAGS.get(name, {})}
     kind = switch if isinstance(default, bool) else type(default)
-    return {**about, "group": "Model", "kind": kind, "help": f"{about['help']} (small: {default})"}
+    return {
+        **about,
+        "role": "input",
+        "group": "Model",
+        "kind": kind,
+        "help": f"{about['help']} (small: {default})",
+    }
 
 
 _OWN = {setting.name: setting.metadata for setting in fields(TrainConfig) if setting.metadata}
 SHAPE = {f.name: _shape_setting(f.name, f.default) for f in fields(LMConfig) if f.name not in _OWN}
 SETTINGS: dict[str, Mapping[str, Any]] = {**_OWN, **SHAPE}
-STAGE_GROUPS = ("LoRA", "DPO", "Distillation", "RL", "GRPO", "PPO", "Agent")  # a stage has those it asks for
-
-# The settings that may not change during a run, each with its key in checkpoints. Files, the teacher and
-# the shape are not among them: they are compared by content.
-RESULT_SETTINGS: dict[str, str] = {
-    name: about.get("stored_as", name)
-    for name, about in _OWN.items()
-    if name == "dropout"
-    or (
-        about["group"] not in ("Files", "Model", "Execution", "Reporting")
-        and "teacher" not in name
-        and about.get("of_result", True)
-    )
+# Each with its key in checkpoints.
+RESULT_SETTINGS = {
+    name: about.get("stored_as", name) for name, about in _OWN.items() if about["role"] == "result"
 }
 
 
+def settings_in(*groups: str) -> tuple[str, ...]:
+    return tuple(name for name, about in SETTINGS.items() if about["group"] in groups)
+
+
+OPTIONAL_SETTINGS = settings_in(
+    "LoRA", "DPO", "Distillation", "RL", "GRPO", "PPO", "Agent"
+)  # see Stage.settings
+
+
 def result_settings(config: TrainConfig) -> dict[str, Any]:
-    """A user's code counts by its file's name alone, so that a run which it stopped resumes once it is mended."""
+    """A user's code counts by its file's name alone, so that a run which it stopped resumes once it is fixed."""
     names = {name: tuple(Path(path).name for path in getattr(config, name)) for name in ("reward", "tools")}
     model = {"reward_model_path": config.reward_model_path and Path(config.reward_model_path).name}
     return {key: getattr(config, name) for name, key in RESULT_SETTINGS.items()} | names | model

@@ -4,12 +4,13 @@ Both are sums over the micro-batch, and the loop divides them once, by the whole
 The loss is differentiated, and the metrics are only logged.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from pocketmind.dataset.batches import Batch
+from pocketmind.dataset.batches import Batch, Sample
+from pocketmind.model.moe import balance_loss
 from pocketmind.model.transformer import Transformer
 from pocketmind.trainer.config import TrainConfig
 
@@ -64,3 +65,18 @@ def distillation_loss(
         return loss, {"loss": cross_entropy, "kl": kl}  # logged so, "loss" compares with other stages'
 
     return model.lm_head.sum_over_chunks(scored_states(model, batch), formula)
+
+
+def with_balance_loss(objective: Objective, count: Callable[[Sequence[Sample]], int]) -> Objective:
+    """A mixture of experts must also learn to use its experts evenly, whatever the stage."""
+
+    def balanced(model: Transformer, batch: Batch, config: TrainConfig) -> LossAndMetrics:
+        loss, metrics = objective(model, batch, config)
+        if not model.training:
+            return loss, metrics
+        # It is a mean over the step's tokens. The loop will divide by the step's count, so multiply by that.
+        weight = count(batch.step) * sum(batch.lengths) / sum(sample.length for sample in batch.step)
+        balance, figures = balance_loss(batch.layout.routing, weight)
+        return loss + config.balance_weight * balance, {"loss": loss.detach(), **metrics, **figures}
+
+    return balanced

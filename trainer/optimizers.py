@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from copy import copy
 from typing import Any
 
 import torch
@@ -33,58 +34,55 @@ class Optimizer(torch.optim.Optimizer):
 
     AdamW moves each number by its gradient's running mean over its running RMS, so all move about as far.
     Muon does the like for a matrix's directions. The rest (embeddings, norms) are no such matrices.
+    This class only lets the two be used as one: it holds the `param_groups` and the `state` of both.
     """
 
-    def __init__(
-        self,
-        model: Transformer,
-        config: TrainConfig,
-        matmul_dtype: torch.dtype,
-        critic: nn.Module | None = None,
-    ) -> None:
+    def __init__(self, model: Transformer, config: TrainConfig, matmul_dtype: torch.dtype) -> None:
         assert config.learning_rate is not None and config.weight_decay is not None
-        trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        of_critic = {n: p for n, p in critic.named_parameters("critic") if p.requires_grad} if critic else {}
-        self.parameters = [*trained.values(), *of_critic.values()]
-        super().__init__(self.parameters, {})
-        hidden = {f"{name}.weight" for name in model.hidden_linears()} if config.optimizer == "muon" else ()
-        matrices = {name: p for name, p in trained.items() if name in hidden}
-        rest = {name: p for name, p in trained.items() if name not in hidden}
+        matrices, groups = _sort_weights(model, config)
+        lr = (config.adamw_learning_rate if matrices else None) or config.learning_rate
 
-        self.peak_lr = config.learning_rate
-        adamw_lr = (config.adamw_learning_rate if hidden else None) or self.peak_lr
-        self.muon = Muon(list(matrices.values()), config.muon_momentum, config.weight_decay, matmul_dtype)
-        decayed = {name: p for name, p in rest.items() if p.dim() > 1}
-        tables = [decayed.pop(n) for n in list(decayed) if ".plus." in n and config.table_decay is not None]
-        groups = [  # weight decay pulls matrices towards zero, which is no place for a norm's gains
-            {"params": list(decayed.values()), "weight_decay": config.weight_decay},
-            {"params": [p for p in rest.values() if p.dim() <= 1], "weight_decay": 0.0},
-            {"params": tables, "weight_decay": config.table_decay or 0.0},  # only in --architecture plus
-            {"params": list(of_critic.values()), "weight_decay": 0.0},  # only in PPO
+        # Any torch optimizer can stand here, such as torch.optim.SGD(groups, lr, momentum=0.9).
+        usual = torch.optim.AdamW(groups, lr, betas=(config.adam_beta1, config.adam_beta2), fused=True)
+        parts: list[torch.optim.Optimizer] = [usual]
+        if matrices:
+            muon = Muon(
+                matrices, config.learning_rate, config.muon_momentum, config.weight_decay, matmul_dtype
+            )
+            parts = [muon, usual]
+
+        self.parts, self._groups_done = {type(part).__name__: part for part in parts}, 0
+        filled = [
+            {**group, "optimizer": name, "peak_lr": group["lr"]}
+            for name, part in self.parts.items()
+            for group in part.param_groups
+            if group["params"]
         ]
-        self.adamw_peak_lrs = [adamw_lr] * 3 + [config.critic_learning_rate or self.peak_lr]
-        self.adamw = torch.optim.AdamW(groups, betas=(config.adam_beta1, config.adam_beta2), fused=True)
-        self._groups_done = 0
+        super().__init__(filled, {})
+        self.defaults = {
+            **usual.defaults,
+            "optimizer": type(usual).__name__,
+            "peak_lr": lr,
+        }  # of added groups
 
-        # All the state exists from the start, so a run that begins has room for it. Checkpoints keep these.
-        self.tensors = {f"{name}.momentum": self.muon.momenta[p] for name, p in matrices.items()}
-        for name, p in (rest | of_critic).items():
-            zeros = {"exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
-            self.adamw.state[p] = {"step": torch.zeros((), device=p.device), **zeros}
-            self.tensors.update({f"{name}.{key}": tensor for key, tensor in self.adamw.state[p].items()})
+    @property
+    def parameters(self) -> list[nn.Parameter]:
+        return [parameter for group in self.param_groups for parameter in group["params"]]
 
-    def set_lr(self, fraction: float) -> float:
-        """Set every learning rate to this fraction of its peak, and return the main one."""
-        self.muon.lr = self.peak_lr * fraction
-        for group, peak in zip(self.adamw.param_groups, self.adamw_peak_lrs, strict=True):
-            group["lr"] = peak * fraction
-        return self.muon.lr
+    def set_lr(self, fraction: float) -> None:
+        """Every group's learning rate, as a fraction of its peak."""
+        for group in self.param_groups:
+            group["lr"] = group["peak_lr"] * fraction
 
     def step(self, closure: Any = None) -> Any:
-        for group in self.muon.groups[self._groups_done :]:
-            self.muon.update(group)
-            self._groups_done += 1  # if memory runs out, a second call updates no weight twice
-        self.adamw.step()
+        """A group at a time. If memory runs out, a second call goes on, and updates no weight twice."""
+        for group in self.param_groups[self._groups_done :]:
+            part = self.parts[group["optimizer"]]
+            part.param_groups, part.state = [group], copy(self.state)  # a copy, so half-made state is dropped
+            part.step()
+            self.state.update(part.state)
+            part.state.clear()
+            self._groups_done += 1
         self._groups_done = 0
 
     def zero_grad(self, set_to_none: bool = False) -> None:
@@ -95,38 +93,68 @@ class Optimizer(torch.optim.Optimizer):
         torch._foreach_zero_([p.grad for p in self.parameters if p.grad is not None])
 
 
-class Muon:
+def _sort_weights(model: Transformer, config: TrainConfig) -> tuple[list[Tensor], list[dict[str, Any]]]:
+    """The matrices for Muon, and the other trained weights in groups by their weight decay."""
+    hidden = {layer.weight for layer in model.hidden_linears().values() if config.optimizer == "muon"}
+    tables = {layer.weight for layer in model.modules() if isinstance(layer, nn.Embedding)}
+    matrices: list[Tensor] = []
+    by_decay: dict[float | None, list[Tensor]] = defaultdict(list)
+    for weight in (weight for weight in model.parameters() if weight.requires_grad):
+        if weight in hidden:
+            matrices.append(weight)
+        elif weight.dim() <= 1:  # weight decay pulls towards zero, which is no place for a norm's gains
+            by_decay[0.0].append(weight)
+        elif weight in tables - {model.model.embed_tokens.weight} and config.table_decay is not None:
+            by_decay[config.table_decay].append(weight)
+        else:
+            by_decay[config.weight_decay].append(weight)
+    groups = [{"params": weights, "weight_decay": decay} for decay, weights in by_decay.items()]
+    return matrices, groups or [{"params": []}]
+
+
+class Muon(torch.optim.Optimizer):
     """Momentum, orthogonalised (Jordan et al., 2024). A `_foreach_` call is a loop over its lists, fused."""
 
     def __init__(
-        self, weights: list[nn.Parameter], momentum: float, weight_decay: float, matmul_dtype: torch.dtype
+        self,
+        weights: list[Tensor],
+        lr: float,
+        momentum: float,
+        weight_decay: float,
+        matmul_dtype: torch.dtype,
     ) -> None:
-        self.lr, self.momentum, self.weight_decay = 0.0, momentum, weight_decay
         self.dtype = torch.bfloat16 if matmul_dtype == torch.bfloat16 else torch.float32  # float16 overflows
-        self.momenta: dict[Tensor, Tensor] = {weight: torch.zeros_like(weight) for weight in weights}
-        # Matrices of one shape are stacked, for few kernels; but only so many, for little memory.
+        # A group is matrices of one shape, stacked for few kernels; but only so many, for little memory.
         by_shape: dict[torch.Size, list[Tensor]] = defaultdict(list)
         for weight in weights:
             by_shape[weight.shape].append(weight)
-        self.groups: list[list[Tensor]] = []
+        groups = []
         for shape, alike in by_shape.items():
             size = max(1, MUON_GROUP_ELEMENTS // shape.numel())
-            self.groups += [alike[first : first + size] for first in range(0, len(alike), size)]
+            groups += [{"params": alike[first : first + size]} for first in range(0, len(alike), size)]
+        super().__init__(groups, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
 
     @torch.no_grad()
-    def update(self, weights: list[Tensor]) -> None:
-        """One of the groups. Nothing changes until all the memory that it needs has been found."""
-        momenta = [self.momenta[weight] for weight in weights]
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            self._update(group["params"], group["lr"], group["momentum"], group["weight_decay"])
+
+    def _update(self, weights: list[Tensor], lr: float, momentum: float, weight_decay: float) -> None:
+        """Nothing changes until all the memory that it needs has been found."""
+        for weight in weights:
+            if not self.state[weight]:
+                self.state[weight]["momentum"] = torch.zeros_like(weight)
+        momenta = [self.state[weight]["momentum"] for weight in weights]
         gradients = [weight.grad for weight in weights if weight.grad is not None]
         # Nesterov momentum: the running mean as it would be after two more steps with this gradient.
-        ahead = torch.stack([gathered(t) for t in torch._foreach_lerp(gradients, momenta, self.momentum**2)])
+        ahead = torch.stack([gathered(t) for t in torch._foreach_lerp(gradients, momenta, momentum**2)])
         ahead = orthogonalize(ahead.to(self.dtype)).to(torch.float32, memory_format=torch.contiguous_format)
         directions = [sharded_like(matrix, weight) for matrix, weight in zip(ahead, weights, strict=True)]
 
-        torch._foreach_lerp_(momenta, gradients, 1 - self.momentum)
-        torch._foreach_mul_(weights, 1 - self.lr * self.weight_decay)
+        torch._foreach_lerp_(momenta, gradients, 1 - momentum)
+        torch._foreach_mul_(weights, 1 - lr * weight_decay)
         # This size makes the update's RMS about AdamW's, so a learning rate means the same for both.
-        torch._foreach_add_(weights, directions, alpha=-self.lr * 0.2 * max(weights[0].shape) ** 0.5)
+        torch._foreach_add_(weights, directions, alpha=-lr * 0.2 * max(weights[0].shape) ** 0.5)
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:

@@ -86,7 +86,7 @@ def derive_settings(
         "warmup_steps": min(100, steps // (50 if config.recipe == "fast" else 10)),
         "final_gain": _round(FIRST_LOGITS_STD / (0.02 * math.sqrt(d_model))),  # embeddings start at 0.02
     }
-    if model.architecture == "plus" and config.from_weight.lower() == "none":
+    if model.architecture == "plus" and not config.has_base:
         table_lr = (config.optimizer == "muon" and config.adamw_learning_rate) or derived[
             "adamw_learning_rate"
         ]
@@ -106,7 +106,7 @@ def forgetful_decay(lr: float, steps_per_pass: float) -> float:
 
 def with_gentle_lr(config: TrainConfig, stage: Stage) -> TrainConfig:
     """Our defaults suit a small model that is still learning. They would undo a fully trained one."""
-    lr = stage.gentle_lr * (LORA_OVER_FULL if config.lora_rank and stage.is_rl else 1)
+    lr = stage.gentle_lr * (LORA_OVER_FULL if config.lora_rank and not stage.defaults.lora_rank else 1)
     adamw_lr = config.adamw_learning_rate or (lr if config.optimizer == "muon" else None)
     return replace(config, learning_rate=lr, adamw_learning_rate=adamw_lr)
 

@@ -7,12 +7,13 @@ import time
 from dataclasses import replace
 
 import torch
-from tqdm import tqdm
 
 from pocketmind.dataset.batches import Batch, Sample
+from pocketmind.progress_bar import ProgressBar
 from pocketmind.trainer.objectives import log_probs
 from pocketmind.trainer.run.state import Run
 from pocketmind.trainer.run.validation import evaluate
+from pocketmind.trainer.speed.shared_prefixes import with_shared_prefixes
 
 _PAIRS_AT_ONCE = 1024
 
@@ -50,11 +51,13 @@ def _score_pairs(run: Run) -> torch.Tensor:
         return known
 
     def score(batch: Batch) -> tuple[list[int], torch.Tensor]:
-        return batch.sample_ids, batch.sum_by_sequence(log_probs(run.model, batch)).view(-1, 2).cpu()
+        return batch.sample_ids, batch.sum_by_sequence(
+            with_shared_prefixes(log_probs)(run.model, batch)
+        ).view(-1, 2).cpu()
 
     run.processes.say(f"Scoring {total:,} pairs with the starting weights, once. They are DPO's reference.")
     said_at = time.monotonic()
-    with tqdm(
+    with ProgressBar(
         desc="Reference", total=total, leave=False, disable=None if run.processes.is_main else True
     ) as bar:
         for first in range(0, len(ids), _PAIRS_AT_ONCE):

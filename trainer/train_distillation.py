@@ -7,10 +7,17 @@ if __name__ == "__main__":  # so that a checkout needs no install
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from pocketmind.dataset.encoding import CONVERSATIONS
+from pocketmind.errors import InputError
 from pocketmind.trainer.cli.command import run_command
-from pocketmind.trainer.cli.flags import read_flags
-from pocketmind.trainer.config import TrainConfig
-from pocketmind.trainer.stage import Stage
+from pocketmind.trainer.config import TrainConfig, settings_in
+from pocketmind.trainer.library import command_of
+from pocketmind.trainer.stage import Stage, lazy
+
+
+def check(config: TrainConfig) -> None:
+    if not config.from_teacher_weight and not config.teacher_shape:
+        raise InputError("Distillation needs a teacher. Give --from_teacher_weight a name or a path.")
+
 
 STAGE = Stage(
     name="distill",
@@ -24,9 +31,13 @@ STAGE = Stage(
         learning_rate=5e-4,
     ),
     encoder=CONVERSATIONS,
+    objective=lazy("objectives:distillation_loss"),  # the run loads the teacher, and hands it over
+    shares_prefixes=True,
     fast_lr_scale=0.3,
     gentle_lr=5e-6,
-    flag_groups=("Distillation",),  # the run loads --from_teacher_weight, and hands it to the objective
+    settings=settings_in("Distillation"),
+    main_flags=("from_teacher_weight", "alpha", "temperature"),
+    check=check,
     aliases={
         "from_student_weight": "from_weight",
         "student_hidden_size": "d_model",
@@ -34,16 +45,7 @@ STAGE = Stage(
         "student_use_moe": "use_moe",
     },
 )
-
-
-def main(argv: list[str] | None = None) -> int:
-    config = read_flags(STAGE, __doc__, argv)  # --help ends here, without waiting for torch
-
-    from pocketmind.trainer.loop import train
-    from pocketmind.trainer.objectives import distillation_loss
-
-    return train(STAGE, config, distillation_loss)
-
+main = command_of(STAGE, __doc__)
 
 if __name__ == "__main__":
     run_command(main)

@@ -8,9 +8,9 @@ if __name__ == "__main__":  # so that a checkout needs no install
 
 from pocketmind.dataset.encoding import PAIRS
 from pocketmind.trainer.cli.command import run_command
-from pocketmind.trainer.cli.flags import read_flags
 from pocketmind.trainer.config import TrainConfig
-from pocketmind.trainer.stage import Stage
+from pocketmind.trainer.library import command_of
+from pocketmind.trainer.stage import Stage, lazy
 
 STAGE = Stage(
     name="dpo",
@@ -26,23 +26,18 @@ STAGE = Stage(
         learning_rate=3e-5,
     ),
     encoder=PAIRS,  # two sequences to a sample: the chosen conversation, then the rejected one
+    objective=lazy("objectives:dpo_loss"),
+    source=lazy("reference:PairsWithReference"),
     per_token=False,
+    shares_prefixes=True,
     loss_noise=5,  # a pair's loss grows with the length of its answers
     fast_lr_scale=0.01,
     gentle_lr=5e-7,
-    flag_groups=("DPO",),
+    settings=("beta",),
+    main_flags=("beta",),
+    extends_from_base=True,  # to score the pairs that it had not reached
 )
-
-
-def main(argv: list[str] | None = None) -> int:
-    config = read_flags(STAGE, __doc__, argv)  # --help ends here, without waiting for torch
-
-    from pocketmind.trainer.loop import train
-    from pocketmind.trainer.objectives import dpo_loss
-    from pocketmind.trainer.reference import PairsWithReference
-
-    return train(STAGE, config, dpo_loss, source=PairsWithReference)
-
+main = command_of(STAGE, __doc__)
 
 if __name__ == "__main__":
     run_command(main)

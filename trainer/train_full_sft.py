@@ -8,9 +8,9 @@ if __name__ == "__main__":  # so that a checkout needs no install
 
 from pocketmind.dataset.encoding import CONVERSATIONS
 from pocketmind.trainer.cli.command import run_command
-from pocketmind.trainer.cli.flags import read_flags
 from pocketmind.trainer.config import TrainConfig
-from pocketmind.trainer.stage import Stage
+from pocketmind.trainer.library import command_of
+from pocketmind.trainer.stage import Stage, lazy
 
 STAGE = Stage(
     name="sft",
@@ -24,19 +24,12 @@ STAGE = Stage(
         learning_rate=5e-4,
     ),
     encoder=CONVERSATIONS,  # as model/chat.py lays them out
+    objective=lazy("objectives:next_token_loss"),
+    shares_prefixes=True,  # a long system prompt, or the same tools
     fast_lr_scale=0.3,  # --recipe fast: 0.3 of pretraining's learning rate
     gentle_lr=1e-5,  # the learning rate instead, if the weights were trained elsewhere
 )
-
-
-def main(argv: list[str] | None = None) -> int:
-    config = read_flags(STAGE, __doc__, argv)  # --help ends here, without waiting for torch
-
-    from pocketmind.trainer.loop import train
-    from pocketmind.trainer.objectives import next_token_loss
-
-    return train(STAGE, config, next_token_loss)
-
+main = command_of(STAGE, __doc__)
 
 if __name__ == "__main__":
     run_command(main)

@@ -1,52 +1,37 @@
 """Teach a chat model from rewards: it writes several replies to each prompt, and learns from the better."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 if __name__ == "__main__":  # so that a checkout needs no install
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from pocketmind.dataset.prompts import PROMPTS
+from pocketmind.errors import InputError
 from pocketmind.trainer.cli.command import run_command
-from pocketmind.trainer.cli.flags import read_flags
-from pocketmind.trainer.config import TrainConfig
-from pocketmind.trainer.stage import Stage
+from pocketmind.trainer.config import TrainConfig, settings_in
+from pocketmind.trainer.library import command_of
+from pocketmind.trainer.rl.stage import RL, check_rl_flags
+from pocketmind.trainer.stage import lazy
 
-STAGE = Stage(
+
+def check(config: TrainConfig) -> None:
+    check_rl_flags(config)
+    if config.num_generations < 2:
+        raise InputError("--num_generations must be at least 2: each reply is judged against its group.")
+
+
+STAGE = replace(
+    RL,
     name="grpo",
-    defaults=TrainConfig(
-        save_weight="grpo",
-        from_weight="full_sft",
-        data_path=("rlaif.jsonl",),
-        overlong="drop",
-        accumulation_steps=1,
-        learning_rate=2e-5,
-        thinking_ratio=None,
-        lora_targets=("all",),
-        batch_size=2,  # prompts
-        num_generations=6,
-        max_seq_len=768,
-        max_gen_len=1024,
-    ),
-    encoder=PROMPTS,
-    per_token=False,
-    loss_noise=5,
-    fast_lr_scale=0.01,
-    gentle_lr=2e-6,
-    thinking_ratio=0.9,
-    flag_groups=("RL", "GRPO", "LoRA"),
-    aliases={"beta": "kl_coef", "temperature": "sampling_temperature", "lora_name": "save_weight"},
+    defaults=replace(RL.defaults, save_weight="grpo", batch_size=2, num_generations=6),  # prompts x replies
+    objective=lazy("rl.grpo:grpo_loss"),
+    source=lazy("rl.grpo:GroupSource"),
+    settings=RL.settings + settings_in("GRPO"),
+    aliases={**RL.aliases, "beta": "kl_coef"},
+    check=check,
 )
-
-
-def main(argv: list[str] | None = None) -> int:
-    config = read_flags(STAGE, __doc__, argv)  # --help ends here, without waiting for torch
-
-    from pocketmind.trainer.loop import train
-    from pocketmind.trainer.rl.grpo import GroupSource, grpo_loss
-
-    return train(STAGE, config, grpo_loss, source=GroupSource)
-
+main = command_of(STAGE, __doc__)
 
 if __name__ == "__main__":
     run_command(main)

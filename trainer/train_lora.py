@@ -7,10 +7,19 @@ if __name__ == "__main__":  # so that a checkout needs no install
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from pocketmind.dataset.encoding import CONVERSATIONS
+from pocketmind.errors import InputError
 from pocketmind.trainer.cli.command import run_command
-from pocketmind.trainer.cli.flags import read_flags
-from pocketmind.trainer.config import TrainConfig
-from pocketmind.trainer.stage import Stage
+from pocketmind.trainer.config import TrainConfig, settings_in
+from pocketmind.trainer.library import command_of
+from pocketmind.trainer.stage import Stage, lazy
+
+
+def check(config: TrainConfig) -> None:
+    if not config.has_base:
+        raise InputError("A LoRA adapter needs weights to adapt. Give --from_weight.")
+    if not config.lora_rank:
+        raise InputError("--lora_rank must be at least 1, not 0.")
+
 
 STAGE = Stage(
     name="lora",
@@ -27,21 +36,16 @@ STAGE = Stage(
         lora_targets=("all",),
     ),
     encoder=CONVERSATIONS,
+    objective=lazy("objectives:next_token_loss"),
+    shares_prefixes=True,
     fast_lr_scale=0.5,
     gentle_lr=1e-4,
-    flag_groups=("LoRA",),
+    settings=settings_in("LoRA"),
+    main_flags=settings_in("LoRA"),
+    check=check,
     aliases={"lora_name": "save_weight"},
 )
-
-
-def main(argv: list[str] | None = None) -> int:
-    config = read_flags(STAGE, __doc__, argv)  # --help ends here, without waiting for torch
-
-    from pocketmind.trainer.loop import train
-    from pocketmind.trainer.objectives import next_token_loss
-
-    return train(STAGE, config, next_token_loss)
-
+main = command_of(STAGE, __doc__)
 
 if __name__ == "__main__":
     run_command(main)

@@ -8,27 +8,20 @@ if __name__ == "__main__":  # so that a checkout needs no install
 
 from pocketmind.dataset.encoding import DOCUMENTS
 from pocketmind.trainer.cli.command import run_command
-from pocketmind.trainer.cli.flags import read_flags
 from pocketmind.trainer.config import TrainConfig
-from pocketmind.trainer.stage import Stage
+from pocketmind.trainer.library import command_of
+from pocketmind.trainer.stage import Stage, lazy
 
 STAGE = Stage(
     name="pretrain",
     defaults=TrainConfig(save_weight="pretrain", data_path=("pretrain_t2t_mini.jsonl",)),
     encoder=DOCUMENTS,  # <|im_start|> text <|im_end|>, with loss on all but the first token
+    objective=lazy("objectives:next_token_loss"),  # next_token_loss, in trainer/objectives.py
     makes_chat_model=False,
     gentle_lr=5e-5,
+    main_flags=("preset", "architecture"),
 )
-
-
-def main(argv: list[str] | None = None) -> int:
-    config = read_flags(STAGE, __doc__, argv)  # --help ends here, without waiting for torch
-
-    from pocketmind.trainer.loop import train
-    from pocketmind.trainer.objectives import next_token_loss
-
-    return train(STAGE, config, next_token_loss)
-
+main = command_of(STAGE, __doc__)
 
 if __name__ == "__main__":
     run_command(main)

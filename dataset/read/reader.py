@@ -12,14 +12,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tqdm import tqdm
-
 from pocketmind.console import say, say_once
 from pocketmind.dataset.read.containers import open_container
 from pocketmind.dataset.read.fields import Fields, as_fields
 from pocketmind.dataset.read.problems import BadRecord, EmptyRecord, Remark, Tally, cut_short
 from pocketmind.dataset.read.records import convention
 from pocketmind.errors import InputError
+from pocketmind.progress_bar import ProgressBar
 
 T = TypeVar("T")
 
@@ -132,7 +131,7 @@ class Reader:
         if progress and not sys.stderr.isatty():
             say(f"{progress} {total_bytes / 1e6:,.1f} MB ...")
         hidden = not progress or not sys.stderr.isatty()
-        with tqdm(
+        with ProgressBar(
             desc=progress, total=total_bytes, unit="B", unit_scale=True, leave=False, disable=hidden
         ) as bar:
             for file_index in range(len(self.files)):

@@ -32,7 +32,7 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
     with open_bench(args) as bench:
         device = bench.device
         run = Ours(bench, "--use_compile", args.use_compile).run
-        plan, vocab_size = run.plan, run.model.config.vocab_size
+        plan, vocab_size = run.execution.plan, run.model.config.vocab_size
         run.optimizer.zero_grad()
 
         def one_batch(grain: str, length: int) -> Callable[[int], float]:
@@ -42,7 +42,7 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
             batches *= 10 if device.type == "cuda" else 1
 
             def forward_and_backward(_: int) -> float:
-                run.follow(replace(plan, checkpointing=grain))
+                run.execution.follow(replace(plan, checkpointing=grain))
                 for batch in batches:
                     with mixed_precision(device, bench.dtype):
                         loss, _metrics = next_token_loss(run.model.train(), batch.to(device), run.config)

@@ -20,9 +20,9 @@ from pocketmind.scripts.benchmarks.harness import Bench
 from pocketmind.scripts.benchmarks.turns import Work
 from pocketmind.trainer.cli.flags import read_flags
 from pocketmind.trainer.loop import train_step
-from pocketmind.trainer.objectives import next_token_loss
+from pocketmind.trainer.run.recovery import with_recovery
 from pocketmind.trainer.speed.allocator import keep_freed_memory
-from pocketmind.trainer.start.build import open_run
+from pocketmind.trainer.start.opening import open_run
 from pocketmind.trainer.train_pretrain import STAGE
 
 IGNORED = -100
@@ -38,13 +38,12 @@ class Ours:
         text = bench.folder / f"{name}.txt"  # a run must have data, though none of it is used
         text.write_text("unused", encoding="utf-8")
         config = read_flags(STAGE, None, bench.flags(name, "--data_path", text, "--val_fraction", 0, *flags))
-        with redirect_stderr(StringIO()), open_run(STAGE, config, next_token_loss) as run:
+        with redirect_stderr(StringIO()), open_run(STAGE, config) as (_, run):
             assert run is not None
             self.run = run
 
     def __call__(self, samples: Sequence[Sample]) -> int:
-        while train_step(self.run, list(samples)) is None:  # float16 is finding its loss scale
-            pass
+        with_recovery(train_step, self.run, list(samples))
         return sum(sample.length for sample in samples)
 
 

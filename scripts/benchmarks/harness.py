@@ -1,8 +1,6 @@
 """What the suites share: a scratch folder with a tokenizer, and real training runs."""
 
 import argparse
-import gc
-import json
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
@@ -21,7 +19,8 @@ from pocketmind.errors import InputError
 from pocketmind.hardware import has_native_bfloat16, pick_device, training_dtype
 from pocketmind.model.chat import MINIMIND2
 from pocketmind.model.tokenizer import Tokenizer
-from pocketmind.scripts.stages import SCRIPTS
+from pocketmind.trainer.library import command_of
+from pocketmind.trainer.stage import stages
 
 
 @dataclass
@@ -46,13 +45,10 @@ class Bench:
     def train(self, stage: str, name: str, *flags: object) -> list[dict[str, Any]]:
         """Run a training command in this process, quietly. Returns its metrics.jsonl, from step 1 on."""
         with redirect_stderr(StringIO()):
-            SCRIPTS[stage].main(self.flags(name, *flags))
-        gc.collect()
-        newest = max(self.folder.glob(f"{name}_*/metrics.jsonl"), key=lambda path: path.stat().st_mtime)
-        for checkpoint in newest.parent.glob("checkpoint_*.pt"):
+            result = command_of(stages()[stage], None)(self.flags(name, *flags))
+        for checkpoint in result.folder.glob("checkpoint_*.pt"):
             checkpoint.unlink()
-        lines = map(json.loads, newest.read_text(encoding="utf-8").splitlines())
-        return [line for line in lines if line["step"]]
+        return [line for line in result.metrics if line["step"]]
 
 
 @contextmanager

@@ -39,11 +39,13 @@ def _plain_linears(run: Run) -> None:
 
 
 def _whole_logits(run: Run) -> None:
-    run.model.lm_head.chunk_rows = run.plan.token_budget
+    run.model.lm_head.chunk_rows = run.execution.plan.token_budget
 
 
 def _scale_micro_batch(factor: float, run: Run) -> None:
-    run.follow(replace(run.plan, token_budget=int(run.plan.token_budget * factor)))
+    run.execution.follow(
+        replace(run.execution.plan, token_budget=int(run.execution.plan.token_budget * factor))
+    )
 
 
 _MOE = LMConfig(**PRESETS["moe"])

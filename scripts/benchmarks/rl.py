@@ -24,9 +24,9 @@ from pocketmind.scripts.benchmarks.harness import Bench, open_bench
 from pocketmind.scripts.benchmarks.turns import Work, lead_rows, take_short_turns
 from pocketmind.trainer.cli.command import Parser
 from pocketmind.trainer.cli.flags import read_flags
-from pocketmind.trainer.loop import learn_from
-from pocketmind.trainer.rl.grpo import GroupSource, grpo_loss
-from pocketmind.trainer.start.build import open_run
+from pocketmind.trainer.loop import train_step
+from pocketmind.trainer.run.recovery import with_recovery
+from pocketmind.trainer.start.opening import open_run
 from pocketmind.trainer.train_grpo import STAGE
 
 _REWARD = "def reward(reply, record):\n    return len(reply) / 100\n"
@@ -76,14 +76,12 @@ def _ours(bench: Bench, args: argparse.Namespace) -> Work:
     flags = ["--from_weight", bench.folder / "start.pth", "--data_path", bench.folder / "prompts.json"]
     flags += ["--reward", bench.folder / "reward.py", "--val_fraction", 0, "--max_gen_len", args.reply_tokens]
     flags += ["--batch_size", args.batch_size, "--num_generations", args.num_generations, "--use_compile", 0]
-    run = _OPEN.enter_context(
-        open_run(STAGE, read_flags(STAGE, None, bench.flags("ours", *flags)), grpo_loss, GroupSource)
-    )
+    _, run = _OPEN.enter_context(open_run(STAGE, read_flags(STAGE, None, bench.flags("ours", *flags))))
 
     def work(_: int) -> float:
         assert run is not None
         samples = run.source.samples(run.step)
-        learn_from(run, samples)
+        STAGE.learn(run, samples, partial(with_recovery, train_step, run))
         run.advance(samples)
         return sum(sample.n_targets for sample in samples)
 

@@ -13,11 +13,11 @@ import torch
 
 from pocketmind.model.config import LMConfig
 from pocketmind.scripts.benchmarks.harness import Bench
-from pocketmind.scripts.stages import STAGES
 from pocketmind.trainer import recipes
 from pocketmind.trainer.cli.command import Parser
 from pocketmind.trainer.cli.flags import read_flags
 from pocketmind.trainer.config import TrainConfig
+from pocketmind.trainer.stage import stages
 
 TUNING_FRACTION = 0.006  # of the training file: what settings are chosen on, and never reported on
 
@@ -33,7 +33,7 @@ class Trial:
     batch_scale: float = 1  # times that size
 
     def command(self, bench: Bench) -> list[object]:
-        samples = bench.samples(self.paths, STAGES[self.stage].encoder)
+        samples = bench.samples(self.paths, stages()[self.stage].encoder)
         mean_length = float(samples.lengths.mean())
         batch = self.batch or max(
             1, round(self.batch_scale * recipes.best_step_tokens(self.tokens) / mean_length)
@@ -53,7 +53,7 @@ class Trial:
 
     def derived(self, bench: Bench) -> TrainConfig:
         """The settings that the run would take."""
-        stage = STAGES[self.stage]
+        stage = stages()[self.stage]
         config = read_flags(stage, None, bench.flags("trial", *self.command(bench)))
         lengths = bench.samples(self.paths, stage.encoder).lengths
         return recipes.derive_settings(config, stage, LMConfig(d_model=self.width, n_heads=2), lengths, 1)

@@ -167,6 +167,7 @@ def test_damaged_notes_cost_only_time(path, damage):
 def test_edited_code_gives_new_tokens_and_the_old_ones_go(path, tmp_path):
     copy = tmp_path / "copy"
     for source in [
+        *ROOT.glob("pocketmind/*.py"),
         *ROOT.glob("model/*.py"),
         *ROOT.glob("dataset/**/*.py"),
         ROOT / "tests/dataset/corpora.py",

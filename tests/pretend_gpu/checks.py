@@ -13,11 +13,11 @@ from pocketmind.model.generation.generator import Generator
 from pocketmind.model.generation.texts import generate_replies
 from pocketmind.model.loading import LoadedModel
 from pocketmind.scripts.chat.session import Session
-from pocketmind.trainer.loop import train_step
 from pocketmind.trainer.speed.plan import Plan
 from tests.pretend_gpu import card
 from tests.pretend_gpu.kernels import Graph, State, counting
 from tests.test_gpu import run_for, samples
+from tests.trainer.one_step import one_step
 
 CUDA = torch.device("cuda:0")
 DTYPE = training_dtype("auto", "cuda", has_native_bfloat16(CUDA))[0]
@@ -26,15 +26,15 @@ EIGHT_LAYERS = LMConfig(500, 32, 8, 4)  # launches depend on the depth, and not 
 
 def counts_of_a_step(model, count=6):
     run = run_for(model, CUDA, DTYPE, Plan(4096))
-    train_step(run, samples(0, 2))
+    one_step(run, samples(0, 2))
     with counting() as counts:
-        assert train_step(run, samples(1, count))
+        assert one_step(run, samples(1, count))
     return counts
 
 
 def test_a_step_waits_only_for_its_metrics_and_launches_few_kernels():
     counts = counts_of_a_step(Transformer(EIGHT_LAYERS))
-    assert len(counts.waits) == 2 + (DTYPE is torch.float16), counts.waits  # float16 reads its scale
+    assert len(counts.waits) == 2, counts.waits
     assert counts.launches.total() < (1800 if has_flash_attention(CUDA) else 4000)
     for kernel in ("_flash_attention_forward", "_flash_attention_backward"):
         assert counts.launches[kernel] == 8 * has_flash_attention(CUDA)

@@ -7,11 +7,11 @@ import torch
 from pocketmind.dataset.batches import Sample
 from pocketmind.model import LMConfig, Transformer
 from pocketmind.model.kernels.fast_attention import varlen_works
-from pocketmind.trainer.loop import train_step
 from pocketmind.trainer.speed.plan import Plan
 from tests.pretend_gpu import compiler
 from tests.pretend_gpu.kernels import counting
 from tests.test_gpu import run_for
+from tests.trainer.one_step import one_step
 
 CUDA = torch.device("cuda:0")
 assert varlen_works(CUDA)  # while there are still values to test
@@ -32,10 +32,10 @@ def test_no_size_of_micro_batch_recompiles(int8, most_launches):
     with torch.compiler.set_stance("fail_on_recompile"):
         # A full one and one under 10,240 tokens; a loss chunk of one row; and the smallest there can be.
         for lengths in (typical, [512] * 16 + [1], [300], [37], [2], [1]):
-            train_step(run, step_of(lengths))
-        train_step(run, step_of([300, 280, 250], alike=True))
+            one_step(run, step_of(lengths))
+        one_step(run, step_of([300, 280, 250], alike=True))
         with counting() as counts:
-            train_step(run, step_of([512] * 32))
+            one_step(run, step_of([512] * 32))
     assert (
         len(counts.waits) == 2 and counts.launches["triton"] > 100 and counts.launches.total() < most_launches
     )

@@ -2,43 +2,45 @@
 
 import signal
 from contextlib import contextmanager
-from types import SimpleNamespace
+from dataclasses import replace
 
 import torch
 
+from pocketmind.errors import Stopped
 from pocketmind.model.transformer import Decoder
-from pocketmind.scripts.stages import SCRIPTS
-from pocketmind.trainer.cli.flags import read_flags
-from pocketmind.trainer.loop import train
-from pocketmind.trainer.objectives import distillation_loss, dpo_loss, next_token_loss
-from pocketmind.trainer.reference import PairsWithReference
-from pocketmind.trainer.rl.grpo import GroupSource, grpo_loss
-from pocketmind.trainer.rl.ppo import CriticSource, ppo_loss
+from pocketmind.trainer.library import command_of
+from pocketmind.trainer.stage import stages
 
-STAGES = [name for name, script in SCRIPTS.items() if not script.STAGE.is_rl]
-RL = {"grpo": (grpo_loss, GroupSource), "ppo": (ppo_loss, CriticSource), "agent": (grpo_loss, GroupSource)}
-_PARTS = {"dpo": (dpo_loss, PairsWithReference), "distill": (distillation_loss, None), **RL}
+STAGES = ["pretrain", "sft", "lora", "dpo", "distill"]
+RL = ["grpo", "ppo", "agent"]
 
 
 def run_stage(name, flags, before_step=None):
-    """Run a stage's script in this process. `before_step` maps a step's number to an `action(run)`."""
-    flags, stage = [str(flag) for flag in flags], SCRIPTS[name].STAGE
-    if not before_step:
-        return SCRIPTS[name].main(flags)
+    """Run a stage's script in this process, for its exit code.
 
-    objective, own_source = _PARTS.get(name, (next_token_loss, None))
+    `before_step` maps a step's number to an `action(run)`.
+    """
+    stage = usual = stages()[name]
 
-    def source(run):
-        usual = own_source(run) if own_source else run.files
+    def disturbed_source(run):
+        source = usual.source(run)
+        undisturbed = source.samples
 
         def samples(step):
             if step in before_step:
                 before_step[step](run)
-            return usual.samples(step)
+            return undisturbed(step)
 
-        return SimpleNamespace(samples=samples, held_out=usual.held_out)
+        source.samples = samples
+        return source
 
-    return train(stage, read_flags(stage, None, flags), objective, source)
+    if before_step:
+        stage = replace(usual, source=disturbed_source)
+    try:
+        command_of(stage, None)([str(flag) for flag in flags])
+    except Stopped as stop:
+        return 128 + stop.signal
+    return 0
 
 
 def stop_at(step, number=signal.SIGTERM):

@@ -1,20 +1,23 @@
 """The loop's step on a model and a plan of the test's choosing, with no files around it."""
 
 import copy
-from dataclasses import fields
+from dataclasses import MISSING, fields, replace
 
 import torch
 
+from pocketmind.trainer.loop import train_step
 from pocketmind.trainer.objectives import next_token_loss
 from pocketmind.trainer.optimizers import Optimizer
-from pocketmind.trainer.run.clock import Clock
 from pocketmind.trainer.run.progress import Progress
+from pocketmind.trainer.run.recovery import with_recovery
 from pocketmind.trainer.run.state import Run
 from pocketmind.trainer.speed.compiling import compile_model
+from pocketmind.trainer.speed.execution import Execution
 from pocketmind.trainer.speed.memory_meter import MemoryMeter
 from pocketmind.trainer.speed.parallel import Parallel
 from pocketmind.trainer.speed.processes import Processes
-from pocketmind.trainer.train_pretrain import STAGE
+from pocketmind.trainer.start.build import make_objective
+from pocketmind.trainer.train_full_sft import STAGE
 
 
 def bare_run(model, config, plan, objective=next_token_loss, stage=STAGE, dtype=torch.float32, device="cpu"):
@@ -24,23 +27,25 @@ def bare_run(model, config, plan, objective=next_token_loss, stage=STAGE, dtype=
     plan.apply(model)
     if plan.compiled:
         assert not (failure := compile_model(model, dtype, plan.token_budget)), failure
+    scaler = torch.GradScaler(device.type, init_scale=2.0**10, enabled=dtype == torch.float16)
+    parallel = Parallel(model, processes, use_fsdp=False)
+    stage = replace(stage, objective=objective)
     parts = {
         "stage": stage,
         "config": config,
-        "objective": objective,
+        "objective": make_objective(stage, model.config),
         "model": model,
         "optimizer": Optimizer(model, config, dtype),
         "total_steps": 100,
         "progress": Progress(),
-        "processes": processes,
-        "parallel": Parallel(model, processes, use_fsdp=False),
-        "dtype": dtype,
-        "scaler": torch.GradScaler(device.type, init_scale=2.0**10, enabled=dtype == torch.float16),
-        "plan": plan,
-        "meter": MemoryMeter(device, list),
-        "clock": Clock(),
+        "execution": Execution(parallel, dtype, scaler, plan, plan, MemoryMeter(device, list)),
     }
-    return Run(**{**dict.fromkeys(field.name for field in fields(Run)), **parts})
+    absent = [field.name for field in fields(Run) if field.default_factory is MISSING]
+    return Run(**dict.fromkeys(absent) | parts)
+
+
+def one_step(run, samples):
+    return with_recovery(train_step, run, samples)
 
 
 def flat_gradient(model):

@@ -11,10 +11,10 @@ from dataclasses import asdict
 import pytest
 
 from pocketmind.model import InputError, LMConfig, load_model
-from pocketmind.scripts.stages import STAGES
 from pocketmind.trainer.cli.flags import read_flags, setting_names
 from pocketmind.trainer.cli.weight_flags import find_weights
 from pocketmind.trainer.speed.execution import hardware_notes
+from pocketmind.trainer.stage import stages
 from tests.helpers import ROOT, command, linux_only, read_jsonl, run, write_jsonl
 from tests.trainer.interference import run_stage
 
@@ -22,7 +22,7 @@ PRETRAIN = "trainer/train_pretrain.py"
 
 
 def config_of(*flags, stage="pretrain"):
-    return read_flags(STAGES[stage], None, list(map(str, flags)))
+    return read_flags(stages()[stage], None, list(map(str, flags)))
 
 
 def test_defaults_then_recipe_then_yaml_then_flags(tmp_path):
@@ -127,7 +127,7 @@ def test_help_needs_no_torch(script):
     assert "(default: " in done.stdout and " torch\n" not in done.stderr
 
 
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("stage", stages())
 def test_help_is_short_and_help_all_is_whole(stage, capsys):
     def flags_in(flag):
         with pytest.raises(SystemExit, match="0"):
@@ -136,7 +136,7 @@ def test_help_is_short_and_help_all_is_whole(stage, capsys):
 
     common, every = flags_in("--help"), flags_in("--help_all")
     assert {"data_path", "recipe", "help_all"} < common < every and len(common) <= 20
-    assert every == {*setting_names(STAGES[stage]), "help_all", "config", "restart", "extend"}
+    assert every == {*setting_names(stages()[stage]), "help_all", "config", "restart", "extend"}
 
 
 def test_every_field_of_the_models_config_is_a_flag(train):
@@ -145,7 +145,7 @@ def test_every_field_of_the_models_config_is_a_flag(train):
     run = train("pretrain", "a", *(word for name, value in shape.items() for word in (f"--{name}", value)))
     assert asdict(load_model(run.path).model.config).items() >= shape.items()
     assert run_stage("pretrain", ["--config", run.folder / "config.yaml"]) == 0
-    assert set(asdict(LMConfig())) <= set(setting_names(STAGES["pretrain"]))
+    assert set(asdict(LMConfig())) <= set(setting_names(stages()["pretrain"]))
 
 
 def test_either_generation_of_miniminds_files_is_found(tmp_path, monkeypatch):

@@ -12,6 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from pocketmind.errors import InputError, RunError
 from pocketmind.scripts.plan_memory import plan_memory
+from pocketmind.trainer.run.checkpoints import optimizer_tensors
 from pocketmind.trainer.speed.plan import Plan
 from tests.helpers import ROOT, linux_only, write_jsonl
 from tests.trainer.interference import RL, STAGES, after_decoder, assert_identical, out_of_memory
@@ -28,7 +29,7 @@ def room_for(tokens, **options):
 
 def in_float16(run, scale=2.0**16):
     """As on a GPU without bfloat16. The flag is refused on a CPU, where it is slow."""
-    run.dtype, run.scaler = torch.float16, torch.GradScaler("cpu", init_scale=scale)
+    run.execution.dtype, run.execution.scaler = torch.float16, torch.GradScaler("cpu", init_scale=scale)
 
 
 def stored_scale(run):
@@ -130,7 +131,7 @@ def test_the_plan_shrinks_under_pressure_and_undoes_its_last_resorts_first():
 def test_checkpointing_goes_off_again_when_there_is_room(train):
     calls, grains = itertools.count(1), []
     with after_decoder(lambda hidden: out_of_memory() if next(calls) == 2 else hidden):
-        watch = dict.fromkeys((3, 101), lambda run: grains.append(run.plan.checkpointing))
+        watch = dict.fromkeys((3, 101), lambda run: grains.append(run.execution.plan.checkpointing))
         run = train("pretrain", "a", "--batch_size", 1, "--max_steps", 101, before_step=watch)
     assert grains == ["block", "off"] and "checkpointing is off again" in run.events[-1]["message"]
 
@@ -168,7 +169,7 @@ def test_a_step_that_is_not_finite_changes_nothing(train, stage):
 
     def remember(run):
         states.append(
-            {name: t.clone() for name, t in (run.model.state_dict() | run.optimizer.tensors).items()}
+            {name: t.clone() for name, t in (run.model.state_dict() | optimizer_tensors(run)).items()}
         )
 
     with spoilt_passes(lambda call: call == 3):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from pocketmind.model import InputError, load_model
-from pocketmind.scripts.stages import STAGES
+from pocketmind.trainer.stage import stages
 from tests.helpers import read_jsonl, write_jsonl
 from tests.trainer.interference import assert_identical, run_stage, stop_at
 
@@ -76,7 +76,7 @@ def from_elsewhere(toy, tmp_path):
 @pytest.mark.parametrize("recipe", ["classic", "fast"])
 def test_weights_from_elsewhere_start_gently(train, from_elsewhere, capsys, stage, recipe):
     run = train(stage, "a", *from_elsewhere, "--recipe", recipe)
-    assert max(line["lr"] for line in run.lines) == STAGES[stage].gentle_lr
+    assert max(line["lr"] for line in run.lines) == stages()[stage].gentle_lr
     assert "gentle" in capsys.readouterr().err
 
 

@@ -30,11 +30,12 @@ def test_a_tracker_that_asks_for_a_login_never_holds_up_a_run(train, stand_in, c
 
 
 @pytest.mark.parametrize("stuck", ["init", "finish"])
-def test_a_tracker_that_hangs_is_left_behind(stand_in, stuck):
+def test_a_tracker_that_hangs_is_left_behind(stand_in, stuck, capfd):
     stand_in(
         f"import time\ndef __getattr__(name): return lambda *_, **__: time.sleep(999 * (name == {stuck!r}))"
     )
     tracker = Tracker({"tracker": "wandb", **dict.fromkeys(("project", "name", "id", "config", "folder"))}, 1)
     for step in range(3000):  # more than a pipe holds
         tracker.log({"step": step, "loss": 1.0, "padding": "x" * 50})
-    assert "did not finish within 1 seconds" in tracker.close()
+    tracker.close()
+    assert "did not finish within 1 seconds" in capfd.readouterr().err

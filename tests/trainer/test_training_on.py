@@ -43,7 +43,7 @@ def test_the_rate_climbs_back_to_the_longer_schedule(train):
 def test_beside_muon_the_embeddings_rate_comes_back_only_in_part(train, optimizer, share):
     flags = [*FAST, "--optimizer", optimizer, "--warmup_steps", 1, "--decay_fraction", 0.5]
     rates = []
-    note = {14: lambda run: rates.append(run.optimizer.adamw.param_groups[0]["lr"])}
+    note = {14: lambda run: rates.append(run.optimizer.param_groups[-1]["lr"])}
     train("pretrain", "planned", *flags, "--max_steps", 16, before_step=note)
     train("pretrain", "a", *flags, "--max_steps", 10)  # its last step is at a fifth of the peak
     train("pretrain", "a", *flags, "--max_steps", 16, "--extend", before_step=note)

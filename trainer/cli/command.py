@@ -5,25 +5,28 @@ import atexit
 import gc
 import io
 import os
+import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
 from pocketmind.console import say
-from pocketmind.errors import InputError, RunError, nearest
+from pocketmind.errors import InputError, RunError, Stopped, nearest
 
 ROOT = Path(__file__).resolve().parents[2]
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 
 
 def in_checkout() -> bool:
-    """False under the `pocketmind` command, even if the install is an editable one."""
-    return (ROOT / "pyproject.toml").exists() and not os.environ.get("POCKETMIND_INSTALLED")
+    """Whether the program that runs is a script in a checkout, and not `pocketmind` or a notebook."""
+    script = getattr(sys.modules["__main__"], "__file__", None)
+    is_inside = script is not None and Path(script).resolve().is_relative_to(ROOT)
+    return is_inside and (ROOT / "pyproject.toml").exists() and not os.environ.get("POCKETMIND_INSTALLED")
 
 
 def home() -> Path:
-    """The folder that holds out/ and dataset/: the checkout, or the current folder once installed."""
+    """The folder that holds out/ and dataset/."""
     return ROOT if in_checkout() else Path.cwd()
 
 
@@ -60,7 +63,7 @@ class Parser(argparse.ArgumentParser):
         raise InputError(f"{message} ({self.help_flag} lists the flags)")
 
 
-def run_command(main: Callable[[], int | None]) -> NoReturn:
+def run_command(main: Callable[[], object]) -> NoReturn:
     """Run an entry script's `main`, and turn expected failures into a message and an exit code."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
@@ -70,12 +73,13 @@ def run_command(main: Callable[[], int | None]) -> NoReturn:
     gc.set_threshold(20_000)
     atexit.register(gc.freeze)
     try:
-        sys.exit(main())
+        main()
+        sys.exit(0)
     except (InputError, RunError) as error:
         say(f"error: {error}")
         sys.exit(2 if isinstance(error, InputError) else 1)
-    except KeyboardInterrupt:
-        sys.exit(130)
+    except KeyboardInterrupt as stop:
+        sys.exit(128 + (stop.signal if isinstance(stop, Stopped) else signal.SIGINT))
     except BrokenPipeError:  # whoever read our output has left, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)

@@ -1,7 +1,8 @@
-"""Defaults, then the recipe, then a YAML file, then flags -> a TrainConfig."""
+"""Defaults, then the recipe, then a YAML file, then flags or keywords -> a TrainConfig."""
 
 import argparse
 import math
+import numbers
 import operator
 import os
 from collections.abc import Mapping, Sequence
@@ -14,26 +15,22 @@ import yaml
 from pocketmind.dataset.standard_files import advised_length, default_file
 from pocketmind.errors import InputError, nearest
 from pocketmind.trainer.cli.command import Parser, home, switch
-from pocketmind.trainer.config import MOST_PASSES, SETTINGS, SHAPE, STAGE_GROUPS, TrainConfig
+from pocketmind.trainer.config import (
+    MOST_PASSES,
+    OPTIONAL_SETTINGS,
+    RESULT_SETTINGS,
+    SETTINGS,
+    SHAPE,
+    TrainConfig,
+)
 from pocketmind.trainer.recipes import FAST
 from pocketmind.trainer.stage import Stage
 
 CONFIG_VERSION = 1
-# What --help shows. A stage's own group of flags comes on top, and takes the place of the model's shape.
-_COMMON = {
-    "data_path",
-    "out_dir",
-    "save_weight",
-    "from_weight",
-    "recipe",
-    "learning_rate",
-    "max_memory",
-    "device",
-}
-_COMMON |= {"epochs", "max_steps", "max_minutes", "batch_size", "max_seq_len"}
+_MAIN_FLAGS = {"data_path", "out_dir", "save_weight", "from_weight", "recipe", "learning_rate", "device"}
+_MAIN_FLAGS |= {"epochs", "max_steps", "max_minutes", "batch_size", "max_seq_len", "max_memory"}
 _LONGEST_NAME = 200  # file systems allow 255, and our files add to it
-_AUTOMATIC = ("--from_resume", "--ddp", "--local_rank", "--local-rank")  # MiniMind's, accepted and not needed
-_UNUSED_IN_RL = ("--debug_log_ratio", "--sglang_base_url", "--sglang_model_path", "--sglang_shared_path")
+_UNUSED_FLAGS = ("from_resume", "ddp", "local_rank", "local-rank")  # MiniMind's, accepted and not needed
 _BOUNDS = {
     "least": (operator.ge, "at least"),
     "above": (operator.gt, "above"),
@@ -43,8 +40,7 @@ _BOUNDS = {
 
 
 def setting_names(stage: Stage) -> list[str]:
-    hidden = set(STAGE_GROUPS) - {*stage.flag_groups}
-    return [name for name, about in SETTINGS.items() if about["group"] not in hidden]
+    return [name for name in SETTINGS if name in stage.settings or name not in OPTIONAL_SETTINGS]
 
 
 def _spellings(stage: Stage) -> dict[str, str]:
@@ -54,22 +50,16 @@ def _spellings(stage: Stage) -> dict[str, str]:
     return {**{name: name for name in names}, **aliases, **stage.aliases}
 
 
-def read_flags(stage: Stage, description: str | None, argv: Sequence[str] | None = None) -> TrainConfig:
-    args = training_parser(stage, description).parse_args(argv)
-    if args.help_all:
+def parse_flags(stage: Stage, description: str | None, argv: Sequence[str] | None = None) -> dict[str, Any]:
+    """The flags that were given, as keywords for `pocketmind.train`."""
+    flags = vars(training_parser(stage, description).parse_args(argv))
+    if flags["help_all"]:
         training_parser(stage, description, show_all=True).parse_args(["--help"])
-    return read_config(stage, args)
+    return {name: value for name, value in flags.items() if value is not None}
 
 
-def _is_common(stage: Stage, name: str) -> bool:
-    own = SETTINGS[name]["group"] in stage.flag_groups and not name.startswith("teacher_")
-    if stage.is_rl:
-        own = name in ("reward", "num_generations", "tools" if stage.defaults.tools else "max_gen_len")
-    return (
-        own
-        or name in _COMMON
-        or (name in ("preset", "architecture") and stage.defaults.from_weight == "none")
-    )
+def read_flags(stage: Stage, description: str | None, argv: Sequence[str] | None = None) -> TrainConfig:
+    return make_config(stage, parse_flags(stage, description, argv))
 
 
 def training_parser(stage: Stage, description: str | None, show_all: bool = False) -> Parser:
@@ -79,8 +69,8 @@ def training_parser(stage: Stage, description: str | None, show_all: bool = Fals
     parser.add_argument("--config", type=Path, help="a YAML file of settings; flags override it")
     parser.add_switch("--restart", help="discard the run of this name, and start over")
     parser.add_switch("--extend", help="go on with the run of this name, to a larger total")
-    for accepted in _AUTOMATIC + _UNUSED_IN_RL * stage.is_rl:
-        parser.add_argument(accepted, nargs="?", help=argparse.SUPPRESS)
+    for unused in _UNUSED_FLAGS + stage.unused_flags:
+        parser.add_argument(f"--{unused}", nargs="?", help=argparse.SUPPRESS)
     groups: dict[str, Any] = {}
     defaults = {**stage.defaults.settings(), "data_path": [f"dataset/{n}" for n in stage.defaults.data_path]}
     for name in setting_names(stage):
@@ -93,17 +83,21 @@ def training_parser(stage: Stage, description: str | None, show_all: bool = Fals
         elif about["kind"] is switch or "bare" in about:
             options.update(nargs="?", const=about.get("bare", True), metavar="0|1")
         shown = about["help"] + ("" if default is None else f" (default: {default})")
-        shown = shown if show_all or _is_common(stage, name) else argparse.SUPPRESS
+        shown = shown if show_all or name in {*_MAIN_FLAGS, *stage.main_flags} else argparse.SUPPRESS
         flags = [f"--{spelling}" for spelling, meant in _spellings(stage).items() if meant == name]
         groups[about["group"]].add_argument(*flags, dest=name, help=shown.replace("%", "%%"), **options)
     return parser
 
 
-def read_config(stage: Stage, args: argparse.Namespace) -> TrainConfig:
-    chosen = read_yaml(args.config, stage) if args.config else {}
-    for name in setting_names(stage):
-        if getattr(args, name) is not None:
-            chosen[name] = _convert(name, getattr(args, name), f"--{name}")
+def make_config(stage: Stage, keywords: Mapping[str, Any]) -> TrainConfig:
+    """A keyword whose value is None counts as not given."""
+    spellings = _spellings(stage)
+    chosen = read_yaml(Path(keywords["config"]), stage) if keywords.get("config") else {}
+    for key, value in keywords.items():
+        if key not in {*spellings, *_UNUSED_FLAGS, *stage.unused_flags, "config", "restart", "extend"}:
+            raise InputError(f"The {stage.name} stage has no setting {key!r}.{nearest(key, spellings)}")
+        if key in spellings and value is not None:
+            chosen[spellings[key]] = _convert(spellings[key], value, f"--{key}")
     recipe = FAST if chosen.get("recipe") == "fast" else {}
     files = tuple(str(default_file(home() / "dataset", name)) for name in stage.defaults.data_path)
     defaults: dict[str, Any] = {
@@ -119,8 +113,8 @@ def read_config(stage: Stage, args: argparse.Namespace) -> TrainConfig:
         **{**defaults, **recipe, **own},
         shape={**stage.defaults.shape, **{name: chosen[name] for name in SHAPE if name in chosen}},
         given=frozenset(chosen),
-        restart=args.restart,
-        extend=args.extend,
+        restart=_is_on(keywords, "restart"),
+        extend=_is_on(keywords, "extend"),
     )
     if not config.save_weight or Path(config.save_weight).name != config.save_weight:
         raise InputError(
@@ -131,6 +125,14 @@ def read_config(stage: Stage, args: argparse.Namespace) -> TrainConfig:
             f"--save_weight is too long for a file's name. Keep it within {_LONGEST_NAME} bytes."
         )
     return config
+
+
+def _is_on(keywords: Mapping[str, Any], name: str) -> bool:
+    """Not by truth value: restart="false" must not discard a run."""
+    try:
+        return switch(keywords.get(name) or False)
+    except argparse.ArgumentTypeError as error:
+        raise InputError(f"--{name}: {error}.") from error
 
 
 def config_yaml(stage: Stage, config: TrainConfig) -> str:
@@ -159,7 +161,8 @@ def read_yaml(path: Path, stage: Stage) -> dict[str, Any]:
     pairs = [(str(key.value), node) for key, node in document.value] if document else []
     if any(key == "format_version" and node.value != str(CONFIG_VERSION) for key, node in pairs):
         raise InputError(f"{path} was written by a newer PocketMind. Update this one.")
-    spellings, chosen = _spellings(stage), {}
+    stored_keys = {key: name for name, key in RESULT_SETTINGS.items() if name in setting_names(stage)}
+    spellings, chosen = stored_keys | _spellings(stage), {}  # a run's config.yaml may have the former
     for key, node in pairs:
         if key == "format_version":
             continue
@@ -186,22 +189,27 @@ def _as_typed(node: yaml.Node, about: Mapping[str, Any], where: str) -> str | bo
 
 
 def _convert(name: str, value: Any, where: str) -> Any:
-    """One check for flags and YAML."""
+    """One check for flags, keywords and YAML."""
     if SETTINGS[name].get("many"):
         return tuple(
-            _convert_one(name, item, where) for item in (value if isinstance(value, list) else [value])
+            _convert_one(name, item, where)
+            for item in (value if isinstance(value, list | tuple) else [value])
         )
     return _convert_one(name, value, where)
 
 
 def _convert_one(name: str, value: Any, where: str) -> Any:
     about = SETTINGS[name]
+    if not isinstance(value, str | os.PathLike | numbers.Number):
+        expected = "names, paths or numbers" if about.get("many") else "one name, path or number"
+        raise InputError(f"{where} takes {expected}, not a {type(value).__name__}.")
+    value = str(value)
     if about["kind"] is str and name.endswith(("_path", "_dir", "_weight", "reward", "tools")):
         value = os.path.expanduser(value)  # noqa: PTH111 - no shell has seen YAML, and Path would respell it
     try:
-        converted = about["kind"](str(value))
+        converted = about["kind"](value)
     except (ValueError, argparse.ArgumentTypeError) as error:
-        expected = {int: "expected a whole number", float: "expected a number"}.get(about["kind"], error)
+        expected = {int: "expected a whole number", float: "expected a number"}.get(about["kind"], str(error))
         raise InputError(f"{where} cannot be {value!r}: {expected}.") from error
     if isinstance(converted, float) and not math.isfinite(converted):
         raise InputError(f"{where} must be a finite number, not {value}.")

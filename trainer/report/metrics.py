@@ -5,10 +5,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 from pocketmind.errors import RunError
 from pocketmind.files import atomic_write
+from pocketmind.progress_bar import ProgressBar
 from pocketmind.trainer.config import TrainConfig
 from pocketmind.trainer.report.tracker import Tracker
 
@@ -18,7 +17,7 @@ class Reporter:
 
     def __init__(self, folder: Path | None) -> None:
         self.folder, self.begun = folder, False
-        self.bar = tqdm(disable=True)
+        self.bar = ProgressBar(disable=True)
         self.tracker: Tracker | None = None
 
     def begin(self, config: TrainConfig, run_id: str, step: int, total_steps: int) -> None:
@@ -26,7 +25,7 @@ class Reporter:
         self.total_steps, self.begun = total_steps, True
         silent = self.folder is None or not sys.stderr.isatty()
         layout = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}{postfix}"
-        self.bar = tqdm(
+        self.bar = ProgressBar(
             total=total_steps, initial=step, disable=silent, dynamic_ncols=True, bar_format=layout
         )
         self.forget_after(step or -1)  # step 0's validation is run again too
@@ -46,7 +45,7 @@ class Reporter:
                 file.writelines(line for line in lines if _still_stands(line, step))
 
     def advance(self, step: int, figure: str, seconds_left: float) -> None:
-        self.left = f"ETA {tqdm.format_interval(seconds_left)}"
+        self.left = f"ETA {ProgressBar.format_interval(seconds_left)}"
         self.bar.set_postfix_str(f"{figure}, {self.left}", refresh=False)
         self.bar.update(step - self.bar.n)
 
@@ -82,14 +81,14 @@ class Reporter:
     def say(self, message: str) -> None:
         if self.folder:
             try:
-                tqdm.write(message, file=sys.stderr)
+                ProgressBar.write(message, file=sys.stderr)
             except OSError:  # the terminal has gone, which is no reason to lose the run
                 self.bar.disable = True
 
     def close(self) -> None:
         self.bar.close()
-        if self.tracker and (warning := self.tracker.close()):
-            self.say(warning)
+        if self.tracker:
+            self.tracker.close()
 
     def _record(self, line: dict[str, Any]) -> None:
         self._append("metrics.jsonl", line)

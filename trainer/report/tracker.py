@@ -1,7 +1,7 @@
 """--use_wandb: the metrics go to Weights & Biases or SwanLab, from a process of their own.
 
-Those libraries can wait for ever: for a login, for the network, or at exit. A process can be left to wait,
-and then be killed. It reads one JSON object a line: first what the run is, and then its metrics.
+Those libraries can wait for ever: for a login, for the network, or at exit. A run must not wait with them.
+The process reads one JSON object a line: first what the run is, and then its metrics.
 """
 
 import json
@@ -10,49 +10,34 @@ import signal
 import subprocess
 import sys
 import threading
+import time
+from collections.abc import Iterator
 from contextlib import suppress
 from importlib import import_module
 from queue import SimpleQueue
 from typing import Any
 
 PATIENCE_S = 60.0  # for the upload, once the run has ended
-_GOES_ON = "Training is not affected; metrics.jsonl has it all."
 
 
 class Tracker:
     def __init__(self, about: dict[str, Any], patience_s: float = PATIENCE_S) -> None:
-        self.name, self.patience_s = about["tracker"], patience_s
         # In a session of its own it has no terminal to ask for a login on, and Ctrl-C lets it finish.
-        self._process = subprocess.Popen(
-            [sys.executable, __file__], stdin=subprocess.PIPE, stdout=2, start_new_session=True
-        )
-        self._lines: SimpleQueue[bytes] = SimpleQueue()
-        threading.Thread(target=self._feed, daemon=True).start()  # a full pipe must not hold up a step
+        command = [sys.executable, __file__, about["tracker"], str(patience_s)]
+        self._process = subprocess.Popen(command, 0, stdin=subprocess.PIPE, stdout=2, start_new_session=True)
         self.log(about)
 
     def log(self, line: dict[str, Any]) -> None:
-        self._lines.put(json.dumps(line).encode() + b"\n")
-
-    def close(self) -> str | None:
-        """A warning, if it had to be killed."""
-        self._lines.put(b"")
-        try:
-            self._process.wait(self.patience_s)
-        except subprocess.TimeoutExpired:
-            os.killpg(self._process.pid, signal.SIGKILL) if os.name == "posix" else self._process.kill()
-            self._process.wait()
-            return f"Warning: {self.name} did not finish within {self.patience_s:g} seconds. {_GOES_ON}"
-        return None
-
-    def _feed(self) -> None:
         assert self._process.stdin is not None
-        with suppress(OSError), self._process.stdin as pipe:  # it has failed, and has said why
-            for line in iter(self._lines.get, b""):
-                pipe.write(line)
-                pipe.flush()
+        with suppress(OSError):  # it has failed, and has said why
+            self._process.stdin.write(json.dumps(line).encode() + b"\n")
+
+    def close(self) -> None:
+        self._process.communicate()
 
 
-def _track(about: dict[str, Any], lines: Any) -> None:
+def _track(lines: Iterator[dict[str, Any]]) -> None:
+    about = next(lines)
     library = import_module(about["tracker"])
     run = {key: about[key] for key in ("project", "name", "id", "config")}
     if about["tracker"] == "wandb":
@@ -63,28 +48,40 @@ def _track(about: dict[str, Any], lines: Any) -> None:
         online = os.environ.get("SWANLAB_MODE", "online") in ("online", "cloud")
         resume = {"resume": "allow"} if online else {"id": None}
         library.init(**run | resume, log_dir=str(about["folder"]) + "/swanlog")
-    for line in map(json.loads, lines):
+    for line in lines:
         step = line.pop("step")
         if about["tracker"] == "wandb":
             library.log({"train_step": step, **line})
         else:  # which takes no lists
             library.log({name: value for name, value in line.items() if not isinstance(value, list)}, step)
-    watchdog = threading.Timer(
-        2 * PATIENCE_S, os._exit, [1]
-    )  # the run may have been killed, and cannot kill us
-    watchdog.daemon = True
-    watchdog.start()
     library.finish()
 
 
-if __name__ == "__main__":
-    metrics, sys.stdin = sys.stdin.buffer, open(os.devnull)  # noqa: PTH123, SIM115 - no prompt may read our lines
-    settings = json.loads(metrics.readline())
+def _warn(problem: str) -> None:
+    print(f"Warning: {problem}. Training is not affected; metrics.jsonl has it all.", file=sys.stderr)
+
+
+def _main(name: str, patience_s: float) -> None:
+    pipe = open(os.dup(0), "rb")  # noqa: PTH123, SIM115
+    sys.stdin = open(os.devnull)  # noqa: PTH123, SIM115 - no prompt may read our lines
+    lines: SimpleQueue[bytes] = SimpleQueue()
+
+    def read_then_give_up() -> None:
+        for line in pipe:  # at once, so that the run never waits on a full pipe
+            lines.put(line)
+        lines.put(b"")
+        time.sleep(patience_s)
+        _warn(f"{name} did not finish within {patience_s:g} seconds")
+        os.killpg(0, signal.SIGKILL) if os.name == "posix" else os._exit(
+            1
+        )  # with the library's own processes
+
+    threading.Thread(target=read_then_give_up, daemon=True).start()
     try:
-        _track(settings, metrics)
+        _track(map(json.loads, iter(lines.get, b"")))
     except Exception as error:  # whatever is wrong there, the run matters more
-        name = settings["tracker"]
-        print(
-            f"Warning: {name} failed ({error}). If it needs a login, run `{name} login`. {_GOES_ON}",
-            file=sys.stderr,
-        )
+        _warn(f"{name} failed ({error}). If it needs a login, run `{name} login`")
+
+
+if __name__ == "__main__":
+    _main(sys.argv[1], float(sys.argv[2]))

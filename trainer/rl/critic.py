@@ -12,9 +12,7 @@ class Critic(nn.Module):
 
     def __init__(self, policy: Transformer) -> None:
         super().__init__()
-        frozen = {
-            id(p): p for p in policy.parameters() if not p.requires_grad
-        }  # under LoRA, these are shared
+        frozen = {id(p): p for p in policy.parameters() if not p.requires_grad}  # under LoRA, shared
         self.body = copy.deepcopy(policy, frozen)
         self.body.lm_head.weight = self.body.model.embed_tokens.weight  # it is never run, so it takes no room
         self.head = nn.Linear(policy.config.d_model, 1).to(policy.lm_head.weight.device)
@@ -23,6 +21,3 @@ class Critic(nn.Module):
 
     def forward(self, states: Tensor) -> Tensor:  # the body's [targets, d_model] -> [targets]
         return (states.float() * self.head.weight).sum(1) + self.head.bias  # in float32, under autocast too
-
-    def trained(self) -> dict[str, nn.Parameter]:
-        return {name: p for name, p in self.named_parameters() if p.requires_grad}

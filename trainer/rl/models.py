@@ -1,4 +1,4 @@
-"""Two copies of the model in training: one to write replies, and one that stays as the run began.
+"""Two copies of the model: the rollout model writes replies, and the reference stays as the run began.
 
 Each is a plain model, with any adapter merged in and nothing sharded or compiled.
 """
@@ -17,15 +17,15 @@ from pocketmind.trainer.speed.parallel import gathered
 _START = "start."  # of the reference's keys in checkpoints
 
 
-def make_writer(run: Run) -> Transformer:
+def make_rollout_model(run: Run) -> Transformer:
     """In the matmuls' format. Where that is the weights' own, it shares their memory."""
-    return build_model(run.model.config, dict(_merged(run, {})), run.device, run.dtype).eval()
+    return build_model(run.model.config, dict(_merged(run, {})), run.device, run.execution.dtype).eval()
 
 
 @torch.no_grad()
-def refresh(writer: Transformer, run: Run) -> None:
+def refresh(rollout_model: Transformer, run: Run) -> None:
     """In place, so that its CUDA graphs stay valid."""
-    own = writer.state_dict()
+    own = rollout_model.state_dict()
     for name, tensor in _merged(run, {}):
         if own[name].data_ptr() != tensor.data_ptr():
             own[name].copy_(tensor)
@@ -35,7 +35,7 @@ def make_reference(run: Run) -> Transformer:
     """Checkpoints keep what training changes of it, so a run needs no other file to resume."""
     if not run.kept:  # a new run
         trained = ((name, p) for name, p in run.model.named_parameters() if p.requires_grad)
-        run.kept |= {_START + name: gathered(p.detach()).to("cpu", copy=True) for name, p in trained}
+        run.kept.update({_START + name: gathered(p.detach()).to("cpu", copy=True) for name, p in trained})
     start = {name.removeprefix(_START): tensor for name, tensor in run.kept.items()}
     return build_model(run.model.config, dict(_merged(run, start)), run.device).eval().requires_grad_(False)
 

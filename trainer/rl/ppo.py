@@ -14,17 +14,16 @@ from pocketmind.trainer.config import TrainConfig
 from pocketmind.trainer.objectives import LossAndMetrics, scored_states
 from pocketmind.trainer.rl.critic import Critic
 from pocketmind.trainer.rl.source import ReplySource, kl_estimate, reply_log_probs
-from pocketmind.trainer.run.state import Run
 
 Floats = NDArray[np.float64]
 
 
 def gae(rewards: Floats, values: Floats, gamma: float, lam: float) -> Floats:
-    """Generalised advantage estimation, on one reply's [tokens]: the critic's surprises, discounted."""
-    surprises = rewards + gamma * np.append(values[1:], 0.0) - values  # nothing follows the last token
+    """Generalised advantage estimation, on one reply's [tokens]: the TD errors, discounted."""
+    td_errors = rewards + gamma * np.append(values[1:], 0.0) - values  # nothing follows the last token
     advantages, later = np.zeros(len(rewards)), 0.0
     for t in reversed(range(len(rewards))):
-        advantages[t] = later = surprises[t] + gamma * lam * later
+        advantages[t] = later = td_errors[t] + gamma * lam * later
     return advantages
 
 
@@ -35,15 +34,10 @@ def values_of(critic: Critic, batch: Batch) -> Tensor:
 
 
 class CriticSource(ReplySource):
-    def __init__(self, run: Run) -> None:
-        super().__init__(run)
-        assert run.critic is not None
-        self.critic = run.critic.eval()
-        run.objective = partial(run.objective, critic=self.critic)
-
     def with_advantages(self, replies: list[Sample], rewards: Floats) -> list[Sample]:
-        config = self.run.config
-        replies = self.annotated(replies, "value", partial(values_of, self.critic))
+        config, critic = self.run.config, self.run.critic
+        assert isinstance(critic, Critic)
+        replies = self.annotated(replies, "value", partial(values_of, critic))
         advantages = []
         for reply, reward in zip(replies, rewards.ravel(), strict=True):
             # Every token pays for straying from the starting weights. The reward comes with the last.

@@ -18,9 +18,9 @@ from pocketmind.model.generation.generator import Generator, NotFinite
 from pocketmind.model.generation.sampling import Sampling
 from pocketmind.model.generation.tools import Toolbox
 from pocketmind.model.loading import LoadedModel
-from pocketmind.trainer.rl.models import make_writer, refresh
+from pocketmind.trainer.rl.models import make_rollout_model, refresh
 from pocketmind.trainer.rl.rewards import Attempt, Rewards
-from pocketmind.trainer.run.recovery import OutOfMemoryGuard
+from pocketmind.trainer.run.recovery import unless_out_of_memory
 from pocketmind.trainer.run.state import Diverged, Run
 from pocketmind.trainer.run.validation import NoRoomToEvaluate
 from pocketmind.trainer.speed.allocator import release_memory
@@ -44,16 +44,18 @@ class Roller:
     def __init__(self, run: Run, rewards: Rewards) -> None:
         self.run, self.rewards = run, rewards
         self.tools = Toolbox(run.config.tools) if run.config.tools else None
-        self.writer = LoadedModel(make_writer(run), run.description.tokenizer, run.description.chat_format)
+        self.loaded = LoadedModel(
+            make_rollout_model(run), run.description.tokenizer, run.description.chat_format
+        )
         longest = max(int(part.lengths.max(initial=0)) for part in (run.files.train, run.files.validation))
         self.length = run.config.longest_sequence(longest)
-        self.slots = run.first_plan.slots(run.config, self.length)
+        self.slots = run.execution.first_plan.slots(run.config, self.length)
         self._generator: Generator | None = None
 
     def roll(self, prompts: Sequence[Prompt], replies: int, step: int) -> list[list[Rollout]]:
-        """[prompts][replies], on every process. Each process answers its share of the prompts."""
+        """[prompts][replies], on every process. Each process answers its part of the prompts."""
         processes = self.run.processes
-        refresh(self.writer.model, self.run)
+        refresh(self.loaded.model, self.run)
         mine = range(processes.rank, len(prompts), processes.count)
         outcome: list[Rollout] | RunError
         try:
@@ -77,7 +79,7 @@ class Roller:
     def _episodes(self, prompt: Prompt, replies: int, key: list[int]) -> list[Episode]:
         config, draw = self.run.config, np.random.RandomState([self.run.config.seed, *key])
         thinking = draw.random_sample() < (config.thinking_ratio or 0)
-        ids = encode_prompt(self.writer.tokenizer, self.writer.chat_format, prompt.messages, thinking)
+        ids = encode_prompt(self.loaded.tokenizer, self.loaded.chat_format, prompt.messages, thinking)
         # With no top_p: training needs the replies to come from the very distribution that it differentiates.
         samplings = [
             Sampling(config.max_gen_len, config.sampling_temperature, top_p=1, seed=int(seed))
@@ -88,14 +90,14 @@ class Roller:
     def _play(self, episodes: list[Episode]) -> None:
         run, pauses = self.run, [0, 1]
         while True:
-            with OutOfMemoryGuard():
+            with unless_out_of_memory():
                 if self._generator is None:
-                    self._generator = Generator(self.writer, self.slots, self.length)
-                    run.meter.also_resident["generator"] = self._generator.tensors
+                    self._generator = Generator(self.loaded, self.slots, self.length)
+                    run.execution.meter.also_resident["generator"] = self._generator.tensors
                 self._generator.release_all()
                 play(self._generator, episodes, self.tools, run.config.max_turns)
                 return
-            self._generator, run.meter.also_resident["generator"] = None, []
+            self._generator, run.execution.meter.also_resident["generator"] = None, []
             if self.slots == 1 and not pauses:
                 raise NoRoomToEvaluate(
                     "Out of memory while writing replies, even one at a time. The last checkpoint is intact. "

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -18,9 +19,11 @@ from pocketmind.trainer.rl.models import make_reference
 from pocketmind.trainer.rl.rewards import RewardFailed, Rewards
 from pocketmind.trainer.rl.rollouts import Roller, Rollout
 from pocketmind.trainer.rl.watch import Watch, figures_of
-from pocketmind.trainer.run.checkpoints import save_checkpoint, wait_for_writer
+from pocketmind.trainer.run.best import note_validation
+from pocketmind.trainer.run.checkpoints import save_checkpoint
 from pocketmind.trainer.run.state import Run
-from pocketmind.trainer.run.validation import evaluate
+from pocketmind.trainer.run.validation import evaluate, if_there_is_room, measure_held_out
+from pocketmind.trainer.speed.shared_prefixes import share_prefixes
 from pocketmind.trainer.start.inputs import read_options
 
 
@@ -40,11 +43,14 @@ class ReplySource:
 
     def __init__(self, run: Run) -> None:
         self.run, self.options, self.watch = run, read_options(run.config), Watch(run)
+        self.figures: dict[str, float] = {}  # of the latest step's replies
         train = run.files.train
         typical = [self._prompt(train, i) for i in range(0, len(train), max(1, len(train) // 200))]
         self.roller = Roller(run, Rewards(run.config, typical, run.device, run.processes.say))
         self.reference = make_reference(run) if run.config.kl_coef else None
-        run.meter.also_resident["reference"] = list(self.reference.parameters()) if self.reference else []
+        run.execution.meter.also_resident["reference"] = (
+            list(self.reference.parameters()) if self.reference else []
+        )
         if run.config.thinking_ratio:
             run.processes.say(f"{run.config.thinking_ratio:.0%} of the prompts open a <think> block.")
 
@@ -59,14 +65,14 @@ class ReplySource:
             for number, group in enumerate(groups)
             for i, rollout in enumerate(group)
         ]
-        self.run.source_metrics = self.watch.step(step, groups)
+        self.figures = self.watch.step(step, groups)
         if self.reference:
             score = partial(reply_log_probs, self.reference, temperature=config.sampling_temperature)
             replies = self.annotated(replies, "reference", score)
             both = (
                 np.concatenate([reply.extras[name] for reply in replies]) for name in ("reference", "old")
             )
-            self.run.source_metrics["kl"] = float(kl_estimate(*map(torch.from_numpy, both)).mean())
+            self.figures["kl"] = float(kl_estimate(*map(torch.from_numpy, both)).mean())
         return self.with_advantages(replies, np.array([[r.reward for r in group] for group in groups]))
 
     def held_out(self) -> list[Sample]:
@@ -83,7 +89,7 @@ class ReplySource:
         """With one more extra: what `score` gives for each of their targets."""
 
         def by_id(batch: Batch) -> dict[int, NDArray[np.float32]]:
-            parts = score(batch).float().cpu().split(batch.n_targets)
+            parts = score(share_prefixes(batch, self.run.model.config)).float().cpu().split(batch.n_targets)
             return {number: part.numpy() for number, part in zip(batch.sample_ids, parts, strict=True)}
 
         everyones = self.run.processes.gather(evaluate(self.run, replies, by_id, runs_model=False))
@@ -95,11 +101,24 @@ class ReplySource:
             return self.roller.roll(prompts, replies, step)
         except RewardFailed:  # the weights are sound, so the steps so far need not be taken again
             save_checkpoint(self.run)
-            wait_for_writer(self.run)
+            self.run.saver.wait()
             raise
 
     def _prompt(self, data: Samples, index: int) -> Prompt:
         return read_prompt(*data.record_of(index), self.options)
+
+
+def validate(run: Run) -> None:
+    """RL's loss only points the way. A run is judged by its held-out replies' own figures."""
+
+    def means_of(replies: list[Sample]) -> dict[str, float]:
+        return {name: fmean(float(reply.extras[name][0]) for reply in replies) for name in replies[0].extras}
+
+    with if_there_is_room(run):
+        _, means, line = measure_held_out(run, means_of)
+        if means:
+            run.reporter.validation(line)
+            note_validation(run, -means["reward"])
 
 
 def _with_figures(number: int, rollout: Rollout) -> Sample:

@@ -1,29 +1,26 @@
 """Saving a run (the weight file and the checkpoint), and putting it back."""
 
 import math
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from collections import defaultdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from pocketmind.model.lora import Adapter
 from pocketmind.model.weights import Weights
 from pocketmind.trainer.run.folder import RunFolder
 from pocketmind.trainer.run.state import Diverged, Run
-from pocketmind.trainer.run.stored import store_plan, store_progress
 from pocketmind.trainer.speed.parallel import gathered, sharded_like
-
-_WRITER = ThreadPoolExecutor(max_workers=1)
 
 
 def save_checkpoint(run: Run) -> None:
     """Raises Diverged, and writes nothing, if the weights are not finite."""
     progress = run.progress
-    if progress.finished or run.stop_signal:
+    if progress.finished or run.stop.agreed:
         if not progress.finished:
             message = f"Stopping at step {progress.step}. The same command resumes."
             run.reporter.event(progress.step, "stop", message)
@@ -34,67 +31,70 @@ def save_checkpoint(run: Run) -> None:
         raise Diverged
     if progress.step > progress.furthest_saved:
         progress.furthest_saved, progress.rollbacks_unsaved = progress.step, 0
-    optimizer = run.optimizer.tensors if progress.step else {}
     state = {
         **run.record,
         "weights": weights,
-        "optimizer": {name: gathered(tensor).cpu() for name, tensor in optimizer.items()},
-        **(
-            {"critic": {name: p.detach().cpu() for name, p in run.critic.trained().items()}}
-            if run.critic
-            else {}
-        ),
-        "scaler": run.scaler.state_dict(),
+        "optimizer": {name: gathered(tensor).cpu() for name, tensor in optimizer_tensors(run).items()},
+        "critic": {name: weight.detach().cpu() for name, weight in _of_critic(run).items()},
+        "scaler": run.execution.scaler.state_dict(),
         "model": _description(run),
-        "progress": store_progress(progress),
-        "plan": store_plan(run.plan),
-        "first_plan": store_plan(run.first_plan),
+        "progress": asdict(progress),
+        "plan": asdict(run.execution.plan),
+        "first_plan": asdict(run.execution.first_plan),
         "kept": dict(run.kept),
     }
-    _in_background(run, partial(_write, state, run.folder))
+    run.saver.start(partial(_write, state, run.folder))
 
 
 def save_weights_as(run: Run, path: Path) -> None:
     state = {**run.record, "weights": _weights_on_host(run), "model": _description(run)}
-    _in_background(run, partial(write_weights, state, path))
+    run.saver.start(partial(write_weights, state, path))
 
 
 def _description(run: Run) -> dict[str, Any]:
     progress = run.progress
     reached = {"step": progress.step, "tokens": progress.tokens, "val_loss": progress.val_loss}
-    if run.stage.is_rl and progress.val_loss is not None:
-        reached |= {"val_loss": None, "val_reward": -progress.val_loss}
+    if progress.val_loss is not None:
+        score = run.stage.score
+        reached |= {"val_loss": None} | {f"val_{score.name}": score.sign * progress.val_loss}
     return replace(run.description, origin={**run.description.origin, **reached}).describe()
 
 
-def _in_background(run: Run, write: Callable[[], None]) -> None:
-    wait_for_writer(run)
-    if run.processes.is_main:
-        run.writing = _WRITER.submit(write)
-    # A GPU's tensors were copied, so it trains on meanwhile. A CPU's were not, to spare its memory.
-    if run.device.type == "cpu":
-        wait_for_writer(run)
-
-
-def wait_for_writer(run: Run) -> None:
-    """A failed write is raised here, on every process."""
-    writing, run.writing = run.writing, None
-    run.processes.from_main(lambda: writing.result() if writing else None)
+def optimizer_tensors(run: Run) -> dict[str, Tensor]:
+    """Whatever the optimizer keeps for each weight, such as "model.norm.weight.exp_avg"."""
+    names, state = _names(run), run.optimizer.state
+    return {f"{names[weight]}.{key}": tensor for weight in state for key, tensor in state[weight].items()}
 
 
 @torch.no_grad()
 def restore_tensors(run: Run, state: dict[str, Any]) -> None:
     for name, tensor in run.model.state_dict().items():
         tensor.copy_(sharded_like(state["weights"][name].to(run.device), tensor))
-    for name, parameter in run.critic.trained().items() if run.critic else ():
-        parameter.copy_(state["critic"][name])
-    for name, tensor in run.optimizer.tensors.items():
-        if state["optimizer"]:
-            tensor.copy_(sharded_like(state["optimizer"][name].to(run.device), tensor))
-        else:
-            tensor.zero_()
-    if state["scaler"] and run.scaler.is_enabled():
-        run.scaler.load_state_dict(state["scaler"])
+    for name, weight in _of_critic(run).items():
+        weight.copy_(state["critic"][name])
+    if state["scaler"] and run.execution.scaler.is_enabled():
+        run.execution.scaler.load_state_dict(state["scaler"])
+
+    run.optimizer.state.clear()  # first, to make room
+    names, weights = _names(run), run.optimizer.parameters
+    places = {names[weight]: place for place, weight in enumerate(weights)}
+    restored: dict[int, dict[str, Tensor]] = defaultdict(dict)
+    for full_name, tensor in state["optimizer"].items():
+        name, _, key = full_name.rpartition(".")
+        if tensor.dim():  # not a count of steps, which torch places itself
+            tensor = sharded_like(tensor.to(run.device, copy=True), weights[places[name]])
+        restored[places[name]][key] = tensor
+    run.optimizer.load_state_dict({**run.optimizer.state_dict(), "state": restored})
+
+
+def _names(run: Run) -> dict[Tensor, str]:
+    of_critic = [(f"critic.{name}", weight) for name, weight in _of_critic(run).items()]
+    return {weight: name for name, weight in [*run.model.named_parameters(), *of_critic]}
+
+
+def _of_critic(run: Run) -> dict[str, nn.Parameter]:
+    named = run.critic.named_parameters() if run.critic else ()
+    return {name: weight for name, weight in named if weight.requires_grad}
 
 
 def write_weights(state: dict[str, Any], path: Path) -> None:
@@ -102,7 +102,7 @@ def write_weights(state: dict[str, Any], path: Path) -> None:
     (Adapter.in_checkpoint(state) or Weights.from_description(state["weights"], state["model"])).save(path)
 
 
-def _weights_on_host(run: Run) -> dict[str, torch.Tensor]:
+def _weights_on_host(run: Run) -> dict[str, Tensor]:
     """On a CPU they are the live tensors. Tied weights are copied, and so stored, once."""
     named = run.model.state_dict(keep_vars=True)
     copies = {tensor: gathered(tensor.detach()).cpu() for tensor in dict.fromkeys(named.values())}

@@ -6,9 +6,8 @@ from dataclasses import replace
 
 from pocketmind.dataset.batches import Sample
 from pocketmind.errors import RunError
-from pocketmind.trainer.run.checkpoints import restore_tensors, wait_for_writer
+from pocketmind.trainer.run.checkpoints import restore_tensors
 from pocketmind.trainer.run.state import Diverged, Run
-from pocketmind.trainer.run.stored import read_progress
 from pocketmind.trainer.speed.processes import Metrics
 
 SKIPS_THAT_MEAN_DIVERGENCE = 3  # within SKIP_WINDOW steps
@@ -20,8 +19,17 @@ class DivergedForGood(RunError):
     """Rolling back has not helped."""
 
 
-def is_finite(metrics: Metrics) -> bool:
-    return math.isfinite(metrics["loss"]) and math.isfinite(metrics["grad_norm"])
+class BadStep(Exception):
+    """Its loss is a spike, or it or the gradient is not finite. The optimizer has not seen it."""
+
+    def __init__(self, loss: float, grad_norm: float) -> None:
+        self.loss, self.grad_norm = loss, grad_norm
+
+
+def raise_if_unhealthy(run: Run, metrics: Metrics, samples: list[Sample]) -> None:
+    if not math.isfinite(metrics["loss"] + metrics["grad_norm"]) or is_spike(run, metrics["loss"], samples):
+        raise BadStep(metrics["loss"], metrics["grad_norm"])
+    run.last_update.samples, run.last_update.metrics = samples, metrics
 
 
 def is_spike(run: Run, loss: float, samples: Sequence[Sample]) -> bool:
@@ -39,36 +47,25 @@ def is_spike(run: Run, loss: float, samples: Sequence[Sample]) -> bool:
     return not loss <= usual + run.stage.loss_noise * (2 + 24 / math.sqrt(max(1, size)))  # a NaN is one too
 
 
-def is_sound(run: Run, metrics: Metrics, samples: Sequence[Sample]) -> bool:
-    return is_finite(metrics) and not is_spike(run, metrics["loss"], samples)
-
-
-def check_step(run: Run, metrics: Metrics, samples: list[Sample]) -> bool:
-    """Whether the step was sound, and so updated the weights. Too many that were not raise Diverged."""
-    progress, step, loss = run.progress, run.progress.step, metrics["loss"]
-    usual = progress.usual_loss
-    if is_sound(run, metrics, samples):
-        # It cannot climb past the loss of guessing, so a slow blow-up does not come to seem usual.
-        mean = loss if usual is None else min(0.9 * usual + 0.1 * loss, max(usual, _loss_of_guessing(run)))
-        progress.usual_loss, run.last_learned = mean, samples
-        return True
+def skip_step(run: Run, bad: BadStep) -> None:
+    """Too many of them raise Diverged."""
+    progress, step = run.progress, run.progress.step
     progress.skipped += 1
     progress.recent_skips = [earlier for earlier in progress.recent_skips if step - earlier < SKIP_WINDOW]
     progress.recent_skips.append(step)
-    fault = (
-        f"had a loss of {loss:,.1f}, where {usual:.2f} is usual" if is_finite(metrics) else "was not finite"
-    )
+    fault = "was not finite"
+    if math.isfinite(bad.loss + bad.grad_norm):
+        fault = f"had a loss of {bad.loss:,.1f}, where {progress.usual_loss:.2f} is usual"
     message = f"Step {step} {fault}, and was skipped ({progress.skipped} so far). The weights are untouched."
     run.reporter.event(step, "skipped", message)
     if len(progress.recent_skips) >= min(SKIPS_THAT_MEAN_DIVERGENCE, run.total_steps):
         raise Diverged
-    return False
 
 
 def roll_back(run: Run) -> None:
     """Return to the last checkpoint, and go on at half the learning rate."""
-    now = run.progress
-    wait_for_writer(run)
+    now = replace(run.progress)
+    run.saver.wait()
     # Weights can be finite and still ruined. If the newest did not help, try the one before.
     stored = run.processes.from_main(lambda: run.folder.load(older=now.rollbacks_unsaved > 0))
     assert stored is not None  # every run saves at step 0
@@ -81,9 +78,9 @@ def roll_back(run: Run) -> None:
             "--save_weight or with --restart."
         )
     restore_tensors(run, stored)
-    run.last_learned = []
-    run.progress = replace(
-        read_progress(stored["progress"]),
+    run.last_update.samples = []
+    vars(run.progress).update(
+        stored["progress"],
         finished=False,  # the checkpoint may be from before --extend
         extended=now.extended,
         elapsed=now.elapsed,
@@ -100,7 +97,3 @@ def roll_back(run: Run) -> None:
         f"rate at {0.5**run.progress.rollbacks:g} of its setting."
     )
     run.reporter.event(now.step, "rollback", message)
-
-
-def _loss_of_guessing(run: Run) -> float:
-    return math.log(run.model.config.vocab_size)

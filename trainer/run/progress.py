@@ -1,11 +1,17 @@
 """How far a run has come."""
 
 from dataclasses import dataclass, field
+from typing import Any
+
+from pocketmind.dataset.batches import Sample
 
 
 @dataclass
 class Progress:
-    """All that the loop remembers. Data order and dropout follow from the seed and the step."""
+    """All that the loop remembers. Data order and dropout follow from the seed and the step.
+
+    Checkpoints store these fields by name: never rename one.
+    """
 
     step: int = 0  # the last one taken
     tokens: int = 0
@@ -15,12 +21,30 @@ class Progress:
     first_val_loss: float | None = None  # before step 1
     best_val_loss: float | None = None
     validations_without_gain: int = 0
-    extended: tuple[int, float] | None = (
-        None  # the step of the last --extend, and its fraction of the peak rate
-    )
+    extended: tuple[int, float] | None = None  # the last --extend's step, and its fraction of the peak lr
     usual_loss: float | None = None  # a running mean, which spikes are measured from
     skipped: int = 0  # steps that were not finite or were spikes, in all
     recent_skips: list[int] = field(default_factory=list)
     rollbacks: int = 0  # each halves the learning rate
     rollbacks_unsaved: int = 0  # those since the run last saved a step further than ever
     furthest_saved: int = 0
+
+    def lr_ceiling(self, warmup_steps: int | None) -> float:
+        """For the next step, as a fraction of the peak. After --extend, it climbs over a second warm-up."""
+        if self.extended is None or self.step < self.extended[0]:
+            return 1.0
+        step, fraction = self.extended
+        return fraction + (self.step + 1 - step) / (warmup_steps or 1)
+
+    def note_loss(self, loss: float, of_guessing: float) -> None:
+        """The usual loss cannot climb past that of guessing, so a slow blow-up never seems usual."""
+        usual = self.usual_loss
+        self.usual_loss = loss if usual is None else min(0.9 * usual + 0.1 * loss, max(usual, of_guessing))
+
+
+@dataclass
+class LastUpdate:
+    """The latest that was found healthy, and so went to the optimizer."""
+
+    samples: list[Sample] = field(default_factory=list)
+    metrics: dict[str, Any] = field(default_factory=dict)

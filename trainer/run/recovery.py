@@ -2,104 +2,114 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
-from pocketmind.dataset.batches import Batch
+from pocketmind.dataset.batches import Sample
 from pocketmind.errors import RunError
 from pocketmind.trainer.config import parse_memory
-from pocketmind.trainer.run.divergence import is_finite
+from pocketmind.trainer.run.divergence import BadStep
 from pocketmind.trainer.run.state import Run
 from pocketmind.trainer.speed.allocator import is_out_of_memory, release_memory
+from pocketmind.trainer.speed.parallel import OutOfMemory
 from pocketmind.trainer.speed.processes import Metrics
 
 MEMORY_CHECK_INTERVAL = 100
+Step = Callable[[Run, list[Sample]], Metrics]
 
 
-class OutOfMemoryGuard:
+@contextmanager
+def unless_out_of_memory() -> Iterator[None]:
     """Ends a `with` block quietly if memory runs out in it. An exception would hold on to its tensors."""
-
-    ran_out = False
-
-    def __enter__(self) -> "OutOfMemoryGuard":
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        self.ran_out = is_out_of_memory(error)
-        return self.ran_out
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
 
 
-def largest_failure(run: Run, guard: OutOfMemoryGuard, batches: Sequence[Batch]) -> int | None:
-    """Compare notes. None if memory held on every process.
+def with_recovery(train_step: Step, run: Run, samples: list[Sample]) -> Metrics:
+    """Try until the weights are updated. Raises BadStep if the fault is in the loss itself."""
+    scaler = run.execution.scaler
+    scaler_before: dict[str, float] = {}
+    while True:
+        try:
+            metrics = _attempt(train_step, run, run.execution.plan.fit(samples, run.config.max_seq_len))
+        except OutOfMemory as failure:
+            _shrink_plan(run, failure.largest, samples)
+        except BadStep as fault:
+            scaler_before, scale = scaler_before or scaler.state_dict(), scaler.get_scale()
+            scaler.update()  # in float16, it halves the loss scale if a gradient has overflowed
+            if math.isfinite(fault.grad_norm) or not math.isfinite(fault.loss) or scale <= 1:
+                scaler.load_state_dict(scaler_before)  # the scale was not to blame
+                raise
+        else:
+            scaler.update()
+            return metrics
+        release_memory(run.device)
 
-    Otherwise the size of the largest micro-batch that could still be divided, or 0 if each is one sample.
-    """
-    _stop_if_sharded(run, guard)
-    divisible = max((len(batch.tokens) for batch in batches if len(batch.sample_ids) > 1), default=0)
-    sizes = run.processes.gather(divisible if guard.ran_out else None)
-    return max((size for size in sizes if size is not None), default=None)
+
+def _attempt(train_step: Step, run: Run, samples: list[Sample]) -> Metrics:
+    meter, before = run.execution.meter, run.last_update.metrics
+    try:
+        with meter.watch_update(run.optimizer):
+            return train_step(run, samples)
+    except (RuntimeError, MemoryError) as error:
+        reached_optimizer = run.last_update.metrics is not before
+        if not (is_out_of_memory(error) and reached_optimizer):
+            raise
+    _finish_update(run)
+    return run.last_update.metrics
 
 
-def shrink_if_out_of_memory(run: Run, guard: OutOfMemoryGuard, batches: Sequence[Batch]) -> bool:
-    """If any process ran out of memory, all of them move to a smaller plan, and must redo the step."""
-    largest = largest_failure(run, guard, batches)
-    if largest is None:
-        return False
+def _shrink_plan(run: Run, largest: int, samples: list[Sample]) -> None:
     # Extras, such as DPO's reference, describe whole sequences.
-    may_shorten = run.stage.per_token and not any(run.processes.gather(any(b.extras for b in batches)))
-    smaller = run.plan.after_out_of_memory(largest, may_shorten)
+    before, may_shorten = run.execution.plan, run.stage.per_token and not samples[0].extras
+    smaller = before.after_out_of_memory(largest, may_shorten)
     if smaller is None:
         raise RunError(
             f"Out of memory at step {run.step}, even with one sample at a time and activation checkpointing. "
             "The last checkpoint is intact. Free some memory and run the same command again."
-        )
+        ) from None
     plan, story = smaller
-    kind = "shortened" if plan.shortened > run.plan.shortened else "out_of_memory"
+    kind = "shortened" if plan.shortened > before.shortened else "out_of_memory"
     run.reporter.event(run.step, kind, f"Out of memory at step {run.step}: {story}. Redoing the step.")
-    run.follow(plan)
-    return True
+    run.execution.follow(plan)
 
 
-def finish_update(run: Run, guard: OutOfMemoryGuard) -> None:
-    """If the optimizer ran out of memory. Smaller micro-batches would not help; a pause may."""
+def _finish_update(run: Run) -> None:
+    """The optimizer ran out of memory half-way. Smaller micro-batches would not help; a pause may."""
+    run.execution.parallel.stop_if_sharded()
     for pause in range(3):
-        if not guard.ran_out:
-            return
-        _stop_if_sharded(run, guard)
         message = f"Out of memory in step {run.step}'s update. Trying again."
         run.reporter.event(run.step, "out_of_memory", message)
         release_memory(run.device)
         time.sleep(pause)
-        with guard:
+        with unless_out_of_memory():
             run.optimizer.step()
-    if guard.ran_out:
-        raise RunError(
-            f"Out of memory in the optimizer at step {run.step}. The last checkpoint is intact. Free some "
-            "memory and run the same command again."
-        )
-
-
-def _stop_if_sharded(run: Run, guard: OutOfMemoryGuard) -> None:
-    if guard.ran_out and run.parallel.sharded:  # the others are inside a collective; our exit releases them
-        raise RunError(
-            "Out of memory under FSDP. The last checkpoint is intact: run the same command again with "
-            "a lower --max_memory, or with --use_checkpoint."
-        )
+            return
+    raise RunError(
+        f"Out of memory in the optimizer at step {run.step}. The last checkpoint is intact. Free some "
+        "memory and run the same command again."
+    )
 
 
 def check_memory(run: Run) -> None:
     """Now and then: shrink the micro-batch if memory is tight, or go back towards the first plan."""
-    config, plan, step = run.config, run.plan, run.progress.step
+    config, execution, plan, step = run.config, run.execution, run.execution.plan, run.progress.step
     if step % MEMORY_CHECK_INTERVAL:
         return
-    used = run.meter.used_fraction()
-    if config.max_memory and run.meter.recent_peak > parse_memory(config.max_memory):
+    used = execution.meter.used_fraction()
+    if config.max_memory and execution.meter.recent_peak > parse_memory(config.max_memory):
         used = 2.0  # the estimate was wrong; the measurement decides
-    run.meter.recent_peak = 0
+    execution.meter.recent_peak = 0
     used = max(run.processes.gather(used))
     if used > 1:  # and it must not grow back
-        run.first_plan = replace(plan, token_budget=plan.token_budget * 4 // 5, shortened=0)
-    adjusted = plan.after_memory_check(used, config.memory_threshold, config.max_seq_len, run.first_plan)
+        execution.first_plan = replace(plan, token_budget=plan.token_budget * 4 // 5, shortened=0)
+    adjusted = plan.after_memory_check(
+        used, config.memory_threshold, config.max_seq_len, execution.first_plan
+    )
     if adjusted != plan:
         change = f"micro-batches now hold up to {adjusted.token_budget} tokens"
         if adjusted.shortened != plan.shortened:
@@ -108,22 +118,5 @@ def check_memory(run: Run) -> None:
             change = f"activation checkpointing is {adjusted.checkpointing} again"
         why = "over --max_memory" if used > 1 else f"at {used:.0%}"
         run.reporter.event(step, "memory", f"Memory is {why}: {change}.")
-        run.follow(adjusted)
+        execution.follow(adjusted)
         release_memory(run.device)
-
-
-def adjust_loss_scale(run: Run, metrics: Metrics) -> bool:
-    """In float16, say whether only the loss scale was too high. It is then halved, for another attempt."""
-    scaler = run.scaler
-    if not scaler.is_enabled():
-        return False
-    scale = scaler.get_scale()
-    first_scale, run.scale_before_retry = run.scale_before_retry or scale, None
-    scaler.update()
-    if is_finite(metrics):
-        return False
-    if math.isfinite(metrics["loss"]) and scale > 1:
-        run.scale_before_retry = first_scale
-        return True
-    scaler.load_state_dict({**scaler.state_dict(), "scale": first_scale})  # the scale was not to blame
-    return False

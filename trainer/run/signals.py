@@ -11,6 +11,7 @@ class StopRequest:
 
     def __init__(self) -> None:
         self.received = 0
+        self.agreed = 0  # the signal that all the processes have agreed to stop for
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> "StopRequest":
@@ -24,7 +25,7 @@ class StopRequest:
 
     def __exit__(self, *error: object) -> None:
         for number, handler in self._previous.items():
-            signal.signal(number, handler)
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)  # None: it was not Python's
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         if number == self.received == signal.SIGINT:

@@ -2,9 +2,10 @@
 
 A checkpoint's state holds:
 
-    weights, optimizer, scaler   tensors by name; step 0 leaves out the optimizer's zeros
+    weights, optimizer, scaler   tensors by name; the optimizer's are NAME.KEY, by a weight's name
+    optimizers                   their classes' names; without this key, AdamW and Muon
     model                        the weight file's description (model/weights.py)
-    progress, plan, first_plan   by the keys below
+    progress, plan, first_plan   the fields of Progress and of Plan
     critic                       PPO only: its trained tensors
     kept                         the source's own tensors
     identity                     all that decides the result: LMConfig's fields, settings, hashes of files
@@ -14,68 +15,11 @@ A checkpoint's state holds:
 A setting's key is the first name that its flag had (`stored_as` in trainer/config.py).
 """
 
-from collections.abc import Mapping
 from typing import Any
 
 from pocketmind.model.weights import FORMAT_VERSIONS
-from pocketmind.trainer.run.progress import Progress
-from pocketmind.trainer.speed.plan import Plan
 
 CHECKPOINT_VERSION = FORMAT_VERSIONS["checkpoint"]
-
-
-def store_progress(progress: Progress) -> dict[str, Any]:
-    return {
-        "step": progress.step,
-        "tokens": progress.tokens,
-        "elapsed": progress.elapsed,
-        "finished": progress.finished,
-        "val_loss": progress.val_loss,
-        "skipped": progress.skipped,
-        "recent_skips": list(progress.recent_skips),
-        "rollbacks": progress.rollbacks,
-        "rollbacks_unsaved": progress.rollbacks_unsaved,
-        "furthest_saved": progress.furthest_saved,
-        "usual_loss": progress.usual_loss,
-        "first_val_loss": progress.first_val_loss,
-        "best_val_loss": progress.best_val_loss,
-        "validations_without_gain": progress.validations_without_gain,
-        "extended": progress.extended,
-    }
-
-
-def read_progress(stored: Mapping[str, Any]) -> Progress:
-    return Progress(
-        step=stored["step"],
-        tokens=stored["tokens"],
-        elapsed=stored["elapsed"],
-        finished=stored["finished"],
-        val_loss=stored["val_loss"],
-        skipped=stored["skipped"],
-        recent_skips=stored["recent_skips"],
-        rollbacks=stored["rollbacks"],
-        rollbacks_unsaved=stored["rollbacks_unsaved"],
-        furthest_saved=stored["furthest_saved"],
-        usual_loss=stored["usual_loss"],
-        first_val_loss=stored["first_val_loss"],
-        best_val_loss=stored["best_val_loss"],
-        validations_without_gain=stored["validations_without_gain"],
-        extended=stored["extended"],
-    )
-
-
-def store_plan(plan: Plan) -> dict[str, Any]:
-    return {
-        "token_budget": plan.token_budget,
-        "checkpointing": plan.checkpointing,
-        "compiled": plan.compiled,
-        "shortened": plan.shortened,
-        "int8": plan.int8,
-    }
-
-
-def read_plan(stored: Mapping[str, Any]) -> Plan:
-    return Plan(*(stored[key] for key in ("token_budget", "checkpointing", "compiled", "shortened", "int8")))
 
 
 def upgrade(state: dict[str, Any], version: int) -> dict[str, Any]:

@@ -1,72 +1,37 @@
-"""What a run says of itself: as it starts, after a step, and as it ends."""
+"""What a run says of itself: after a step, and as it ends."""
 
 import math
 
-from pocketmind.dataset.preparing import leaks
-from pocketmind.trainer.config import MB
+from pocketmind.dataset.batches import Sample, collate_fn
+from pocketmind.dataset.mixing import Mixture
+from pocketmind.trainer.config import MB, MOST_PASSES
 from pocketmind.trainer.report.status import Status
 from pocketmind.trainer.run.best import end_with_best
-from pocketmind.trainer.run.checkpoints import wait_for_writer
-from pocketmind.trainer.run.coverage import data_seen, data_to_be_seen
 from pocketmind.trainer.run.state import Run
 from pocketmind.trainer.speed.flops import device_peak_tflops
 from pocketmind.trainer.speed.processes import Metrics
 
 
-def log_start(run: Run, token_limit: float) -> None:
-    config, plan, shape, files, say = run.config, run.plan, run.model.config, run.files, run.reporter.say
-    in_adapter = sum(p.numel() for p in run.optimizer.parameters) if config.lora_rank else 0
-    adapter = f", and an adapter of {in_adapter:,}" if in_adapter else ""
-    parameters = run.model.count_parameters() - in_adapter
-    say(f"Model: {parameters:,} parameters ({shape.d_model} x {shape.n_layers}){adapter}")
-    if shape.architecture == "plus":
-        say("With --architecture plus it runs only in PocketMind: no format that we export to can hold it.")
-    say(f"Training data: {files.train.summary()}")
-    say(f"Held out: {files.validation.summary() if len(files.validation) else 'nothing'}")
-    for warning in files.train.warnings(run.description.tokenizer):
-        say(warning)
-    leaked, held_out = leaks(files.train, files.validation)
-    if leaked:
-        say(
-            f"WARNING: {leaked:,} of the {held_out:,} held-out records are in the training data too, so the "
-            "held-out figures will flatter the model. --dedup exact takes them out of training."
-        )
-    if config.drop_last and not config.data_weights and (left_out := len(files.train) % files.step_size):
-        say(f"--drop_last drops {left_out:,} samples from each epoch.")
-    limit = f" or {config.max_minutes:g} minutes" if config.max_minutes else ""
-    int8 = ", int8 matmuls" if plan.int8 else ""
-    step_size = files.step_size if config.data_weights else min(files.step_size, len(files.train))
-    unit = f"prompts x {config.num_generations} replies" if run.stage.is_rl else "samples"
-    say(
-        f"Run: {run.total_steps:,} steps{limit} of {step_size:,} {unit}, {config.optimizer} at "
-        f"{config.learning_rate:g}; micro-batches of up to {plan.token_budget:,} tokens, activation "
-        f"checkpointing {plan.checkpointing}, {'compiled' if plan.compiled else 'not compiled'}{int8}"
-    )
-    say(data_to_be_seen(run, token_limit))
-    say(f"Report: {run.folder.path / 'report.html'}")
-    if run.progress.step:
-        run.reporter.event(run.progress.step, "resume", f"Resuming from step {run.progress.step}.")
-
-
-def log_step(run: Run, metrics: Metrics) -> None:
-    progress = run.progress
-    name = "reward" if run.stage.is_rl else "loss"
-    figure = f"{name} {(run.source_metrics | metrics)[name]:.3f}"
+def log_step(run: Run, samples: list[Sample], metrics: Metrics) -> None:
+    progress, execution, name = run.progress, run.execution, run.stage.score.name
+    figure = f"{name} {metrics[name]:.3f}"
     run.reporter.advance(progress.step, figure, run.clock.seconds_left(progress, run.total_steps))
     if progress.step == 1 or run.is_due(run.config.log_interval):
         perplexity = {"perplexity": math.exp(min(metrics["loss"], 700))} if run.stage.per_token else {}
         tokens_per_s, tflops = run.clock.speeds(progress)
-        peak = device_peak_tflops(run.device, run.dtype)
+        peak = device_peak_tflops(run.device, execution.dtype)
+        batches = collate_fn(samples, execution.plan.token_budget, run.config.max_batch_size)
         line = {
             "step": progress.step,
-            **run.source_metrics,
             **metrics,
+            "lr": run.optimizer.param_groups[0]["lr"],
+            "padding": sum(batch.filler for batch in batches) / sum(len(batch.tokens) for batch in batches),
             **perplexity,
             "tokens": progress.tokens,
             "tokens_per_s": round(tokens_per_s, 1),
             "tflops": tflops,
             **({"mfu": tflops / (peak * run.processes.count)} if peak else {}),
-            "peak_memory_mb": round(run.meter.peak_bytes() / MB, 1),
+            "peak_memory_mb": round(execution.meter.peak_bytes() / MB, 1),
             "elapsed_s": round(progress.elapsed, 3),
         }
         run.reporter.training(line)
@@ -78,12 +43,12 @@ def status_now(run: Run) -> Status:
     return Status("running", progress.step, run.total_steps, progress.tokens, progress.elapsed, left)
 
 
-def log_ending(run: Run) -> int:
-    """Returns the exit code, once the last checkpoint is on the disk."""
-    wait_for_writer(run)
+def log_ending(run: Run) -> None:
+    """Once the last checkpoint is on the disk."""
+    run.saver.wait()
     progress = run.progress
     if not progress.finished:
-        return 128 + run.stop_signal
+        return
     run.reporter.bar.close()
     skipped = f", {progress.skipped} of them skipped" if progress.skipped else ""
     run.reporter.say(data_seen(run))
@@ -96,4 +61,25 @@ def log_ending(run: Run) -> int:
     run.reporter.say(
         f"Finished {progress.step} steps{skipped} in {progress.elapsed:.0f} s: {run.folder.weights_path}"
     )
-    return 0
+
+
+def data_seen(run: Run) -> str:
+    progress, minutes = run.progress, run.config.max_minutes
+    epochs, train = progress.step / run.files.steps_per_epoch, run.files.train
+    seen = passes_in_words(epochs)
+    if isinstance(train, Mixture):
+        seen = f"its sources {', '.join(f'{passes:.3g}' for passes in train.passes(epochs))} times"
+    said = f"It saw {seen}, {progress.tokens:,} tokens in all."
+    fills_its_time = minutes and not run.config.given & {"epochs", "max_steps"}
+    if fills_its_time and progress.step == run.total_steps and run.time_used < 0.95:
+        said += (
+            f" It ended after {progress.elapsed / 60:.1f} of its {minutes:g} minutes, since past "
+            f"{MOST_PASSES} passes a model mostly memorises. Add data, or give --epochs."
+        )
+    return said
+
+
+def passes_in_words(passes: float) -> str:
+    if passes < 0.995:
+        return f"{100 * passes:.2g}% of the data"
+    return "all of the data once" if passes < 1.005 else f"the data {passes:.3g} times"

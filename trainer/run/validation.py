@@ -3,14 +3,15 @@
 import math
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from itertools import pairwise
-from statistics import fmean
 from typing import Any, TypeVar
 
 import torch
 
-from pocketmind.dataset.batches import Batch, FileSource, Sample, collate_fn
+from pocketmind.dataset.batches import Batch, Sample, collate_fn
 from pocketmind.dataset.mixing import Mixture
 from pocketmind.errors import RunError
 from pocketmind.hardware import mixed_precision
@@ -19,11 +20,11 @@ from pocketmind.model.generation.texts import generate_replies
 from pocketmind.model.loading import LoadedModel
 from pocketmind.trainer.run.best import note_validation
 from pocketmind.trainer.run.divergence import is_spike
-from pocketmind.trainer.run.recovery import OutOfMemoryGuard, largest_failure
+from pocketmind.trainer.run.recovery import unless_out_of_memory
 from pocketmind.trainer.run.state import Diverged, Run
 from pocketmind.trainer.speed.allocator import release_memory
 from pocketmind.trainer.speed.compiling import uncompiled
-from pocketmind.trainer.speed.shared_prefixes import share_prefixes
+from pocketmind.trainer.speed.parallel import OutOfMemory
 
 T = TypeVar("T")
 Means = dict[str, float]
@@ -33,35 +34,28 @@ class NoRoomToEvaluate(RunError):
     pass
 
 
-def affordable_interval(files: FileSource, replies: int = 1) -> int:
-    """A held-out sample costs a third of a training one. Hundreds of steps that keep them under 5%."""
-    steps = len(files.validation) / 3 / 0.05 / (files.step_size * replies)
-    return 100 * max(1, math.ceil(steps / 100))
-
-
 @torch.no_grad()
 def evaluate(
     run: Run, samples: Sequence[Sample], score: Callable[[Batch], T], bar: Any = None, runs_model: bool = True
 ) -> list[T]:
     """`score` of each micro-batch of this process's part. Running out of memory leaves the plan alone."""
     run.model.eval()
-    mine, budget, pauses = run.processes.my_part(samples), run.plan.token_budget, [0, 1]
+    budget, pauses = run.execution.plan.token_budget, [0, 1]
     while True:
-        batches, results = collate_fn(mine, budget, run.config.max_batch_size), []
-        with (
-            OutOfMemoryGuard() as guard,
-            mixed_precision(run.device, run.dtype),
-            uncompiled(run.plan.compiled),
-        ):
-            run.parallel.keep_in_step(len(batches) * runs_model)  # no other network is sharded
-            for batch in batches:
-                results.append(score(share_prefixes(batch, run.model.config).to(run.device)))
-                if bar is not None:
-                    bar.update(len(batch.sample_ids) * run.processes.count)
-        largest = largest_failure(run, guard, batches)
-        run.parallel.reshard()
-        if largest is None:
+        batches, results = collate_fn(samples, budget, run.config.max_batch_size, run.processes.my_part), []
+        try:
+            with (
+                run.execution.parallel.passes(batches, runs_model),
+                mixed_precision(run.device, run.execution.dtype),
+                uncompiled(run.execution.plan.compiled),
+            ):
+                for batch in batches:
+                    results.append(score(batch.to(run.device)))
+                    if bar is not None:
+                        bar.update(len(batch.samples) * run.processes.count)
             return results
+        except OutOfMemory as failure:
+            largest = failure.largest
         if not largest and not pauses:
             raise NoRoomToEvaluate(
                 "Out of memory while scoring, even one sample at a time. Any checkpoint is intact. Free some "
@@ -74,30 +68,33 @@ def evaluate(
         run.reporter.event(run.progress.step, "out_of_memory", message)
 
 
+@contextmanager
+def if_there_is_room(run: Run) -> Iterator[None]:
+    """Training may still fit where validation does not, and it matters more."""
+    try:
+        yield
+    except NoRoomToEvaluate:
+        message = f"Out of memory: step {run.progress.step} has no validation. Training is not affected."
+        run.reporter.event(run.progress.step, "out_of_memory", message)
+
+
 def validate(run: Run) -> None:
     """Log the objective's means over the held-out samples. Raises Diverged if the weights are ruined."""
-    progress = run.progress
-    try:
-        samples = run.source.held_out()
-        samples, means, by_source = _measure(run, samples)
-        if run.stage.is_rl:
-            if means:
-                run.reporter.validation(_line(run, means, by_source))
-                note_validation(run, -means["reward"])
-            return
-        # A high held-out loss may be mere overfitting. Ruined weights also fail on what they just learned.
-        in_doubt = run.last_learned and (not means or is_spike(run, means["loss"], samples))
-        if in_doubt and is_spike(run, _means(run, run.last_learned)["loss"], run.last_learned):
-            raise Diverged
-    except NoRoomToEvaluate:  # training may still fit, and matters more
-        message = f"Out of memory: step {progress.step} has no validation. Training is not affected."
-        run.reporter.event(progress.step, "out_of_memory", message)
-        return
+    with if_there_is_room(run):
+        _validate(run)
+
+
+def _validate(run: Run) -> None:
+    progress, learned = run.progress, run.last_update.samples
+    samples, means, line = measure_held_out(run, partial(_means, run))
+    # A high held-out loss may be mere overfitting. Ruined weights also fail on what they just learned.
+    in_doubt = learned and (not means or is_spike(run, means["loss"], samples))
+    if in_doubt and is_spike(run, _means(run, learned)["loss"], learned):
+        raise Diverged
     if not means:
         return
     if not math.isfinite(means["loss"]):
         raise Diverged
-    line = _line(run, means, by_source)
     if run.stage.per_token:  # bits per byte of text, unlike loss per token, compare across tokenizers
         sizes = run.description.tokenizer.token_bytes()
         text_bytes = sum(int(sizes[ids[mask]].sum()) for sample in samples for ids, mask in sample.sequences)
@@ -108,53 +105,37 @@ def validate(run: Run) -> None:
         _generate_for_report(run, samples[:2])
 
 
-def _measure(run: Run, samples: list[Sample]) -> tuple[list[Sample], Means, list[Means]]:
-    """The samples that the run is judged by, their means, and with --data_weights each source's."""
-    data, sources = run.files.validation, len(run.config.data_weights)
-    if not isinstance(data, Mixture):
-        return samples, _means(run, samples), []
-    groups = [samples[start:end] for start, end in pairwise(data.starts)]
-    each = [_means(run, group) for group in groups]
-    if len(groups) > sources:  # a --val_path for them all
-        return groups[-1], each[-1], each[:sources]
-    parts = [
-        (run.stage.count(g) / run.stage.count(samples), means)
-        for g, means in zip(groups, each, strict=True)
-        if g
-    ]
-    return samples, {name: sum(w * means[name] for w, means in parts) for name in max(each, key=len)}, each
-
-
-def _line(run: Run, means: Means, by_source: list[Means]) -> dict[str, Any]:
-    line: dict[str, Any] = {
-        "step": run.progress.step,
-        **{f"val_{name}": mean for name, mean in means.items()},
-    }
-    if by_source:
-        name = "reward" if run.stage.is_rl else "loss"
-        line[f"val_{name}_by_source"] = [source.get(name) for source in by_source]
-    return line
+def measure_held_out(
+    run: Run, means_of: Callable[[list[Sample]], Means]
+) -> tuple[list[Sample], Means, dict[str, Any]]:
+    """The samples that the run is judged by, their means, and the line to log."""
+    samples, data, sources = run.source.held_out(), run.files.validation, len(run.config.data_weights)
+    groups = [samples[a:b] for a, b in pairwise(data.starts)] if isinstance(data, Mixture) else [samples]
+    each = [means_of(group) if group else {} for group in groups]
+    if len(groups) > sources:  # no --data_weights, or one --val_path for all of its sources
+        samples, means = groups[-1], each[-1]
+    else:
+        weights = [run.stage.count(group) / run.stage.count(samples) for group in groups]
+        parts = [(weight, part) for weight, part in zip(weights, each, strict=True) if part]
+        means = {name: sum(weight * part[name] for weight, part in parts) for name in max(each, key=len)}
+    line: dict[str, Any] = {"step": run.progress.step} | {f"val_{name}": means[name] for name in means}
+    if isinstance(data, Mixture):
+        name = run.stage.score.name
+        line[f"val_{name}_by_source"] = [part.get(name) for part in each[:sources]]
+    return samples, means, line
 
 
 def _means(run: Run, samples: Sequence[Sample]) -> Means:
-    if not samples:
-        return {}
-    if run.stage.is_rl:  # its loss only points the way. Its held-out replies come with their own figures
-        return {
-            name: fmean(float(sample.extras[name][0]) for sample in samples) for name in samples[0].extras
-        }
-
     def score(batch: Batch) -> dict[str, torch.Tensor]:
         loss, metrics = run.objective(run.model, batch, run.config)
         return {"loss": loss, **metrics}
 
-    totals = run.processes.add_up(evaluate(run, samples, score))
-    return {name: float(total) / run.stage.count(samples) for name, total in totals.items()}
+    return run.processes.means(evaluate(run, samples, score), run.stage.count(samples))
 
 
 def _generate_for_report(run: Run, samples: Sequence[Sample]) -> None:
     """Continue the samples' prompts. Sharded weights cannot generate on one process."""
-    if run.parallel.sharded or not run.processes.is_main:
+    if run.execution.parallel.sharded or not run.processes.is_main:
         return
     about, prompts = run.description, []
     for sample in samples:
@@ -162,7 +143,7 @@ def _generate_for_report(run: Run, samples: Sequence[Sample]) -> None:
         prompts.append(ids[: int(mask.argmax()) if about.is_chat else min(12, len(ids) - 1)].tolist())
     loaded = LoadedModel(run.model.eval(), about.tokenizer, about.chat_format)
     try:
-        with OutOfMemoryGuard(), uncompiled(run.plan.compiled):
+        with unless_out_of_memory(), uncompiled(run.execution.plan.compiled):
             # So few tokens would not repay recording a graph, which empties the allocator's cache.
             for reply in generate_replies(loaded, prompts, Sampling(48, seed=0), cuda_graphs=False):
                 run.reporter.sample(run.progress.step, as_turns(run, reply.prompt), reply.text)

@@ -4,9 +4,12 @@ import ctypes
 import gc
 import os
 import platform
+import sys
 from functools import cache
 
 import torch
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # mallopt's names for its settings
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
@@ -32,9 +35,8 @@ def tune_cpu_memory() -> None:
 def keep_freed_memory() -> None:
     """glibc returns each large freed tensor to the system, and pays a page fault per 4 kB to get it back."""
     if (libc := _glibc()) and "GLIBC_TUNABLES" not in os.environ:  # whoever sets that has chosen already
-        trim_threshold, mmap_max = -1, -4  # mallopt's names for them
-        libc.mallopt(mmap_max, 0)
-        libc.mallopt(trim_threshold, 2**31 - 1)
+        libc.mallopt(_MMAP_MAX, 0)
+        libc.mallopt(_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def return_freed_memory() -> None:
@@ -51,6 +53,18 @@ def release_memory(device: torch.device) -> None:
         torch.mps.empty_cache()
     else:
         return_freed_memory()
+
+
+def release_everything() -> None:
+    """After a run, since its process may live on."""
+    if "torch._inductor.compile_fx" in sys.modules:  # a function may have only so many compiled versions
+        torch.compiler.reset()
+    gc.collect()
+    torch.cuda.empty_cache()
+    if (libc := _glibc()) and "GLIBC_TUNABLES" not in os.environ:  # the values that glibc grows to by itself
+        for setting, value in {_MMAP_MAX: 2**16, _MMAP_THRESHOLD: 2**25, _TRIM_THRESHOLD: 2**26}.items():
+            libc.mallopt(setting, value)
+    return_freed_memory()
 
 
 @cache

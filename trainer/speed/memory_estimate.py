@@ -94,8 +94,8 @@ def _copies_for_rl(work: Workload) -> float:
     config, size = work.config, _count_parameters(work.model)
     sharded = config.use_fsdp and work.processes > 1
     adapted = sum(a * b for name, (a, b) in _hidden_matrices(work.model) if name in config.lora_targets)
-    writer = work.matmul_bytes * (size if work.matmul_bytes == 2 or sharded else adapted)
-    return writer + (4 * size if config.kl_coef and (sharded or not config.lora_rank) else 0)
+    rollout_model = work.matmul_bytes * (size if work.matmul_bytes == 2 or sharded else adapted)
+    return rollout_model + (4 * size if config.kl_coef and (sharded or not config.lora_rank) else 0)
 
 
 def _cache_for_rl(work: Workload, plan: Plan) -> float:
@@ -237,14 +237,14 @@ def fit_plan(work: Workload, fastest: Plan, smallest_budget: int, limit: int) ->
         overhead = 100 if work.device_type == "cpu" else 1500
         return (1 + overhead / plan.token_budget) * {"off": 1, "ffn": 1.17}.get(plan.checkpointing, 1.25)
 
-    grains = [work.config.use_checkpoint] if work.config.use_checkpoint else ["off", "ffn", "block"]
+    parts = [work.config.use_checkpoint] if work.config.use_checkpoint else ["off", "ffn", "block"]
     smallest_budget = min(smallest_budget, fastest.token_budget)
     budgets = [
         *range(smallest_budget, fastest.token_budget, max(64, fastest.token_budget // 512)),
         fastest.token_budget,
     ]
     plans = [
-        replace(fastest, token_budget=budget, checkpointing=grain) for grain in grains for budget in budgets
+        replace(fastest, token_budget=budget, checkpointing=part) for part in parts for budget in budgets
     ]
     fitting = [plan for plan in plans if peak(plan) <= limit]
     if not fitting:

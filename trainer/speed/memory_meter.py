@@ -2,8 +2,8 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from itertools import accumulate, chain
 from pathlib import Path
 
@@ -36,8 +36,19 @@ class MemoryMeter:
         """Call when the plan has changed, and work of a known size may need other memory."""
         self._largest_watched.clear()
 
-    def watch_batch(self, batch: Batch) -> AbstractContextManager[None]:
-        return self.watch("micro-batch", len(batch.tokens) + len(batch.targets) // 8)
+    def watch_each(self, batches: Iterable[Batch]) -> Generator[Batch, None, None]:
+        for batch in batches:
+            with self.watch("micro-batch", len(batch.tokens) + len(batch.targets) // 8):
+                yield batch
+
+    @contextmanager
+    def watch_update(self, optimizer: torch.optim.Optimizer) -> Iterator[None]:
+        """From when its `step` is called."""
+        had_state, watch = bool(optimizer.state), self.watch("update")
+        with ExitStack() as stack, optimizer.register_step_pre_hook(lambda *_: stack.enter_context(watch)):
+            yield
+        if not had_state:  # the next step is the first with all that stays in memory
+            self.forget_sizes()
 
     @contextmanager
     def watch(self, kind: str, size: int = 1) -> Iterator[None]:

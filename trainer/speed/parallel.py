@@ -1,18 +1,30 @@
-"""Making several processes' gradients one. With a single process, every call here does nothing.
+"""Making several processes' gradients one. With a single process, little happens here.
 
 By default each process holds the whole model, and the gradients are summed once a step.
 With FSDP2 each keeps only a slice (a shard) of every weight, gradient and optimizer state.
 """
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from pocketmind.dataset.batches import Batch
+from pocketmind.errors import RunError
 from pocketmind.model.attention import Packed
 from pocketmind.model.transformer import Transformer
+from pocketmind.trainer.speed.allocator import is_out_of_memory
 from pocketmind.trainer.speed.processes import Processes
+
+
+class OutOfMemory(Exception):
+    """In some process. `largest` is the size of the largest micro-batch there that can be divided, or 0."""
+
+    def __init__(self, largest: int) -> None:
+        self.largest = largest
 
 
 class Parallel:
@@ -20,12 +32,12 @@ class Parallel:
         self, model: Transformer, processes: Processes, use_fsdp: bool, critic: nn.Module | None = None
     ) -> None:
         self.model, self.processes = model, processes
+        self.networks = networks = nn.ModuleList([model, critic] if critic else [model])
         self.sharded = use_fsdp and processes.count > 1
         self._gradients: Tensor | None = None
         if self.sharded:
             _shard(model, processes)
         elif processes.count > 1:
-            networks = nn.ModuleList([model, critic] if critic else [model])
             for tensor in networks.state_dict().values():  # one seed may round differently on two machines
                 dist.broadcast(tensor, src=0)
             # Every .grad is a view of one tensor, so that a single all-reduce sums them all.
@@ -35,7 +47,34 @@ class Parallel:
             for parameter, part in zip(trained, self._gradients.split(sizes), strict=True):
                 parameter.grad = part.view_as(parameter)
 
-    def keep_in_step(self, passes: int) -> None:
+    @contextmanager
+    def passes(self, batches: Sequence[Batch], of_model: bool = True) -> Iterator[None]:
+        """Goes around a process's passes over its batches. If memory runs out in one process, all raise."""
+        largest = None
+        try:
+            self._keep_in_step(len(batches) * of_model)  # no other network is sharded
+            yield
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            self.stop_if_sharded()
+            largest = max((len(batch.tokens) for batch in batches if len(batch.samples) > 1), default=0)
+        if failures := [size for size in self.processes.gather(largest) if size is not None]:
+            raise OutOfMemory(max(failures))
+        if torch.is_grad_enabled():
+            self._sum_gradients()
+        elif self.sharded:  # otherwise it is backward() that frees the gathered embedding
+            self.model.reshard()  # type: ignore[operator]
+
+    def stop_if_sharded(self) -> None:
+        """After memory has run out. The others are inside a collective, until our exit frees them."""
+        if self.sharded:
+            raise RunError(
+                "Out of memory under FSDP. The last checkpoint is intact: run the same command again with "
+                "a lower --max_memory, or with --use_checkpoint."
+            )
+
+    def _keep_in_step(self, passes: int) -> None:
         """All the processes gather sharded weights together, so one with fewer passes makes empty ones."""
         for _ in range(max(self.processes.gather(passes)) - passes if self.sharded else 0):
             tokens = torch.zeros(8, dtype=torch.int64, device=self.processes.device)
@@ -43,20 +82,12 @@ class Parallel:
             if torch.is_grad_enabled():
                 (logits.sum() * 0).backward()
 
-    def sum_gradients(self) -> None:
+    def _sum_gradients(self) -> None:
         if self._gradients is not None:
             dist.all_reduce(self._gradients)
         elif self.sharded:  # which has taken their mean, during backward()
             gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
             torch._foreach_mul_(gradients, self.processes.count)
-
-    def reshard(self) -> None:
-        """After passes with no backward(), which is what otherwise frees the gathered embedding."""
-        if self.sharded:
-            self.model.reshard()  # type: ignore[operator]
-
-    def item(self, number: Tensor) -> float:
-        return float(gathered(number))
 
 
 def _shard(model: Transformer, processes: Processes) -> None:

@@ -16,6 +16,8 @@ MUON_GROUP_ELEMENTS = 6_000_000  # matrices of one shape are stacked up to this:
 
 @dataclass(frozen=True)
 class Plan:
+    """Checkpoints store these fields by name: never rename one."""
+
     token_budget: int  # most positions in a micro-batch
     checkpointing: str = "off"  # "off", "ffn", "block", or a number of segments
     compiled: bool = False
@@ -27,11 +29,11 @@ class Plan:
         for layer in model.model.layers.modules():  # a router's small differences decide too much to round
             if isinstance(layer, Linear | LoRALinear) and not isinstance(layer, Router):
                 layer.int8 = self.int8
-        grain = self.checkpointing
-        if grain == "off":
+        part = self.checkpointing
+        if part == "off":
             model.gradient_checkpointing_disable()
         else:
-            model.gradient_checkpointing_enable(int(grain) if grain.isdigit() else grain)
+            model.gradient_checkpointing_enable(int(part) if part.isdigit() else part)
 
     def fit(self, samples: list[Sample], max_seq_len: int) -> list[Sample]:
         """The samples as they are, unless they have had to be shortened."""

@@ -72,10 +72,10 @@ class Processes:
                 mine.append(sample)
         return mine
 
-    def add_up(self, parts: Iterable[Mapping[str, Tensor]]) -> dict[str, Tensor]:
-        """Sums by name, over the parts of every process. One with no samples has no parts."""
-        mine = {name: total.cpu().double() for name, total in _sum_by_name(parts).items()}
-        return _sum_by_name(self.gather(mine))
+    def means(self, sums: Iterable[Mapping[str, Tensor]], count: int) -> Metrics:
+        """Add up every process's sums, by name, and divide. A process with no samples has no sums."""
+        mine = {name: total.cpu().double() for name, total in _sum_by_name(sums).items()}
+        return {name: (total / count).tolist() for name, total in _sum_by_name(self.gather(mine)).items()}
 
 
 def _sum_by_name(parts: Iterable[Mapping[str, Tensor]]) -> dict[str, Tensor]:

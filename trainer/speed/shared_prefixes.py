@@ -7,8 +7,10 @@ RL's replies to one prompt do, and the two sides of a DPO pair, and dialogues th
 A token depends only on those before it, so the states and the gradients are those of the whole batch.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -21,14 +23,22 @@ from pocketmind.model.attention import Packed
 from pocketmind.model.config import LMConfig
 from pocketmind.model.kernels.fast_attention import attend_from_the_end
 
+T = TypeVar("T")
 _MOST_LEFT = 0.75  # of the tokens; a smaller saving is lost again in copying
+
+
+def with_shared_prefixes(score: Callable[..., T]) -> Callable[..., T]:
+    """For an objective, or any other function of (model, batch, ...)."""
+    return lambda model, batch, *more: score(model, share_prefixes(batch, model.config), *more)
 
 
 def share_prefixes(batch: Batch, model: LMConfig) -> Batch:
     """The same batch, with fewer tokens to run if enough of them repeat."""
     if model.dropout or model.use_moe:  # each token has its own mask, and its own vote in the balance loss
         return batch
-    tokens, starts = batch.tokens.numpy(), np.cumsum([0, *batch.lengths])
+    # From the samples: to read batch.tokens would wait for the GPU.
+    tokens = np.concatenate([ids[:-1] for sample in batch.samples for ids, _ in sample.sequences])
+    starts = np.cumsum([0, *batch.lengths])
     source = np.arange(starts[-1])  # [tokens] for each, the first token that has the same past
     for before, start, end in zip(starts, starts[1:], starts[2:], strict=False):
         length = min(start - before, end - start)
@@ -38,11 +48,11 @@ def share_prefixes(batch: Batch, model: LMConfig) -> Batch:
     if left > _MOST_LEFT * starts[-1]:
         return batch
 
-    filler = filler_for(left, len(tokens))
+    filler, device = filler_for(left, len(batch.tokens)), batch.tokens.device
     distinct, repeat = np.unique(np.append(source, starts[-1] + np.arange(filler)), return_inverse=True)
-    run = torch.from_numpy(np.append(tokens[distinct[:left]], np.zeros(filler, np.int64)))
-    scored = torch.from_numpy(repeat)[batch.scored]
-    rest = batch.targets, batch.extras, batch.lengths, batch.n_targets, filler, batch.sample_ids
+    run = send(np.append(tokens[distinct[:left]], np.zeros(filler, np.int64)), device)
+    scored = send(repeat, device)[batch.scored]
+    rest = batch.targets, batch.extras, batch.lengths, batch.n_targets, filler, batch.samples, batch.step
     return _SharedBatch(run, scored, *rest, distinct, repeat)
 
 

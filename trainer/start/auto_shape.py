@@ -33,7 +33,7 @@ def with_auto_shape(
     stage: Stage, config: TrainConfig, dtype: torch.dtype, processes: Processes
 ) -> TrainConfig:
     """The choice goes into `shape`, and so into config.yaml, where a resume finds it."""
-    if config.preset != "auto" or inputs.has_base(config) or config.shape.keys() >= {*_CHOSEN}:
+    if config.preset != "auto" or config.has_base or config.shape.keys() >= {*_CHOSEN}:
         return config
     if given := [name for name in _CHOSEN if name in config.shape]:
         raise InputError(f"--preset auto chooses {given[0]} itself. Leave out one of the two flags.")

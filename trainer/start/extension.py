@@ -10,9 +10,8 @@ from typing import Any
 
 from pocketmind.errors import InputError
 from pocketmind.trainer.config import LENGTH_SETTINGS, TrainConfig
-from pocketmind.trainer.optimizers import lr_schedule
-from pocketmind.trainer.run.best import keep_if_best
-from pocketmind.trainer.run.state import Run
+from pocketmind.trainer.optimizers import Optimizer, lr_schedule
+from pocketmind.trainer.run.progress import Progress
 
 
 def with_length_of(config: TrainConfig, identity: dict[str, Any]) -> TrainConfig:
@@ -39,23 +38,24 @@ def check_longer(config: TrainConfig, stored: dict[str, Any], steps_per_epoch: i
         )
 
 
-def extend(run: Run, before: TrainConfig) -> None:
-    """`run` has the new length, and the old checkpoint's progress."""
-    progress, was_finished = run.progress, run.progress.finished
+def extended(
+    progress: Progress, config: TrainConfig, identity: dict[str, Any], steps_per_epoch: int
+) -> Progress:
+    """A checkpoint's progress, ready to go on. `identity` has the length that the run had."""
+    before = with_length_of(config, identity)
     time_used = progress.elapsed / (60 * (before.max_minutes or math.inf))
-    lr = lr_schedule(before, progress.step, _total_steps(before, run.files.steps_per_epoch), time_used)
-    progress.extended = progress.step, min(lr, run.lr_ceiling)
-    progress.finished, progress.validations_without_gain = False, 0
-    if was_finished and progress.val_loss is not None:  # the loss will rise before it falls
-        keep_if_best(run, progress.val_loss)
+    fraction = lr_schedule(before, progress.step, _total_steps(before, steps_per_epoch), time_used)
+    fraction = min(fraction, progress.lr_ceiling(config.warmup_steps))
+    return replace(progress, extended=(progress.step, fraction), finished=False, validations_without_gain=0)
 
 
-def spare_the_embeddings(run: Run) -> None:
-    """Beside Muon, AdamW's rate is high, to move new embeddings fast. It would scatter those that a decay
-    has settled, so it comes back to only 0.6 of itself after a whole decay, and to more after a part."""
-    if run.progress.extended is None or run.config.optimizer != "muon":
+def spare_the_embeddings(optimizer: Optimizer, config: TrainConfig, progress: Progress) -> None:
+    """Beside Muon, AdamW's learning rate is high, to move new embeddings fast. It would scatter those that
+    a decay has settled, so it returns to only 0.6 of itself after a whole decay, and to more after a part."""
+    if progress.extended is None or config.optimizer != "muon":
         return
-    step, fraction = run.progress.extended
-    if step >= (run.config.warmup_steps or 0):  # before that, the rate was low with nothing settled
-        *models, critics = run.optimizer.adamw_peak_lrs
-        run.optimizer.adamw_peak_lrs = [lr * (1 - 0.4 * (1 - fraction)) for lr in models] + [critics]
+    step, fraction = progress.extended
+    if step >= (config.warmup_steps or 0):  # before that, it was low with nothing settled
+        for group in optimizer.param_groups:
+            if group["optimizer"] != "Muon":
+                group["peak_lr"] *= 1 - 0.4 * (1 - fraction)

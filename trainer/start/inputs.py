@@ -26,7 +26,6 @@ from pocketmind.model.transformer import Transformer
 from pocketmind.model.weights import Weights
 from pocketmind.trainer.cli.weight_flags import check_shape, find_weights, shape_of
 from pocketmind.trainer.config import TrainConfig
-from pocketmind.trainer.rl.settings import HELD_OUT_PROMPTS, check_rl_flags
 from pocketmind.trainer.stage import Stage
 
 _MAY_CHANGE = ("rope_theta", "yarn_factor")  # of a trained model's shape
@@ -57,22 +56,11 @@ def tokenizer_path(config: TrainConfig) -> Path | None:
     return Path(config.tokenizer_path) if config.tokenizer_path else None
 
 
-def has_base(config: TrainConfig) -> bool:
-    return config.from_weight.lower() != "none"
-
-
 def check_flags(stage: Stage, config: TrainConfig) -> None:
     """Refuse what can be refused before any file is made."""
-    if stage.defaults.lora_rank and not has_base(config):
-        raise InputError("A LoRA adapter needs weights to adapt. Give --from_weight.")
-    if stage.defaults.lora_rank and not config.lora_rank:
-        raise InputError("--lora_rank must be at least 1, not 0.")
-    if stage.is_rl:
-        check_rl_flags(stage, config)
+    stage.check(config)
     if config.overlong == "split" and not stage.encoder.can_split:
         raise InputError("--overlong split would part answers from their questions. Use truncate or drop.")
-    if "Distillation" in stage.flag_groups and not (config.from_teacher_weight or _teacher_shape(config)):
-        raise InputError("Distillation needs a teacher. Give --from_teacher_weight a name or a path.")
     if config.extend and config.restart:
         raise InputError("--extend goes on with a run, and --restart discards it. Give one of them.")
     if config.data_weights and config.curriculum:
@@ -162,7 +150,7 @@ def shuffle_after(stage: Stage, config: TrainConfig, base: Weights) -> int:
         return 1 + runs(origin.get("adapter") or origin.get("parent", {})) if origin else 0
 
     first_to_chat = stage.makes_chat_model and not base.is_chat
-    return runs(base.origin) if has_base(config) and not first_to_chat else 0
+    return runs(base.origin) if config.has_base and not first_to_chat else 0
 
 
 def with_lora_targets(config: TrainConfig, shape: LMConfig) -> TrainConfig:
@@ -198,23 +186,23 @@ def read_data(stage: Stage, config: TrainConfig, start: Weights) -> tuple[Sample
     """The samples to train on, and those held out."""
     request = Request(**{field.name: getattr(config, field.name) for field in fields(Request)})
     reading = start.tokenizer, start.chat_format, out_dir(config) / "cache", read_options(config)
-    data = prepare(request, stage.encoder, *reading, HELD_OUT_PROMPTS if stage.is_rl else 512)
+    data = prepare(request, stage.encoder, *reading, stage.most_held_out)
     return data.train, data.validation
 
 
 def find_teacher(config: TrainConfig) -> Path | None:
     """With only its shape flags, the teacher is `full_sft`, as in MiniMind."""
-    if not config.from_teacher_weight and not _teacher_shape(config):
+    if not config.from_teacher_weight and not config.teacher_shape:
         return None
     name, flags = config.from_teacher_weight or "full_sft", "--teacher_hidden_size and --teacher_use_moe"
-    return find_weights(name, out_dir(config), _teacher_shape(config), flags)
+    return find_weights(name, out_dir(config), config.teacher_shape, flags)
 
 
 def read_teacher(config: TrainConfig, student: Weights) -> Weights | None:
     if (path := find_teacher(config)) is None:
         return None
     teacher = read_weights(path, tokenizer_path(config))
-    check_shape(path, teacher.config, _teacher_shape(config))
+    check_shape(path, teacher.config, config.teacher_shape)
     same_ids = teacher.tokenizer.fingerprint == student.tokenizer.fingerprint
     if not same_ids or teacher.config.vocab_size != student.config.vocab_size:
         raise InputError(
@@ -222,12 +210,3 @@ def read_teacher(config: TrainConfig, student: Weights) -> Weights | None:
             "things. Pretrain the student with the teacher's tokenizer (--tokenizer_path)."
         )
     return teacher
-
-
-def _teacher_shape(config: TrainConfig) -> dict[str, Any]:
-    shape = {
-        "d_model": config.teacher_d_model,
-        "n_layers": config.teacher_n_layers,
-        "use_moe": config.teacher_use_moe,
-    }
-    return {name: value for name, value in shape.items() if value is not None}

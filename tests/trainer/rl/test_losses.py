@@ -10,11 +10,10 @@ import torch
 
 from pocketmind.model.formats.huggingface_export import write_transformers
 from pocketmind.model.loading import read_weights
-from pocketmind.scripts.stages import STAGES
 from pocketmind.trainer.cli.flags import read_flags
 from pocketmind.trainer.loop import train_step
-from pocketmind.trainer.start.build import open_run
-from tests.trainer.interference import RL
+from pocketmind.trainer.stage import stages
+from pocketmind.trainer.start.opening import open_run
 
 TEMPERATURE = 0.8
 
@@ -27,11 +26,11 @@ def one_step(stage_flags, tmp_path):
         flags = stage_flags(
             stage, tmp_path, "--grad_clip", 0, "--max_batch_size", 5, "--val_fraction", 0, *flags
         )
-        with open_run(STAGES[stage], read_flags(STAGES[stage], None, flags), *RL[stage]) as run:
+        with open_run(stages()[stage], read_flags(stages()[stage], None, flags)) as (_, run):
             torch.manual_seed(0)
             reference = copy.deepcopy(run.model)
             disturb(run, 0.01)
-            writer = copy.deepcopy((run.model, run.critic))
+            rollout_models = copy.deepcopy((run.model, run.critic))
             samples = run.source.samples(1)
             disturb(run, 0.02)
             policy, critic = copy.deepcopy((run.model, run.critic))
@@ -86,7 +85,7 @@ def test_grpo_and_cispo_equal_trls(one_step, toy, tmp_path, loss_type):
     trainer.model.train()
     trainer.current_gradient_accumulation_steps = 1
     inputs = trainer._generate_and_score_completions([{"prompt": "a"}] * 12)
-    old = [log_probs_of(step.writer[0], *sequence).detach() for sequence in sequences]
+    old = [log_probs_of(step.rollout_models[0], *sequence).detach() for sequence in sequences]
     inputs["old_per_token_logps"] = torch.nn.utils.rnn.pad_sequence(old, batch_first=True)
     loss = trainer.compute_loss(trainer.model, inputs)
     loss.backward()
@@ -112,8 +111,10 @@ def test_ppo_equals_its_paper_written_naively(one_step):
     tokens = []
     for sample, reward in zip(step.samples, step.rewards, strict=True):
         sequence = sample.sequences[0]
-        old, start = (log_probs_of(model, *sequence).tolist() for model in (step.writer[0], step.reference))
-        before, n = [*values_of(step.writer[1], *sequence).tolist(), 0], len(old)
+        old, start = (
+            log_probs_of(model, *sequence).tolist() for model in (step.rollout_models[0], step.reference)
+        )
+        before, n = [*values_of(step.rollout_models[1], *sequence).tolist(), 0], len(old)
         paid = [-kl_coef * (old[t] - start[t]) + reward * (t == n - 1) for t in range(n)]
         delta = [paid[t] + gamma * before[t + 1] - before[t] for t in range(n)]
         advantages = [sum((gamma * lam) ** k * delta[t + k] for k in range(n - t)) for t in range(n)]

@@ -1,0 +1,76 @@
+"""What a run says as it starts: its model, its data, and how much of that it will see."""
+
+import math
+
+from pocketmind.dataset.mixing import Mixture
+from pocketmind.dataset.preparing import leaks
+from pocketmind.trainer.config import MOST_PASSES
+from pocketmind.trainer.run.state import Run
+from pocketmind.trainer.run.summary import passes_in_words
+
+
+def log_start(run: Run, token_limit: float) -> None:
+    config, plan, shape, files, say = (
+        run.config,
+        run.execution.plan,
+        run.model.config,
+        run.files,
+        run.reporter.say,
+    )
+    in_adapter = sum(p.numel() for p in run.optimizer.parameters) if config.lora_rank else 0
+    adapter = f", and an adapter of {in_adapter:,}" if in_adapter else ""
+    parameters = run.model.count_parameters() - in_adapter
+    say(f"Model: {parameters:,} parameters ({shape.d_model} x {shape.n_layers}){adapter}")
+    if shape.architecture == "plus":
+        say("With --architecture plus it runs only in PocketMind: no format that we export to can hold it.")
+    say(f"Training data: {files.train.summary()}")
+    say(f"Held out: {files.validation.summary() if len(files.validation) else 'nothing'}")
+    for warning in files.train.warnings(run.description.tokenizer):
+        say(warning)
+    leaked, held_out = leaks(files.train, files.validation)
+    if leaked:
+        say(
+            f"WARNING: {leaked:,} of the {held_out:,} held-out records are in the training data too, so the "
+            "held-out figures will flatter the model. --dedup exact takes them out of training."
+        )
+    if config.drop_last and not config.data_weights and (left_out := len(files.train) % files.step_size):
+        say(f"--drop_last drops {left_out:,} samples from each epoch.")
+    limit = f" or {config.max_minutes:g} minutes" if config.max_minutes else ""
+    int8 = ", int8 matmuls" if plan.int8 else ""
+    step_size = files.step_size if config.data_weights else min(files.step_size, len(files.train))
+    unit = f"prompts x {config.num_generations} replies" if config.max_gen_len else "samples"
+    say(
+        f"Run: {run.total_steps:,} steps{limit} of {step_size:,} {unit}, {config.optimizer} at "
+        f"{config.learning_rate:g}; micro-batches of up to {plan.token_budget:,} tokens, activation "
+        f"checkpointing {plan.checkpointing}, {'compiled' if plan.compiled else 'not compiled'}{int8}"
+    )
+    say(data_to_be_seen(run, token_limit))
+    say(f"Report: {run.folder.path / 'report.html'}")
+    if run.progress.step:
+        run.reporter.event(run.progress.step, "resume", f"Resuming from step {run.progress.step}.")
+
+
+def data_to_be_seen(run: Run, token_limit: float) -> str:
+    """`token_limit` is about what --max_minutes leaves time for."""
+    planned = run.total_steps / run.files.steps_per_epoch
+    in_time = token_limit / int(run.files.train.lengths.sum())
+    if isinstance(run.files.train, Mixture):
+        return "\n".join(describe_mixture(run.files.train, min(planned, in_time)))
+    if in_time < planned:
+        return f"In its time it should see about {passes_in_words(in_time)}."
+    unknown = run.config.max_minutes and token_limit == math.inf
+    return f"It will see {'at most ' if unknown else ''}{passes_in_words(planned)}."
+
+
+def describe_mixture(mixture: Mixture, epochs: float) -> list[str]:
+    rows = list(zip(mixture.names, mixture.parts, mixture.shares, mixture.passes(epochs), strict=True))
+    lines = [
+        f"Source {name}: {part.token_count():,} tokens, a share of {share:.1%}, {passes:.3g} passes"
+        for name, part, share, passes in rows
+    ]
+    return lines + [
+        f"WARNING: {name} will be seen {passes:.3g} times, and past {MOST_PASSES} passes a model mostly "
+        "memorises. Lower its weight, add to it, or train for less."
+        for name, _, _, passes in rows
+        if passes > MOST_PASSES + 0.05
+    ]

@@ -1,0 +1,155 @@
+"""From a command's settings to a Run: resolve, compare, build. Only then is a file touched."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pocketmind.errors import DamagedFile, InputError, RunError
+from pocketmind.files import atomic_write
+from pocketmind.model.weights import read_description
+from pocketmind.storage import load_tensors
+from pocketmind.trainer.cli.flags import config_yaml
+from pocketmind.trainer.config import TrainConfig
+from pocketmind.trainer.report.live import LiveReport
+from pocketmind.trainer.run.best import keep_if_best
+from pocketmind.trainer.run.checkpoints import save_checkpoint, write_weights
+from pocketmind.trainer.run.divergence import DivergedForGood
+from pocketmind.trainer.run.folder import RunFolder
+from pocketmind.trainer.run.state import Diverged, Run
+from pocketmind.trainer.run.summary import status_now
+from pocketmind.trainer.speed.allocator import is_out_of_memory, release_memory
+from pocketmind.trainer.speed.execution import choose_dtype
+from pocketmind.trainer.speed.processes import Processes, join_processes
+from pocketmind.trainer.stage import Stage
+from pocketmind.trainer.start import inputs
+from pocketmind.trainer.start.announce import log_start
+from pocketmind.trainer.start.auto_shape import with_auto_shape
+from pocketmind.trainer.start.build import build
+from pocketmind.trainer.start.compare import Verdict, compare
+from pocketmind.trainer.start.locate import find_start
+from pocketmind.trainer.start.resolve import resolve
+
+
+@contextmanager
+def open_run(stage: Stage, config: TrainConfig) -> Iterator[tuple[RunFolder, Run | None]]:
+    """The folder, locked meanwhile, and a run that is ready for its next step, or None if it has finished."""
+    inputs.check_flags(stage, config)
+    with join_processes(config.device) as processes, ExitStack() as held:
+        try:
+            yield _start(stage, config, processes, held)
+        except (RuntimeError, MemoryError) as error:
+            if isinstance(error, RunError) or not is_out_of_memory(error):
+                raise
+            raise RunError(
+                "Out of memory, outside the part of a step that can shrink. Any checkpoint is intact. Free "
+                "some memory, or use a smaller model: scripts/plan_memory.py shows what fits."
+            ) from error
+
+
+def _start(
+    stage: Stage, config: TrainConfig, processes: Processes, held: ExitStack
+) -> tuple[RunFolder, Run | None]:
+    dtype = choose_dtype(config, processes)
+    config = with_auto_shape(stage, config, dtype, processes)
+    folder, start, stored = processes.from_main(lambda: find_start(config, held))
+
+    setup = resolve(stage, config, start, stored, processes, dtype)
+    verdict = compare(setup, folder, stored)
+    if stored and verdict is Verdict.NEW:  # it keeps nothing of the run that it replaces
+        setup, stored = resolve(stage, config, start, None, processes, dtype), None
+    for note in setup.notes:
+        processes.say(note)
+    if stored and verdict is Verdict.DONE:
+        processes.from_main(partial(_repair_weights, stored, folder, processes))
+        processes.say(
+            f"This run has already finished: {folder.weights_path}. Add --extend and a larger total to "
+            "train it further; or --restart to train it again, as you must after editing the code."
+        )
+        return folder, None
+    run = build(setup, verdict, folder, stored, processes, dtype)
+
+    was_finished = bool(stored and stored["progress"]["finished"])
+    base_path, token_limit = start.base_path, setup.token_limit
+    del stored, start, setup  # the run has its own copies of their tensors
+    held.callback(run.reporter.close)
+    held.callback(run.saver.close)
+    if was_finished and run.progress.val_loss is not None:  # it is extended: the loss rises before it falls
+        keep_if_best(run, run.progress.val_loss)
+    try:
+        _begin(run, verdict, base_path, token_limit, held)
+    except Diverged:
+        raise InputError(
+            f"The weights in {config.from_weight} are not finite. Start from an earlier file."
+        ) from None
+    return folder, run
+
+
+def _begin(run: Run, verdict: Verdict, base_path: Path | None, token_limit: float, held: ExitStack) -> None:
+    """From here on the folder is this run's."""
+    if verdict is not Verdict.RESUME:  # something to roll back to, and a record of what was asked
+        save_checkpoint(run)
+    if verdict is Verdict.NEW:
+        run.processes.from_main(run.folder.forget_earlier_run)
+    run.processes.from_main(partial(_write_config, run, base_path))
+    release_memory(run.device)
+    run.reporter.begin(run.config, run.record["id"], run.progress.step, run.total_steps)
+    if run.processes.is_main:
+        held.enter_context(_reported(run))
+    log_start(run, token_limit)
+    if verdict is Verdict.EXTEND:
+        message = f"Extended at step {run.progress.step}. The learning rate warms up again."
+        run.reporter.event(run.progress.step, "extend", message)
+    if not run.progress.step:
+        run.stage.validate(run)
+    held.enter_context(run.stop)
+    run.clock.start(run.progress, run.config.max_minutes)
+
+
+@contextmanager
+def _reported(run: Run) -> Iterator[None]:
+    """status.json and report.html follow the run, and say how it ended, whatever the way."""
+    live = LiveReport(run.folder.path, partial(status_now, run))
+    try:
+        yield
+    except KeyboardInterrupt:
+        live.end("stopped")
+        raise
+    except BaseException as error:
+        said = str(error) if isinstance(error, RunError | InputError) else f"{type(error).__name__}: {error}"
+        live.end("diverged" if isinstance(error, DivergedForGood) else "failed", said)
+        raise
+    live.end("finished" if run.progress.finished else "stopped")
+
+
+def _repair_weights(stored: dict[str, Any], folder: RunFolder, processes: Processes) -> None:
+    """A finished run's checkpoint still holds its weights. Any other whole file there is the user's."""
+    path = folder.weights_path
+    try:
+        if path.exists():
+            read_description(load_tensors(path), path)
+            return
+    except DamagedFile:
+        processes.say(f"{path} was damaged, and is written again from the run's checkpoint.")
+    except InputError:
+        return
+    write_weights(stored, path)
+
+
+def _write_config(run: Run, base_path: Path | None) -> None:
+    def anywhere(path: Any) -> Any:  # so that --config works from any folder
+        return str(Path(path).absolute()) if path and Path(path).exists() else path
+
+    config = replace(run.config, base_weight=str(base_path)) if base_path else run.config
+    names = ["out_dir", "tokenizer_path", "from_teacher_weight", "base_weight", "reward_model_path"]
+    names += ["from_weight"] if Path(config.from_weight).name != config.from_weight else []
+    paths = {name: anywhere(getattr(config, name)) for name in names}
+    paths |= {name: tuple(map(anywhere, getattr(config, name))) for name in ("data_path", "val_path")}
+    for name in ("reward", "tools"):
+        paths[name] = tuple(
+            anywhere(item) if item.endswith(".py") else item for item in getattr(config, name)
+        )
+    with atomic_write(run.folder.path / "config.yaml") as file:
+        file.write(config_yaml(run.stage, replace(config, **paths)).encode())
