@@ -1,7 +1,6 @@
 """Training a byte-level BPE tokenizer on a sample of the data."""
 
 import heapq
-import json
 import random
 import shutil
 import sys
@@ -51,12 +50,6 @@ def train_tokenizer(
         saved = Tokenizer.load(path)
     if saved and saved.fingerprint == tokenizer.fingerprint:
         say(f"{path} is already this tokenizer, and is untouched.")
-    elif saved and not restart and _lacks_only_the_tags(saved, tokenizer, vocab_size):
-        say(
-            f"{path} is already this tokenizer, but for the think and tool tags, and is untouched. "
-            "--restart replaces it, and then its weights must be trained again."
-        )
-        return saved
     else:
         _save(tokenizer, path, restart)
     return tokenizer
@@ -211,18 +204,6 @@ def _with_tags(tokenizer: Tokenizer) -> Tokenizer:
     backend = tokenizers.Tokenizer.from_str(tokenizer.json)
     backend.add_tokens([tokenizers.AddedToken(tag, normalized=False, special=False) for tag in TAGS])
     return Tokenizer(backend.to_str(pretty=True))
-
-
-def _lacks_only_the_tags(saved: Tokenizer, new: Tokenizer, vocab_size: int) -> bool:
-    """Whether the same command wrote `saved`, in a release that had no tags. Repeating it is no error."""
-    # Merges are learned in order, so it has the same ones, and then more in whatever room the tags take.
-    old_merges, new_merges = (json.loads(t.json)["model"].get("merges", []) for t in (saved, new))
-    return (
-        len(saved.encode(TAGS[0])) > 1
-        and new.vocab_size - len(TAGS) <= saved.vocab_size <= min(vocab_size, new.vocab_size)
-        and len(new.encode(TAGS[0])) == 1
-        and old_merges[: len(new_merges)] == new_merges
-    )
 
 
 def _save(tokenizer: Tokenizer, path: Path, restart: bool) -> None:

@@ -1,4 +1,4 @@
-"""PocketMind as a library. These names stay the same in every release; all else is internal."""
+"""Loading, running and saving a model. These names stay the same in every release."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

@@ -10,29 +10,50 @@ so it goes through a `Layout`: `Packed` here for training, and two more in gener
 """
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Protocol
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from pocketmind.hardware import fits_varlen, send
-from pocketmind.model.kernels.fast_attention import (
-    attend_in_groups,
-    similar_lengths,
-    varlen_attention,
-    varlen_works,
-)
+from pocketmind.model.config import LMConfig
+from pocketmind.model.kernels import fast_attention
+from pocketmind.model.kernels.equivalence import kernels_match
+
+
+def plain_attention(
+    q: Tensor, k: Tensor, v: Tensor, positions: Tensor, config: LMConfig, dropout: float = 0.0
+) -> Tensor:
+    """Attention on one sequence. This is its only definition: an edit here changes training and chat alike.
+
+    q [queries, n_heads, head_dim] are the tokens at `positions` [queries]: all of them in training, and
+    only the newest in chat. k and v [keys, kv_heads, head_dim] are the sequence's, from position 0.
+    """
+    _, n_heads, head_dim = q.shape
+    k, v = (x.repeat_interleave(n_heads // x.shape[1], dim=1) for x in (k, v))  # a group shares one head
+    scores = torch.einsum("qhd,khd->hqk", q, k) / head_dim**0.5  # [n_heads, queries, keys]
+    distance = positions[:, None] - torch.arange(len(k), device=k.device)  # [queries, keys], how far back
+    visible = distance >= 0  # seeing the next token would be cheating
+    weights = F.dropout(scores.masked_fill(~visible, -torch.inf).softmax(-1), dropout)
+    return torch.einsum("hqk,khd->qhd", weights, v)  # a weighted mean of the values, in the shape of q
+
+
+def can_use_kernels(config: LMConfig, length: int) -> bool:
+    """Fast kernels stand in for `plain_attention`, for as long as a test finds that they give the same."""
+    return kernels_match(plain_attention, config, length)
 
 
 class Layout(Protocol):
-    """Which tokens may look at which. A token sees its own sequence, up to itself."""
+    """Which tokens of the row belong to which sequence."""
 
     positions: Tensor  # [tokens], each token's place in its own sequence
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
-        """`plain_attention`, below, on each sequence. Once a block: that is what the KV cache holds."""
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, config: LMConfig, dropout: float) -> Tensor:
+        """`plain_attention` on each sequence. Once a block: that is what the KV cache holds."""
 
     def previous(self, x: Tensor) -> Tensor:
         """x [tokens, width] -> each token's predecessor in its sequence; zeros where there is none.
@@ -40,20 +61,6 @@ class Layout(Protocol):
         The stock model does not call it. It is for other layers that mix tokens, as in plus.py.
         Apply it twice to look two back. In chat it remembers the last token, which is no longer in x.
         """
-
-
-def plain_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Attention on one sequence, as its formula: q [length, n_heads, head_dim] -> the same shape.
-
-    k and v are [length, kv_heads, head_dim]. This is the definition, and is not run in training:
-    the kernels are tested against it, and give the same without holding every score.
-    """
-    length, n_heads, head_dim = q.shape
-    k, v = (x.repeat_interleave(n_heads // x.shape[1], dim=1) for x in (k, v))  # a group shares one head
-    scores = torch.einsum("qhd,khd->hqk", q, k) / head_dim**0.5  # [n_heads, length, length]
-    future = torch.ones(length, length, dtype=torch.bool, device=q.device).triu(1)
-    weights = scores.masked_fill(future, -torch.inf).softmax(-1)  # seeing the next token would be cheating
-    return torch.einsum("hqk,khd->qhd", weights, v)  # each token takes a weighted mean of the values
 
 
 class Packed:
@@ -68,14 +75,19 @@ class Packed:
         self.positions = send(np.arange(starts[-1]) - np.repeat(starts[:-1], self.lengths), device)
         self.routing: dict[nn.Module, Tensor] = {}  # each mixture of experts notes here where the tokens went
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
-        if fits_varlen(q.device, q.dtype, q.shape[-1], dropout) and varlen_works(q.device):
-            return varlen_attention(q, k, v, self.starts, max(self.lengths))  # FlashAttention: one call
-        return attend_in_groups(q, k, v, self._groups, self.positions, dropout)
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, config: LMConfig, dropout: float) -> Tensor:
+        if not can_use_kernels(config, max(self.lengths)):
+            sequences = zip(*(x.split(self.lengths) for x in (q, k, v, self.positions)), strict=True)
+            # `checkpoint` works the scores out again in the backward pass, since they are too large to keep.
+            attend = partial(checkpoint, plain_attention, use_reentrant=False)
+            return torch.cat([attend(*sequence, config, dropout) for sequence in sequences])
+        if fits_varlen(q.device, q.dtype, q.shape[-1], dropout) and fast_attention.varlen_works(q.device):
+            return fast_attention.varlen_attention(q, k, v, self.starts, max(self.lengths))  # FlashAttention
+        return fast_attention.attend_in_groups(q, k, v, self._groups, self.positions, dropout)
 
     def previous(self, x: Tensor) -> Tensor:
         return x.roll(1, dims=0).masked_fill(self.positions[:, None] == 0, 0)
 
     @cached_property
     def _groups(self) -> list[list[int]]:
-        return similar_lengths(self.lengths, self.positions.device.type)
+        return fast_attention.similar_lengths(self.lengths, self.positions.device.type)

@@ -25,7 +25,8 @@ _REMEDY = (
 
 
 @torch.no_grad()
-def check_model(model: Transformer, warn: bool = True) -> None:
+def check_model(model: Transformer, length: int = _LENGTH, warn: bool = True) -> None:
+    """`length` is that of the run's longest sample."""
     device, draw = model.lm_head.weight.device, torch.Generator().manual_seed(0)
     row = torch.randint(model.config.vocab_size, (3 * _LENGTH,), generator=draw).to(device)
     sample = row[_LENGTH : 2 * _LENGTH]
@@ -52,23 +53,31 @@ def check_model(model: Transformer, warn: bool = True) -> None:
                 "This model's forward() does more than lm_head's matmul on hidden_states(), and training "
                 "would leave that out. Move the change into Decoder, or into model/kernels/output_layer.py."
             )
+        long = torch.randint(model.config.vocab_size, (length,), generator=draw).to(device)
+        cache = KVCache(model.config, 1, length, like=model.lm_head.weight)
+        in_chat = model.hidden_states(long, Prefill(cache, 0, length))
+        if _differ(in_chat, model.hidden_states(long, Packed([length], device))):
+            raise InputError(
+                f"On a sample of {length} tokens, this model gives other logits in chat than in training. To "
+                "change attention for both, edit plain_attention in model/attention.py, and not an `attend`."
+            )
         if warn:
-            check_decoding(model)
+            check_decoding(model, length)
 
 
 @torch.no_grad()
-def check_decoding(model: Transformer) -> None:
+def check_decoding(model: Transformer, length: int = _LENGTH) -> None:
     """Chat and the server ask again: the code may have changed, and nobody may have seen the warning."""
     weight = model.lm_head.weight
     exact = weight.dtype == torch.float32 and not isinstance(model.lm_head, Int8Output)
     if model.config.use_moe and not exact:  # rounding alone can send a token to another expert
         return
-    positions = torch.arange(_LENGTH, device=weight.device)
+    positions = torch.arange(length, device=weight.device)
     tokens = positions % model.config.vocab_size
-    cache = KVCache(model.config, 1, _LENGTH, like=weight)
-    model.hidden_states(tokens[:-1], Prefill(cache, 0, _LENGTH - 1))
-    last = model.hidden_states(tokens[-1:], Decode(cache, positions[-1:], _LENGTH))
-    whole = model.hidden_states(tokens, Prefill(cache, 0, _LENGTH))
+    cache = KVCache(model.config, 1, length, like=weight)
+    model.hidden_states(tokens[:-1], Prefill(cache, 0, length - 1))
+    last = model.hidden_states(tokens[-1:], Decode(cache, positions[-1:], length))
+    whole = model.hidden_states(tokens, Prefill(cache, 0, length))
     if _differ(last.float(), whole[-1:].float(), _TOLERANCE if exact else 0.2):
         say(
             "WARNING: this model gives other logits one token at a time than on a whole text. It can "

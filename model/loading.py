@@ -4,9 +4,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from pocketmind.console import say
 from pocketmind.errors import InputError
 from pocketmind.hardware import has_native_bfloat16, inference_dtype, pick_device
+from pocketmind.model.behaviour import changed_model_error, has_changed
 from pocketmind.model.building import build_model as build_model
 from pocketmind.model.chat import ChatFormat
 from pocketmind.model.generation.decoding import Step
@@ -61,6 +64,11 @@ def read_weights(path: Path, tokenizer_path: Path | None = None, n_heads: int | 
 
             return read_minimind(state, path, tokenizer_path, n_heads)
         weights = Weights.from_description(state, about)
+    if has_changed(weights.behaviour):
+        build_model(
+            weights.config, weights.tensors, torch.device("cpu")
+        )  # its error names a tensor that misfits
+        raise changed_model_error(path)
     if tokenizer_path and Tokenizer.load(tokenizer_path).fingerprint != weights.tokenizer.fingerprint:
         raise InputError(
             f"{path} was trained with another tokenizer than {tokenizer_path}, and would give noise with "

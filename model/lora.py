@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from pocketmind.errors import InputError
+from pocketmind.model.behaviour import changed_model_error, has_changed
 from pocketmind.model.kernels.matmul import linear
 from pocketmind.model.transformer import Transformer
 from pocketmind.model.weights import (
@@ -21,6 +22,8 @@ from pocketmind.model.weights import (
 from pocketmind.storage import load_tensors
 
 POSITION_SETTINGS = ("max_seq_len", "rope_theta", "yarn_factor")  # of LMConfig; an adapter may have its own
+# Of Adapter. They are keys in its file: never rename one.
+_STORED = ("rank", "alpha", "base_identity", "base_name", "origin", "positions", "behaviour")
 
 
 class LoRALinear(nn.Module):
@@ -72,25 +75,24 @@ class Adapter:
     base_name: str = ""
     origin: dict[str, Any] = field(default_factory=dict)
     positions: dict[str, Any] = field(default_factory=dict)  # the POSITION_SETTINGS that it was trained with
+    behaviour: dict[str, Any] | None = None  # as in Weights
 
     @property
     def layers(self) -> list[str]:
         return [key.removesuffix(".lora.A.weight") for key in self.tensors if key.endswith(".lora.A.weight")]
 
     def save(self, path: Path) -> None:
-        about = {  # the keys are a stored format: never rename one
-            "kind": "adapter",
-            "rank": self.rank,
-            "alpha": self.alpha,
-            "base_identity": self.base_identity,
-            "base_name": self.base_name,
-            "origin": self.origin,
-            "positions": self.positions,
-        }
-        save_described(self.tensors, about, path)
+        save_described(self.tensors, {"kind": "adapter"} | {key: getattr(self, key) for key in _STORED}, path)
 
     @classmethod
     def load(cls, path: Path) -> "Adapter":
+        adapter = cls._read(path)
+        if has_changed(adapter.behaviour):
+            raise changed_model_error(path)
+        return adapter
+
+    @classmethod
+    def _read(cls, path: Path) -> "Adapter":
         state: Mapping[str, Tensor] = load_tensors(path)
         if is_checkpoint(state):
             if adapter := cls.in_checkpoint(checkpoint_state(state, path)):
@@ -103,9 +105,7 @@ class Adapter:
         if about is None:
             rank = min(next(iter(tensors.values())).shape)
             return cls(tensors, rank, alpha=rank, base_identity=None)  # MiniMind's scale is 1
-        stored = [about[key] for key in ("rank", "alpha", "base_identity", "base_name", "origin")]
-        stored.append(about.get("positions", {}))  # version 1 has none
-        return cls(tensors, *stored)
+        return cls(tensors, **{key: about[key] for key in _STORED if key in about})  # older files have fewer
 
     @classmethod
     def in_checkpoint(cls, state: Mapping[str, Any]) -> "Adapter | None":
@@ -120,6 +120,7 @@ class Adapter:
             origin.get("base_weight", origin["from_weight"]),
             origin,
             {name: state["model"]["config"][name] for name in POSITION_SETTINGS},
+            state["model"].get("behaviour"),
         )
 
     def merged_into(self, base: Weights) -> Weights:

@@ -3,28 +3,23 @@
 A stock block spends its first lessons on finding out which token is here, and which came just before.
 These hand it that, by lookups and element-wise work, so they add no matmul. Each starts as nothing.
 
-This is also the worked example of changing the model: search transformer.py for `plus` to see where the
-parts go in. Every look back goes through `layout.previous`, so samples stay apart and chat still works.
+This is also the larger example of changing the model: three subclasses, at the end, put the parts in.
+Every look back goes through `layout.previous`, so samples stay apart and chat still works.
 """
 
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from pocketmind.model import transformer
 from pocketmind.model.attention import Layout
 from pocketmind.model.config import LMConfig
+from pocketmind.model.transformer import Rotation
 
 # Stored weights depend on these numbers: never change them.
 _ROWS_PER_TOKEN, _MOST_ROWS = 5, 32_000
 _SCATTER = 19_777  # a prime that sends neighbouring ids far apart in the table
-
-
-class Lookups(NamedTuple):
-    """What every block is told of the input, beside the residual stream."""
-
-    tokens: Tensor  # [tokens]
-    bigrams: Tensor  # [tokens, d_model]
 
 
 class BigramEmbedding(nn.Module):
@@ -34,13 +29,14 @@ class BigramEmbedding(nn.Module):
         super().__init__()
         self.table = _zero_table(min(_ROWS_PER_TOKEN * config.vocab_size, _MOST_ROWS), config.d_model)
 
-    def forward(self, tokens: Tensor, layout: Layout) -> Lookups:
+    def forward(self, tokens: Tensor, layout: Layout) -> Tensor:  # [tokens] -> [tokens, d_model]
         before = layout.previous(tokens[:, None])[:, 0]  # [tokens]
-        return Lookups(tokens, self.table((before * _SCATTER + tokens) % self.table.num_embeddings))
+        bigrams: Tensor = self.table((before * _SCATTER + tokens) % self.table.num_embeddings)
+        return bigrams
 
 
 class BlockExtras(nn.Module):
-    """One block's share of the three."""
+    """One block's added weights."""
 
     def __init__(self, config: LMConfig) -> None:
         super().__init__()
@@ -49,22 +45,47 @@ class BlockExtras(nn.Module):
         self.one_back = nn.Parameter(torch.zeros(config.d_model))
         self.two_back = nn.Parameter(torch.zeros(config.d_model))
 
-    def add_bigrams(self, x: Tensor, lookups: Lookups) -> Tensor:  # [tokens, d_model] in and out
-        """Given to every block, they help ten times as much as when added to the embeddings once."""
-        return torch.addcmul(x, lookups.bigrams, self.bigram_gain)
-
-    def add_values(self, v: Tensor, lookups: Lookups) -> Tensor:  # [tokens, kv_heads, head_dim] in and out
-        """Value embeddings (after Zhou et al., 2024): attention can pass on which token it found."""
-        own: Tensor = self.values(lookups.tokens)
-        return v + own.view(v.shape).to(v.dtype)
-
-    def convolve(self, x: Tensor, layout: Layout) -> Tensor:  # [tokens, d_model] in and out
-        """A causal convolution, a channel at a time (Allen-Zhu, 2025): the feed-forward sees three tokens."""
-        before = layout.previous(x)
-        return x + self.one_back * before + self.two_back * layout.previous(before)
-
 
 def _zero_table(rows: int, width: int) -> nn.Embedding:
     table = nn.Embedding(rows, width)
     nn.init.zeros_(table.weight)  # a row that training never met then adds no noise
     return table
+
+
+class Attention(transformer.Attention):
+    def project(self, x: Tensor, rotation: Rotation, *extras: Any) -> tuple[Tensor, Tensor, Tensor]:
+        """Value embeddings (after Zhou et al., 2024): attention can pass on which token it found."""
+        (values,) = extras  # [tokens, kv_heads * head_dim]
+        q, k, v = super().project(x, rotation)
+        return q, k, v + values.view(v.shape).to(v.dtype)
+
+
+class Block(transformer.Block):
+    attention_class = Attention
+
+    def __init__(self, config: LMConfig) -> None:
+        super().__init__(config)
+        self.plus = BlockExtras(config)
+
+    def forward(self, x: Tensor, rotation: Rotation, layout: Layout, *extras: Any) -> Tensor:
+        """Given to every block, the bigrams help ten times as much as when added to the embeddings once."""
+        tokens, bigrams = extras
+        x = torch.addcmul(x, bigrams, self.plus.bigram_gain)
+        return super().forward(x, rotation, layout, self.plus.values(tokens))
+
+    def feed_forward(self, x: Tensor, layout: Layout) -> Tensor:
+        """A causal convolution, a channel at a time (Allen-Zhu, 2025): the feed-forward sees three tokens."""
+        before = layout.previous(x)
+        x = x + self.plus.one_back * before + self.plus.two_back * layout.previous(before)
+        return super().feed_forward(x, layout)
+
+
+class Decoder(transformer.Decoder):
+    block_class = Block
+
+    def __init__(self, config: LMConfig) -> None:
+        super().__init__(config)
+        self.plus = BigramEmbedding(config)
+
+    def forward(self, tokens: Tensor, layout: Layout, *extras: Any) -> Tensor:
+        return super().forward(tokens, layout, tokens, self.plus(tokens, layout))  # the blocks' `extras`

@@ -6,6 +6,7 @@ from pathlib import Path
 from torch import nn
 
 from pocketmind.errors import InputError
+from pocketmind.model.behaviour import record_behaviour
 from pocketmind.model.building import empty_model, first_misfit
 from pocketmind.model.chat import ChatFormat
 from pocketmind.model.formats.tensors import EMBEDDING, HEAD
@@ -63,7 +64,8 @@ def save_model(
     elif not tensors[HEAD].equal(tensors[EMBEDDING]):  # perhaps untied by hand, which must not be undone
         config = replace(config, tie_embeddings=False)
     is_chat = loaded.is_chat if is_chat is None else is_chat
-    Weights(tensors, config, loaded.tokenizer, loaded.chat_format, is_chat, loaded.origin).save(Path(path))
+    weights = Weights(tensors, config, loaded.tokenizer, loaded.chat_format, is_chat, loaded.origin)
+    replace(weights, behaviour=record_behaviour(config)).save(Path(path))
 
 
 def _unwrapped(model: object) -> Transformer:

@@ -1,8 +1,7 @@
 """The model: embeddings, a stack of blocks, and an output layer that scores every possible next token.
 
 Its attribute names are MiniMind's, and so are the saved keys. To change the model, edit this file:
-the trainer finds whatever weights it has. docs/how-it-works.md has a worked example. On a first reading,
-skip the lines that mention `plus` or `lookups`: MiniMind's architecture never runs them.
+the trainer finds whatever weights it has. docs/how-it-works.md has worked examples.
 
 There is no batch dimension. Sequences lie end to end in one row, so shapes start with [tokens], and a
 `Layout` (attention.py) knows where each sequence begins.
@@ -11,6 +10,7 @@ There is no batch dimension. Sequences lie end to end in one row, so shapes star
 import math
 from collections.abc import Iterable
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -28,7 +28,6 @@ from pocketmind.model.kernels.matmul import (  # Linear: nn.Linear with no bias,
 )
 from pocketmind.model.kernels.output_layer import OutputLayer
 from pocketmind.model.moe import MixtureOfExperts, Router
-from pocketmind.model.plus import BigramEmbedding, BlockExtras, Lookups
 
 Rotation = tuple[Tensor, Tensor]  # RoPE's cosines and sines, each [tokens, 1, head_dim]
 
@@ -73,11 +72,14 @@ def _frequencies(config: LMConfig, device: torch.device) -> Tensor:
 
 
 class Attention(nn.Module):
-    """Attention's weights. Several query heads share each key and value head, which shrinks the KV cache."""
+    """The only place where one token learns of another. Its formula is `plain_attention`, in attention.py.
+
+    Several query heads share each key and value head, which shrinks the KV cache.
+    """
 
     def __init__(self, config: LMConfig) -> None:
         super().__init__()
-        self.n_heads, self.kv_heads = config.n_heads, config.kv_heads
+        self.config = config
         self.q_proj = Linear(config.d_model, config.n_heads * config.head_dim)
         self.k_proj = Linear(config.d_model, config.kv_heads * config.head_dim)
         self.v_proj = Linear(config.d_model, config.kv_heads * config.head_dim)
@@ -85,12 +87,20 @@ class Attention(nn.Module):
         self.q_norm = RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else None
         self.k_norm = RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else None
 
-    def project(self, x: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, x: Tensor, rotation: Rotation, layout: Layout, *extras: Any) -> Tensor:
+        """[tokens, d_model] in and out. Here and below, `extras` is whatever a subclass passes down."""
+        q, k, v = self.project(x, rotation, *extras)
+        dropout = self.config.dropout if self.training else 0.0
+        attended = layout.attend(q, k, v, self.config, dropout)  # [tokens, n_heads, head_dim]
+        output: Tensor = self.o_proj(attended.flatten(1))
+        return output
+
+    def project(self, x: Tensor, rotation: Rotation, *extras: Any) -> tuple[Tensor, Tensor, Tensor]:
         """x [tokens, d_model] -> what each token looks for (q), is found by (k), and passes on (v)."""
         q, k, v = matmul_together(x, self.q_proj, self.k_proj, self.v_proj)  # q_proj(x), k_proj(x), v_proj(x)
-        q = q.unflatten(-1, (self.n_heads, -1))  # [tokens, n_heads, head_dim]
-        k = k.unflatten(-1, (self.kv_heads, -1))  # [tokens, kv_heads, head_dim]
-        v = v.unflatten(-1, (self.kv_heads, -1))
+        q = q.unflatten(-1, (self.config.n_heads, -1))  # [tokens, n_heads, head_dim]
+        k = k.unflatten(-1, (self.config.kv_heads, -1))  # [tokens, kv_heads, head_dim]
+        v = v.unflatten(-1, (self.config.kv_heads, -1))
         if self.q_norm is not None and self.k_norm is not None:  # keeps the scores from growing without bound
             q, k = self.q_norm(q).to(v.dtype), self.k_norm(k).to(v.dtype)
         return rotate(q, rotation), rotate(k, rotation), v.contiguous()
@@ -115,45 +125,42 @@ class Block(nn.Module):
     """x += attention(norm(x)), then x += feed_forward(norm(x)), on x [tokens, d_model].
 
     Each layer only adds to x, the residual stream, so gradients have a straight way back to the start.
-    What comes before and after `attend` are methods of their own because the trainer compiles them:
-    they do not depend on where sequences end, so one compiled version serves every batch and block.
+    The second half is a method of its own so that the trainer can compile it, or recompute it.
     """
+
+    attention_class = Attention
 
     def __init__(self, config: LMConfig) -> None:
         super().__init__()
         self.dropout = config.dropout
         self.recompute_ffn = False  # see gradient_checkpointing_enable
         self.input_layernorm = RMSNorm(config.d_model, config.norm_eps)
-        self.self_attn = Attention(config)
+        self.self_attn = self.attention_class(config)
         self.post_attention_layernorm = RMSNorm(config.d_model, config.norm_eps)
         self.mlp = MixtureOfExperts(config, FeedForward) if config.use_moe else FeedForward(config)
-        self.plus = BlockExtras(config) if config.architecture == "plus" else None
 
-    def forward(self, x: Tensor, rotation: Rotation, layout: Layout, lookups: Lookups | None) -> Tensor:
-        x = self.plus.add_bigrams(x, lookups) if self.plus and lookups else x
-        q, k, v = self.before_attention(x, rotation)
-        v = self.plus.add_values(v, lookups) if self.plus and lookups else v
-        # The only place where one token learns of another. -> [tokens, n_heads * head_dim]
-        attended = layout.attend(q, k, v, self.dropout if self.training else 0.0).flatten(1)
+    def forward(self, x: Tensor, rotation: Rotation, layout: Layout, *extras: Any) -> Tensor:
+        attended = self.self_attn(self.input_layernorm(x), rotation, layout, *extras)
         if self.recompute_ffn and torch.is_grad_enabled():
             x = checkpoint(self.after_attention, x, attended, layout, use_reentrant=False)
         else:
             x = self.after_attention(x, attended, layout)
         return x
 
-    def before_attention(self, x: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor]:
-        return self.self_attn.project(self.input_layernorm(x), rotation)
-
     def after_attention(self, x: Tensor, attended: Tensor, layout: Layout) -> Tensor:
-        x = x + F.dropout(self.self_attn.o_proj(attended), self.dropout, self.training)
-        normed = self.post_attention_layernorm(x)
-        normed = self.plus.convolve(normed, layout) if self.plus else normed
-        update = self.mlp(normed, layout) if isinstance(self.mlp, MixtureOfExperts) else self.mlp(normed)
+        x = x + F.dropout(attended, self.dropout, self.training)
+        update = self.feed_forward(self.post_attention_layernorm(x), layout)
         return x + F.dropout(update, self.dropout, self.training)
+
+    def feed_forward(self, x: Tensor, layout: Layout) -> Tensor:
+        output: Tensor = self.mlp(x, layout) if isinstance(self.mlp, MixtureOfExperts) else self.mlp(x)
+        return output
 
 
 class Decoder(nn.Module):
     """Everything but the output layer: token ids [tokens] -> hidden states [tokens, d_model]."""
+
+    block_class = Block
 
     def __init__(self, config: LMConfig) -> None:
         super().__init__()
@@ -161,20 +168,18 @@ class Decoder(nn.Module):
         self.recompute_layers = 0  # see gradient_checkpointing_enable
         self.embed_tokens = nn.Embedding(config.vocab_size, config.d_model)
         nn.init.normal_(self.embed_tokens.weight, std=0.02)
-        self.layers = nn.ModuleList(Block(config) for _ in range(config.n_layers))
+        self.layers = nn.ModuleList(self.block_class(config) for _ in range(config.n_layers))
         self.norm = RMSNorm(config.d_model, config.norm_eps)
-        self.plus = BigramEmbedding(config) if config.architecture == "plus" else None
 
-    def forward(self, tokens: Tensor, layout: Layout) -> Tensor:
+    def forward(self, tokens: Tensor, layout: Layout, *extras: Any) -> Tensor:
         x = F.dropout(self.embed_tokens(tokens), self.config.dropout, self.training)  # [tokens, d_model]
         rotation = rotation_at(layout.positions, self.config)
-        lookups = self.plus(tokens, layout) if self.plus else None
         if self.recompute_layers and torch.is_grad_enabled():
             for first in range(0, len(self.layers), self.recompute_layers):
                 segment = list(self.layers)[first : first + self.recompute_layers]
-                x = checkpoint(_run_layers, segment, x, rotation, layout, lookups, use_reentrant=False)
+                x = checkpoint(_run_layers, segment, x, rotation, layout, *extras, use_reentrant=False)
         else:
-            x = _run_layers(self.layers, x, rotation, layout, lookups)
+            x = _run_layers(self.layers, x, rotation, layout, *extras)
         hidden: Tensor = self.norm(x)
         return hidden
 
@@ -195,7 +200,7 @@ class Transformer(nn.Module):
     def __init__(self, config: LMConfig | None = None) -> None:
         super().__init__()
         self.config = config = config or LMConfig()
-        self.model = Decoder(config)
+        self.model = _decoder_class(config.architecture)(config)
         self.lm_head = OutputLayer(config.d_model, config.vocab_size)  # a Linear: one logit for each token id
         if config.tie_embeddings:  # one matrix both reads tokens and scores them
             self.lm_head.weight = self.model.embed_tokens.weight
@@ -258,6 +263,13 @@ class Transformer(nn.Module):
         for block in self.modules():
             if isinstance(block, Block):
                 block.recompute_ffn = ffn
+
+
+def _decoder_class(architecture: str) -> type[Decoder]:
+    """Another --architecture is a file of that name beside this one, with a Decoder of its own."""
+    return (
+        Decoder if architecture == "minimind" else import_module(f"pocketmind.model.{architecture}").Decoder
+    )
 
 
 def _record_head_count(model: Transformer, state: Any, prefix: str, metadata: dict[str, Any]) -> None:

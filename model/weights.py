@@ -28,6 +28,7 @@ class Weights:
     chat_format: ChatFormat
     is_chat: bool  # False for a pretrained model, which only continues text
     origin: dict[str, Any] = field(default_factory=dict)  # the run that made it, in plain values
+    behaviour: dict[str, Any] | None = None  # what the code that trained it computed: see behaviour.py
 
     @cached_property
     def identity(self) -> str:
@@ -46,6 +47,7 @@ class Weights:
             },
             "is_chat": self.is_chat,
             "origin": self.origin,
+            "behaviour": self.behaviour,
         }
 
     @classmethod
@@ -63,6 +65,7 @@ class Weights:
             ChatFormat(about["chat_format"]["default_system"], about["chat_format"]["think_block"]),
             about["is_chat"],
             about["origin"],
+            about.get("behaviour"),
         )
 
     def save(self, path: Path) -> None:

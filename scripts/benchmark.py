@@ -4,16 +4,11 @@
   speed     training and decoding against transformers, and against the device's matmul rate
   decoding  decoding alone, also against llama.cpp if llama-bench is on PATH or in LLAMA_CPP_BIN
   rl        a GRPO step against TRL's
-  parts     what each speed-up contributes, and what Muon and MoE cost
   race      wall-clock time to the padded baseline's final held-out bits per byte
-  recipes   the share of the tokens that the fast recipe needs, against a tuned classic one
-  fast      the fast recipe with one thing changed at a time
-  scaling   small runs of several sizes, and the law for --preset auto that fits them
-  memory    the planner against measured peaks;  budgets: the memory table;  activations: checkpointing
+  memory    the planner against measured peaks;  budgets: the memory table
   context   loss by position past the trained length, with and without YaRN
-  startup   time to the first step on a small and a large corpus
   kills     kill a run at random moments, and compare its weights with an undisturbed run's
-  data      tokenizing large files;  dedup: --dedup near;  serving: the server under load
+  data      tokenizing large files;  serving: the server under load
 
 `--suite NAME --help` lists a suite's own flags.
 """
@@ -37,19 +32,12 @@ SUITES = (
     "speed",
     "decoding",
     "rl",
-    "parts",
     "race",
-    "recipes",
-    "fast",
-    "scaling",
     "memory",
     "budgets",
-    "activations",
     "context",
-    "startup",
     "kills",
     "data",
-    "dedup",
     "serving",
 )
 

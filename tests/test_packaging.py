@@ -115,3 +115,13 @@ def test_quickstart_chat_and_the_library_work_beside_a_users_own_model_py(instal
     )
     from_command = call(installed / "pocketmind", "chat", *flags, cwd=tmp_path).stdout
     assert call(installed / "python", "-c", library, cwd=tmp_path).stdout == from_command
+
+    own_stage = (
+        "import dataclasses, pathlib, pocketmind\n"
+        "from pocketmind.trainer.train_full_sft import STAGE\n"
+        "stage = dataclasses.replace(STAGE, name='mine')\n"
+        "print(pocketmind.train(stage, from_weight='out/quickstart/full_sft_128.pth', max_steps=1,\n"
+        "    data_path=next(pathlib.Path().rglob('sft.jsonl'))).weights)"
+    )
+    trained = call(installed / "python", "-c", own_stage, cwd=tmp_path).stdout.strip()
+    assert Path(trained).samefile(tmp_path / "out/full_sft_128.pth")

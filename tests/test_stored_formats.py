@@ -5,6 +5,7 @@ Its text is model-written. expected.json and runs.json have what that release ga
 fixtures/v2 holds the formats that have a second version: an adapter, and its run's checkpoint.
 fixtures/v3 holds the third checkpoint, of a stopped run of --architecture plus, and its status.json;
 and stopped runs of GRPO, of PPO, and one that was extended. Its runs.json has how they went on.
+Its recorded_8.pth and behaviour.json hold records of what the model computes, which test_edits.py reads.
 """
 
 import json

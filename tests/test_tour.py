@@ -3,19 +3,29 @@
 import doctest
 import json
 import re
+import shutil
 
 import pytest
 import torch
 
+import pocketmind
 from tests.helpers import ROOT, read_jsonl, run
 from tests.model.formats.edited_tree import copy_source
+from tests.trainer.interference import assert_identical, stop_at
 
 PAGE = (ROOT / "docs/how-it-works.md").read_text(encoding="utf-8")
+WINDOW, LAYER, SGD = re.findall("```diff\n(.*?)```", PAGE, re.DOTALL)
+(FOCAL,) = re.findall("```python\n(.*?)```", PAGE, re.DOTALL)
 
 
-def block(language):
-    (text,) = re.findall(f"```{language}\n(.*?)```", PAGE, re.DOTALL)
-    return text
+def apply(diff, file):
+    source = file.read_text(encoding="utf-8")
+    for hunk in diff.split("@@\n"):
+        lines = hunk.splitlines(keepends=True)
+        before, after = ("".join(line[1:] for line in lines if line[0] != sign) for sign in "+-")
+        assert source.count(before) == 1
+        source = source.replace(before, after)
+    file.write_text(source, encoding="utf-8")
 
 
 def test_the_sentence_goes_through_as_shown(tmp_path, monkeypatch):
@@ -30,7 +40,7 @@ def test_every_file_of_ours_that_it_names_exists():
     ours += "".join(
         re.findall(r"^\|.*?\|(.*)\|$", PAGE.partition("## Coming from MiniMind")[2], re.MULTILINE)
     )
-    named = set(re.findall(r"`((?:model|dataset|trainer)/[\w/.]*)`", ours)) - {"trainer/train_focal.py"}
+    named = set(re.findall(r"`((?:model|dataset|trainer)/[\w/.]*)`", ours))
     assert len(named) > 15 and [name for name in named if not (ROOT / name).exists()] == []
 
 
@@ -39,14 +49,7 @@ def tree_with_layer(tmp_path):
     """A copy of the source with the page's diff applied, and perhaps a mistake made in it."""
 
     def make(right="", wrong=""):
-        file = copy_source(tmp_path / "tree") / "model/transformer.py"
-        source = file.read_text(encoding="utf-8")
-        for hunk in block("diff").replace(right, wrong).split("@@\n"):
-            lines = hunk.splitlines(keepends=True)
-            before = "".join(line[1:] for line in lines if line[0] == " ")
-            assert source.count(before) == 1
-            source = source.replace(before, "".join(line[1:] for line in lines))
-        file.write_text(source, encoding="utf-8")
+        apply(LAYER.replace(right, wrong), copy_source(tmp_path / "tree") / "model/transformer.py")
         return tmp_path / "tree"
 
     return make
@@ -109,10 +112,111 @@ def test_chat_points_out_a_layer_that_cannot_decode(tree_with_layer, stage_flags
     assert "its replies are wrong" in trained.stderr and "its replies are wrong" in chatted.stderr
 
 
-def test_the_new_stage_trains_and_logs_its_metric(stage_flags, train, tmp_path):
-    script = copy_source(tmp_path / "tree") / "trainer/train_focal.py"
-    script.write_text(block("python"), encoding="utf-8")
-    run(script, *stage_flags("sft", tmp_path / "focal"))
-    _, first, *_, last = read_jsonl(tmp_path / "focal/run_32/metrics.jsonl")
-    assert first["loss"] < first["cross_entropy"] == pytest.approx(train("sft", "plain").losses[0], abs=1e-5)
-    assert last["val_loss"] < last["val_cross_entropy"]
+# In the edited tree. transformers' Mistral is the same model with a sliding window.
+USES_THE_WINDOW = """
+import json, sys, torch, transformers
+from pocketmind.model import Sampling, load_model
+from pocketmind.model.generation.texts import generate_replies
+from pocketmind.trainer import train_dpo, train_pretrain
+
+pretrain, dpo = json.loads(sys.argv[1])
+weights = train_pretrain.main(pretrain).weights
+train_dpo.main([*dpo, "--from_weight", str(weights)])  # whose pairs share their prefixes
+loaded = load_model(weights, device="cpu")
+ours, ids = loaded.model, torch.arange(3, 63)[None]
+for weight in ours.parameters():
+    weight.data += 0.2 * torch.randn_like(weight)
+sizes = ours.config.vocab_size, 32, ours.config.ffn_dim, 2, 4, 2
+names = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
+settings = dict(zip(names.split(), sizes), rms_norm_eps=1e-5, rope_theta=1e6, tie_word_embeddings=True)
+theirs = transformers.MistralForCausalLM(transformers.MistralConfig(**settings, sliding_window=16))
+theirs.load_state_dict(ours.state_dict())
+torch.testing.assert_close(ours(ids), theirs(ids).logits, atol=1e-4, rtol=0)
+for logits in (ours(ids), theirs(ids).logits):
+    logits.square().mean().backward()
+gradients = ({name: p.grad for name, p in model.named_parameters()} for model in (ours, theirs))
+torch.testing.assert_close(*gradients, atol=1e-4, rtol=0)
+greedy = Sampling(30, temperature=0, stop_loops=False)
+for reply in generate_replies(loaded, [list(range(3, 40)), [1, 60]], greedy, slots=2):
+    logits = theirs(torch.tensor([reply.prompt + reply.tokens[:-1]])).logits[0, len(reply.prompt) - 1 :]
+    assert logits.argmax(-1).tolist() == reply.tokens
+"""
+
+
+def test_the_window_is_mistrals_in_training_and_in_chat(stage_flags, tmp_path):
+    tree = copy_source(tmp_path / "tree")
+    apply(WINDOW, tree / "model/attention.py")
+    (tree / "use.py").write_text(USES_THE_WINDOW)
+    dpo = stage_flags("dpo", tmp_path / "dpo", "--use_checkpoint")
+    said = run(tree / "use.py", json.dumps([stage_flags("pretrain", tmp_path), dpo])).stderr
+    assert "It is slower" in said and "WARNING: this model" not in said
+    weights = ["--weight", tmp_path / "run_32.pth", "--prompt", "the", "--max_new_tokens", 2]
+    assert "computed something else" in run("eval_model.py", *weights, expect=2).stderr  # with no window
+
+
+# In the edited tree: one run whole, one stopped and resumed, and one that AdamW began.
+USES_SGD = """
+import json, sys
+from pocketmind.model import InputError
+from tests.trainer.interference import run_stage, stop_at
+
+whole, parts, adamws = json.loads(sys.argv[1])
+assert [run_stage("sft", whole), run_stage("sft", parts, stop_at(3)), run_stage("sft", parts)] == [0, 143, 0]
+try:
+    run_stage("sft", adamws)
+except InputError as refusal:
+    print(refusal)
+"""
+
+
+def test_sgd_takes_one_edit_and_resumes(stage_flags, train, tmp_path):
+    tree = copy_source(tmp_path / "tree")
+    apply(SGD, tree / "trainer/optimizers.py")
+    (tree / "use.py").write_text(USES_SGD)
+    train("sft", "adamw", "--learning_rate", 0.1, expect=143, before_step=stop_at(2))
+    runs = [stage_flags("sft", tmp_path / name, "--learning_rate", 0.1) for name in ("a", "b", "adamw")]
+    done = run(tree / "use.py", json.dumps(runs), env={"PYTHONPATH": str(ROOT)})
+    assert "did not begin with SGD" in done.stdout
+    assert_identical(torch.load(tmp_path / "a/run_32.pth"), torch.load(tmp_path / "b/run_32.pth"))
+    kept = torch.load(tmp_path / "b/run_32/checkpoint_0000006.pt")["state"]["optimizer"]
+    assert {name.rpartition(".")[2] for name in kept} == {"momentum_buffer"}
+
+
+def test_the_new_stage_trains_and_logs_its_metric(toy, tmp_path):
+    (tmp_path / "out").mkdir()
+    shutil.copy(toy.base, tmp_path / "out")
+    shutil.copy(toy.chats, tmp_path)
+    (tmp_path / "focal.py").write_text(FOCAL, encoding="utf-8")
+    printed = run(tmp_path / "focal.py", cwd=tmp_path, env={"PYTHONPATH": str(ROOT)}).stdout
+    start, first, *_, last = read_jsonl(tmp_path / "out/focal_32/metrics.jsonl")
+    plain = pocketmind.train("sft", data_path=toy.chats, out_dir=tmp_path / "out", max_steps=1).metrics[1]
+    assert first["loss"] < first["cross_entropy"] == pytest.approx(plain["loss"], abs=1e-5)
+    assert last["val_loss"] < float(printed) < start["val_cross_entropy"]
+
+
+# As a released tour had it, with the short names that a checkout's folders also have.
+STAGE_AS_A_SCRIPT = """
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from trainer.cli.command import run_command
+from trainer.cli.flags import read_flags
+from trainer.loop import train
+from trainer.objectives import log_probs
+from trainer.train_full_sft import STAGE as SFT
+
+STAGE = replace(SFT, name="halved", defaults=replace(SFT.defaults, save_weight="halved"))
+halved = lambda model, batch, config: (-log_probs(model, batch).sum() / 2, {})
+run_command(lambda: train(STAGE, read_flags(STAGE, __doc__), halved))
+"""
+
+
+def test_a_stage_that_follows_a_released_tour_still_trains(stage_flags, train, tmp_path):
+    script = copy_source(tmp_path / "tree") / "trainer/train_halved.py"
+    script.write_text(STAGE_AS_A_SCRIPT)
+    run(script, *stage_flags("sft", tmp_path / "halved"))
+    first = read_jsonl(tmp_path / "halved/run_32/metrics.jsonl")[1]
+    assert 2 * first["loss"] == pytest.approx(train("sft", "plain").losses[0], abs=1e-5)

@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from copy import copy
 from typing import Any
 
 import torch
@@ -65,6 +64,17 @@ class Optimizer(torch.optim.Optimizer):
             "peak_lr": lr,
         }  # of added groups
 
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Torch would make its state at the first step. Made now, a run that begins has room for it."""
+        super().add_param_group(param_group)
+        kind = param_group["optimizer"]
+        for weight in param_group["params"]:
+            if kind == "Muon":
+                self.state[weight] = {"momentum": torch.zeros_like(weight)}
+            elif kind == "AdamW" and param_group["fused"] and not param_group["amsgrad"]:
+                zeros = {"exp_avg": torch.zeros_like(weight), "exp_avg_sq": torch.zeros_like(weight)}
+                self.state[weight] = {"step": torch.zeros((), device=weight.device), **zeros}
+
     @property
     def parameters(self) -> list[nn.Parameter]:
         return [parameter for group in self.param_groups for parameter in group["params"]]
@@ -78,10 +88,8 @@ class Optimizer(torch.optim.Optimizer):
         """A group at a time. If memory runs out, a second call goes on, and updates no weight twice."""
         for group in self.param_groups[self._groups_done :]:
             part = self.parts[group["optimizer"]]
-            part.param_groups, part.state = [group], copy(self.state)  # a copy, so half-made state is dropped
+            part.param_groups, part.state = [group], self.state
             part.step()
-            self.state.update(part.state)
-            part.state.clear()
             self._groups_done += 1
         self._groups_done = 0
 

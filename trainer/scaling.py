@@ -1,6 +1,6 @@
 """The scaling law behind --preset auto: the loss that a shape reaches on so many tokens.
 
-`scripts/benchmark.py --suite scaling` trains the runs and fits the constants.
+docs/performance.md says which runs its constants were fitted to.
 """
 
 import math

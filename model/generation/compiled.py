@@ -37,16 +37,16 @@ class _OneRow(nn.Module):
 
 
 @torch.compile(fullgraph=True)
-def _compiled_decode(twin: Transformer, cache: KVCache, inputs: Tensor, places: Tensor) -> Tensor:
-    return decode(twin, cache, inputs, len(places))
+def _compiled_decode(copied: Transformer, cache: KVCache, inputs: Tensor, places: Tensor) -> Tensor:
+    return decode(copied, cache, inputs, len(places))
 
 
-def _step(twin: Transformer, cache: KVCache, inputs: Tensor, length: int) -> Tensor:
+def _step(copied: Transformer, cache: KVCache, inputs: Tensor, length: int) -> Tensor:
     places = torch.empty(length)  # a size can be marked as free to change, where a number cannot
     torch._dynamo.maybe_mark_dynamic(places, 0)
     for layer in cache.layers:
         torch._dynamo.maybe_mark_dynamic(layer, 3)
-    return _compiled_decode(twin, cache, inputs, places)
+    return _compiled_decode(copied, cache, inputs, places)
 
 
 def compile_for_decoding(model: Transformer, slots: int) -> Step | None:
@@ -57,7 +57,7 @@ def compile_for_decoding(model: Transformer, slots: int) -> Step | None:
         )
         return None
     say("Compiling, which takes a minute or two the first time.")
-    step = partial(_step, _one_row_twin(model))
+    step = partial(_step, _for_one_row(model))
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*lru_cache")  # RoPE's frequencies, which never change
@@ -70,17 +70,19 @@ def compile_for_decoding(model: Transformer, slots: int) -> Step | None:
     return None
 
 
-def _one_row_twin(model: Transformer) -> Transformer:
+def _for_one_row(model: Transformer) -> Transformer:
     """It shares the model's weights."""
-    twin = copy.deepcopy(model, {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())})
-    if isinstance(twin.lm_head, Int8Output):
-        twin.set_submodule("lm_head", twin.lm_head.rounded)
-    for name, layer in list(twin.named_modules()):
+    copied = copy.deepcopy(
+        model, {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
+    )
+    if isinstance(copied.lm_head, Int8Output):
+        copied.set_submodule("lm_head", copied.lm_head.rounded)
+    for name, layer in list(copied.named_modules()):
         if isinstance(layer, Int8Weights):
-            twin.set_submodule(name, _OneRow(layer.integers, layer.scale))
+            copied.set_submodule(name, _OneRow(layer.integers, layer.scale))
         elif isinstance(layer, Linear):
-            twin.set_submodule(name, _OneRow(layer.weight))
-    return twin
+            copied.set_submodule(name, _OneRow(layer.weight))
+    return copied
 
 
 @torch.inference_mode()

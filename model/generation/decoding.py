@@ -13,6 +13,7 @@ from torch import Tensor
 from pocketmind.console import say
 from pocketmind.errors import first_line
 from pocketmind.hardware import send
+from pocketmind.model.attention import can_use_kernels
 from pocketmind.model.generation.kv_cache import Decode, KVCache
 from pocketmind.model.transformer import Transformer
 
@@ -42,7 +43,8 @@ class Decoding:
     def logits(self, tokens: Sequence[int], positions: Sequence[int]) -> Tensor:
         rows, length = len(tokens), max(positions) + 1
         if not self.records:
-            step = self.compiled if self.compiled and rows == 1 else partial(decode, self.model)
+            suits = rows == 1 and can_use_kernels(self.model.config, length)  # what was compiled
+            step = self.compiled if self.compiled and suits else partial(decode, self.model)
             return step(self.cache, send(torch.tensor([tokens, positions]), self.cache.device), length)
         rows = min(power_of_two(rows), self.cache.slots)
         length = min(power_of_two(max(length, _SHORTEST_RECORDED)), self.cache.length)

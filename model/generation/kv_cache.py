@@ -5,6 +5,7 @@ from itertools import count
 import torch
 from torch import Tensor
 
+from pocketmind.model import attention
 from pocketmind.model.config import LMConfig
 from pocketmind.model.kernels.fast_attention import attend_from_the_end, fused_attention
 
@@ -44,10 +45,12 @@ class Prefill:
         self.layers = iter(cache.contents(slot, start + length))  # the blocks call `attend` in order
         self.cache, self.slot, self.start, self.calls = cache, slot, start, count()
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, config: LMConfig, dropout: float) -> Tensor:
         known = next(self.layers)  # [2, kv_heads, start + length, head_dim]
         known[:, :, self.start :] = torch.stack([k, v]).transpose(1, 2)
         keys, values = known.transpose(1, 2) if self.start else (k, v)
+        if not attention.can_use_kernels(config, len(keys)):
+            return attention.plain_attention(q, keys, values, self.positions, config)
         return attend_from_the_end(q, keys, values)
 
     def previous(self, x: Tensor) -> Tensor:
@@ -72,10 +75,14 @@ class Decode:
         self.mask = zeros.masked_fill(is_later, -torch.inf)  # [slots, 1, 1, length], added to the scores
         self.cache, self.layers, self.calls = cache, iter(cache.layers), count()
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, config: LMConfig, dropout: float) -> Tensor:
         layer = next(self.layers)
         layer[:, self.slots, :, self.positions] = torch.stack([k, v], dim=1)
         keys, values = layer[:, : len(q), :, : self.mask.shape[3]]  # each [slots, kv_heads, length, head_dim]
+        if not attention.can_use_kernels(config, keys.shape[2]):
+            keys, values = keys.transpose(1, 2), values.transpose(1, 2)
+            slots = zip(q[:, None], keys, values, self.positions[:, None], strict=True)
+            return torch.cat([attention.plain_attention(*one, config) for one in slots])
         # The heads that share a key stand where several queries would, so the cache is read once.
         grouped = q.view(len(q), k.shape[1], -1, q.shape[2])
         return fused_attention(grouped, keys, values, self.mask).reshape(q.shape)

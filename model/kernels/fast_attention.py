@@ -1,7 +1,8 @@
 """Causal attention three ways: torch's fused kernel, plain matmuls, and FlashAttention on packed input."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from itertools import accumulate
 from typing import Any
@@ -144,6 +145,20 @@ def varlen_attention(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, longest: i
     return output
 
 
+@contextmanager
+def on_the_side() -> Iterator[None]:
+    """For a self-test. It may first be needed inside a pass, whose modes and hooks are not meant for it."""
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.device("cpu"),
+        torch.random.fork_rng(devices=[]),
+        saved_tensors_hooks(Tensor.detach, Tensor.detach),
+    ):
+        yield
+
+
 @cache
 def varlen_works(device: torch.device) -> bool:
     """Try it once against the CPU. Its arguments have changed between versions of torch, and a model that
@@ -151,12 +166,7 @@ def varlen_works(device: torch.device) -> bool:
     lengths = [131, 1, 37, 7]  # one is longer than the kernel's blocks
     draw = torch.Generator().manual_seed(0)  # its own, so that dropout's masks do not move
     try:
-        # It may first be asked inside a pass, whose modes and hooks are not meant for this.
-        with (
-            torch.inference_mode(False),
-            torch.enable_grad(),
-            saved_tensors_hooks(Tensor.detach, Tensor.detach),
-        ):
+        with on_the_side():
             *inputs, upstream = (torch.randn(sum(lengths), n, 64, generator=draw) for n in (4, 2, 2, 4))
             each = zip(*(x.requires_grad_()[None].split(lengths, dim=1) for x in inputs), strict=True)
             expected = torch.cat([causal_attention(*sequence)[0] for sequence in each])
@@ -164,8 +174,10 @@ def varlen_works(device: torch.device) -> bool:
             starts = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
             found = varlen_attention(q, k, v, starts, max(lengths)).float().cpu()
             both = [(output, *torch.autograd.grad(output, inputs, upstream)) for output in (found, expected)]
-        if not all((ours - right).norm() < 0.03 * right.norm() for ours, right in zip(*both, strict=True)):
-            raise RuntimeError("its output or its gradients are wrong")
+            if not all(
+                (ours - right).norm() < 0.03 * right.norm() for ours, right in zip(*both, strict=True)
+            ):
+                raise RuntimeError("its output or its gradients are wrong")
     except torch.OutOfMemoryError:  # not the kernel's fault, and the trainer recovers from it
         raise
     except Exception as error:

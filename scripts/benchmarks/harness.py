@@ -15,7 +15,6 @@ from pocketmind.dataset.bpe import train_tokenizer
 from pocketmind.dataset.cache import build_corpus
 from pocketmind.dataset.encoding import DOCUMENTS, Encoder
 from pocketmind.dataset.fitting import FittedCorpus, fit_samples
-from pocketmind.errors import InputError
 from pocketmind.hardware import has_native_bfloat16, pick_device, training_dtype
 from pocketmind.model.chat import MINIMIND2
 from pocketmind.model.tokenizer import Tokenizer
@@ -63,11 +62,3 @@ def open_bench(args: argparse.Namespace) -> Iterator[Bench]:
         else:
             tokenizer = train_tokenizer(args.data_path, folder)
         yield Bench(folder, tokenizer, device, dtype)
-
-
-def choose(names: Sequence[str], words: Sequence[str]) -> list[str]:
-    """The names that --only picks."""
-    for word in words:
-        if not any(word in name for name in names):
-            raise InputError(f"--only {word!r} matches nothing. Use a word from one of: {'; '.join(names)}.")
-    return [name for name in names if any(word in name for word in words)]

@@ -3,8 +3,6 @@
 import argparse
 import json
 import random
-import subprocess
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -21,7 +19,7 @@ from pocketmind.model.transformer import Transformer
 from pocketmind.model.weights import Weights
 from pocketmind.scripts.benchmarks.harness import Bench, open_bench
 from pocketmind.scripts.plan_memory import plan_memory
-from pocketmind.trainer.cli.command import ROOT, Parser
+from pocketmind.trainer.cli.command import Parser
 from pocketmind.trainer.config import MB
 from pocketmind.trainer.speed.memory_meter import MemoryMeter
 
@@ -91,8 +89,7 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
             )
             say(str(rows[-1]))
         worst = max(abs(row["error"]) for row in rows)
-        check = _against_resident(bench) if bench.device.type == "cpu" and sys.platform == "linux" else {}
-    return {"rows": rows, "dtype": bench.dtype_name, "worst_error": worst, **check}
+    return {"rows": rows, "dtype": bench.dtype_name, "worst_error": worst}
 
 
 def random_weights(bench: Bench, preset: str) -> Path:
@@ -145,44 +142,3 @@ def inference_peak(bench: Bench, preset: str, dtype: str, length: int) -> float:
     with meter.watch("inference"):
         generate_replies(loaded, [[3] * (length - 4)], Sampling(4))
     return round(meter.peak_bytes() / MB, 1)
-
-
-def _against_resident(bench: Bench) -> dict[str, float]:
-    """The meter against the system's own count: how much more each sees for the 26M model than for a toy."""
-    peaks: list[tuple[float, float]] = []
-    for shape in (["--d_model", "16", "--n_layers", "1", "--max_seq_len", "8"], ["--batch_size", "4"]):
-        command = [
-            sys.executable,
-            "-c",
-            _REPORT_PEAK,
-            sys.executable,
-            str(ROOT / "trainer/train_pretrain.py"),
-            *shape,
-        ]
-        command += [
-            "--out_dir",
-            str(bench.folder),
-            "--save_weight",
-            f"resident{len(peaks)}",
-            "--device",
-            "cpu",
-        ]
-        command += ["--dtype", bench.dtype_name, "--max_steps", "1", "--accumulation_steps", "1"]
-        output = subprocess.run(
-            command + full_length_data(bench, "pretrain", 512), capture_output=True, check=True
-        )
-        metrics = next(bench.folder.glob(f"resident{len(peaks)}_*/metrics.jsonl")).read_text()
-        peaks.append(
-            (
-                json.loads(next(x for x in metrics.splitlines() if "peak" in x))["peak_memory_mb"],
-                int(output.stdout) / 1024,
-            )
-        )
-    return {"meter_growth_mb": peaks[1][0] - peaks[0][0], "resident_growth_mb": peaks[1][1] - peaks[0][1]}
-
-
-# Through a small parent, because a child's peak starts from its parent's size.
-_REPORT_PEAK = (
-    "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
-    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
-)

@@ -19,11 +19,11 @@ from pocketmind.errors import import_extra
 from pocketmind.model.config import LMConfig
 from pocketmind.scripts.benchmarks.contenders import Peer
 from pocketmind.scripts.benchmarks.harness import Bench, open_bench
-from pocketmind.scripts.benchmarks.trials import Trial
 from pocketmind.scripts.benchmarks.turns import now
 from pocketmind.trainer.cli.command import Parser
 from pocketmind.trainer.config import TrainConfig
 from pocketmind.trainer.optimizers import lr_schedule
+from pocketmind.trainer.recipes import best_step_tokens
 from pocketmind.trainer.speed.allocator import tune_cpu_memory
 
 WIDTH = 128
@@ -45,8 +45,12 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
     with open_bench(args) as bench:
         tune_cpu_memory()  # as in a real run; once the baseline has run, it would come too late
         text, held_out = bench.samples(args.data_path), bench.samples([args.val_path])
-        flags = ("--recipe", "fast", "--val_path", args.val_path, "--log_interval", 1, "--use_compile", 0)
-        command = Trial(tuple(args.data_path), WIDTH, args.share * args.tokens, flags).command(bench)
+        tokens, mean_length = args.share * args.tokens, float(text.lengths.mean())
+        batch = max(1, round(best_step_tokens(tokens) / mean_length))  # as the recipe derives it
+        command = ["--data_path", *args.data_path, "--val_path", args.val_path, "--preset", "tiny"]
+        command += ["--recipe", "fast", "--batch_size", batch, "--accumulation_steps", 1, "--use_compile", 0]
+        command += ["--max_steps", max(1, round(tokens / (batch * mean_length)))]
+        command += ["--log_interval", 1, "--eval_interval", 10**9]
         for seed in args.seeds:
             curves["padded, classic"], their_bpb = _baseline(bench, text, held_out, args, seed)
             *lines, last = bench.train("pretrain", "ours", *command, "--seed", seed)

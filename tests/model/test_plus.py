@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from pocketmind.model import InputError, LMConfig, Sampling, Transformer, generate, load_model
 from pocketmind.model.attention import Packed
 from pocketmind.model.loading import read_weights
-from pocketmind.model.plus import BigramEmbedding, BlockExtras
+from pocketmind.model.plus import BigramEmbedding, Block
 from pocketmind.scripts import convert_model
 from pocketmind.scripts.plan_memory import plan_memory
 from tests.scripts.server.local_server import local_server
@@ -23,18 +23,19 @@ def test_it_starts_as_the_stock_model():
 
 
 def test_the_convolution_is_torchs_on_each_sample():
-    extras, x = BlockExtras(CONFIG), torch.randn(9, 32)
+    block, x = Block(CONFIG), torch.randn(9, 32)
+    extras, block.mlp = block.plus, torch.nn.Identity()
     for parameter in extras.parameters():
         parameter.data.normal_()
     kernel = torch.stack([extras.two_back, extras.one_back, torch.ones(32)], dim=1)[:, None]
     expected = [F.conv1d(F.pad(sample.T, (2, 0)), kernel, groups=32).T for sample in x.split([5, 1, 3])]
-    torch.testing.assert_close(extras.convolve(x, Packed([5, 1, 3], CPU)), torch.cat(expected))
+    torch.testing.assert_close(block.feed_forward(x, Packed([5, 1, 3], CPU)), torch.cat(expected))
 
 
 def test_a_pair_keeps_the_row_that_stored_weights_have_for_it():
     bigrams = BigramEmbedding(LMConfig(d_model=8, n_heads=2))
     bigrams.table.weight.data[:, 0] = torch.arange(32_000)
-    rows = bigrams(torch.tensor([1, 6399, 7, 1, 7]), Packed([3, 2], CPU)).bigrams[:, 0]
+    rows = bigrams(torch.tensor([1, 6399, 7, 1, 7]), Packed([3, 2], CPU))[:, 0]
     assert rows.tolist() == [1, 26_176, 25_030, 1, 19_784]
 
 

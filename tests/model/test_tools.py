@@ -11,8 +11,7 @@ import pytest
 
 from pocketmind.model import InputError
 from pocketmind.model.generation.calculator import calculate_math
-from pocketmind.model.generation.schemas import schema_of
-from pocketmind.model.generation.tools import Toolbox
+from pocketmind.model.generation.tools import Toolbox, schema_of
 
 
 def call(name, **arguments):

@@ -56,8 +56,9 @@ def test_replace_works_out_again_the_sizes_that_were_worked_out():
 @pytest.mark.parametrize("lengths", [[9, 8, 7, 1], [90, 70, 130]], ids=["side by side", "one by one"])
 def test_the_kernels_give_plain_attention(lengths):
     q, k, v = (torch.randn(sum(lengths), heads, 16) for heads in (6, 2, 2))
-    expected = [plain_attention(*one) for one in zip(*(x.split(lengths) for x in (q, k, v)), strict=True)]
-    torch.testing.assert_close(Packed(lengths, CPU).attend(q, k, v, 0.0), torch.cat(expected))
+    each = zip(*(x.split(lengths) for x in (q, k, v)), strict=True)
+    expected = [plain_attention(*one, torch.arange(len(one[0])), LMConfig()) for one in each]
+    torch.testing.assert_close(Packed(lengths, CPU).attend(q, k, v, LMConfig(), 0.0), torch.cat(expected))
 
 
 def test_previous_never_reaches_into_another_sequence():
@@ -221,7 +222,7 @@ def stand_in_for_flash(fault):
 def test_a_varlen_kernel_that_fails_its_self_test_is_not_used(monkeypatch, recwarn, request, fault):
     q, k, v = (torch.randn(20, heads, 16) for heads in (4, 2, 2))
     layout, kernel = Packed([9, 5, 3], CPU, filler=3), stand_in_for_flash(fault)
-    expected = layout.attend(q, k, v, 0.0)
+    expected = layout.attend(q, k, v, LMConfig(), 0.0)
     monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", kernel)
     request.addfinalizer(varlen_works.cache_clear)
     random_state = torch.get_rng_state()

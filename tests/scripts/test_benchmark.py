@@ -1,23 +1,18 @@
 """The benchmark's method. Nothing here asserts a speed."""
 
 import json
-import math
 import multiprocessing
 import os
 import signal
 import time
-from dataclasses import astuple
 from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
-from pocketmind.scripts.benchmarks.recipes import climb, share_needed
-from pocketmind.scripts.benchmarks.scaling import fit
 from pocketmind.scripts.benchmarks.turns import Rounds, take_short_turns, take_turns
-from pocketmind.trainer.scaling import ScalingLaw
-from tests.helpers import linux_only, run
+from tests.helpers import run
 
 CPU = torch.device("cpu")
 can_pause = pytest.mark.skipif(not hasattr(signal, "SIGSTOP"), reason="needs SIGSTOP")
@@ -67,29 +62,6 @@ def test_a_failing_contender_leaves_no_paused_process(tmp_path):
     assert multiprocessing.active_children() == before
 
 
-@pytest.mark.parametrize("best", [(8e-3, 16), (2.5e-4, 1), (1e-3, 2)])
-def test_the_search_goes_on_until_its_best_setting_is_surrounded(best):
-    tried = []
-
-    def losses(settings):
-        tried.extend(settings)
-        return [math.log(rate / best[0]) ** 2 + math.log(batch / best[1]) ** 2 for rate, batch in settings]
-
-    assert climb(losses, (1e-3, 2)) == best
-    assert {(best[0] / 2, best[1]), (best[0] * 2, best[1]), (best[0], best[1] * 2)} <= set(tried)
-    assert len(tried) == len(set(tried))
-
-
-@pytest.mark.parametrize(
-    ("true", "expected"), [(0.2, 0.2), (0.9, 0.9), (0.01, "under 0.04"), (9, "over 2.67")]
-)
-def test_the_share_needed_is_interpolated_and_never_extrapolated(true, expected):
-    def loss_at(share):
-        return 5 - math.log(share)
-
-    assert share_needed(loss_at, loss_at(true), 1 / 3, loss_at(1 / 3)) == pytest.approx(expected)
-
-
 @pytest.fixture
 def benchmark(toy):
     def invoke(suite, *flags, expect=0):
@@ -102,39 +74,9 @@ def benchmark(toy):
     return invoke
 
 
-def test_parts_compares_a_variant_with_the_default(benchmark):
-    flags = ["--preset", "tiny", "--use_compile", 0, "--rounds", 1, "--only"]
-    (row,) = benchmark("parts", *flags, "separate")["rows"]
-    assert (row["variant"], row["against"]) == ("separate QKV and gate/up", "default")
-    assert "whole logits" in benchmark("parts", *flags, "logitz", expect=2)
-
-
-def test_each_variant_of_the_fast_recipe_changes_the_run(benchmark):
-    rows = benchmark("fast", "--widths", 16, "--tokens", 2000, "--use_compile", 0)["rows"]
-    assert len({row["loss"] for row in rows}) == len(rows) == 12
-
-
-def test_the_scaling_fit_recovers_a_known_law():
-    law = ScalingLaw(scale=6.0, a=0.2, alpha=0.7, beta=0.12)
-    points = [
-        (width, tokens, law.loss(width, tokens)) for width in (32, 64, 256) for tokens in (3e5, 1e6, 4e6)
-    ]
-    assert astuple(fit(points)) == pytest.approx(astuple(law), rel=0.01)
-
-
-def test_scaling_fits_the_runs_that_it_made(benchmark):
-    result = benchmark("scaling", "--widths", 32, 64, "--tokens", 500, 3000, "--use_compile", 0)
-    losses = {(row["width"], row["tokens"]): row["loss"] for row in result["rows"]}
-    assert losses[32, 3000] < losses[32, 500] and result["worst_miss"] < 0.3
-
-
-def test_recipes_reports_the_best_classic_setting_that_it_tried(benchmark, toy):
-    flags = ["--val_path", toy.text, "--widths", 16, "--tokens", 600, "--rate", 0.02, "--use_compile", 0]
-    result = benchmark("recipes", *flags)
-    (row,) = result["rows"]
-    best = min((run for run in result["runs"] if run["recipe"] == "classic"), key=lambda run: run["loss"])
-    assert (row["classic_rate"], row["classic_batch"]) == (best["rate"], best["batch"])
-    assert row["classic_loss"] < math.log(toy.tokenizer.vocab_size)
+def test_the_race_reports_both_contenders(benchmark, toy):
+    (row,) = benchmark("race", "--val_path", toy.text, "--tokens", 600, "--share", 4, "--seeds", 1)["rows"]
+    assert row["ours_bpb"] < row["padded_bpb"] and row["times_sooner"] == row["padded_s"] / row["ours_s"]
 
 
 def test_the_headline_is_the_speed_suite_on_made_up_text(tmp_path):
@@ -150,10 +92,3 @@ def test_the_headline_is_the_speed_suite_on_made_up_text(tmp_path):
             result["decoding_over_llama_cpp_q8_0"]
             == rate["decoding, ours int8"] / rate["decoding, llama.cpp q8_0"]
         )
-
-
-@linux_only
-def test_dedup_counts_what_it_planted(benchmark):
-    own, *planted, timed = benchmark("dedup", "--planted", 20, "--sizes_mb", 0.02)["rows"]
-    assert len(planted) == 3 and all(row["removed"] > 0.5 for row in planted) and timed["dedup_cpu_s"] > 0
-    assert own["removed"] < 1

@@ -126,19 +126,3 @@ def test_llama_cpp_gives_our_ids_for_the_tags(data, tmp_path):
     (tmp_path / "text").write_bytes(TAGGED.encode())
     command += ["--no-escape", "-m", export(random_weights(ours), tmp_path, "gguf"), "-f", tmp_path / "text"]
     assert json.loads(subprocess.check_output(command, timeout=60)) == ours.encode(TAGGED)
-
-
-@pytest.mark.parametrize(("merges", "settings"), [(41, {}), (10, {"num_merges": 10})])
-def test_the_command_that_wrote_a_tokenizer_without_tags_can_be_repeated(data, tmp_path, merges, settings):
-    spec = json.loads(learn_tokenizer([data], num_merges=merges).json)
-    del spec["added_tokens"][3:]  # as it was written before there were tags
-    path = tmp_path / "tokenizer.json"
-    path.write_text(json.dumps(spec), encoding="utf-8")
-    old = Tokenizer.load(path)
-    assert len(old.encode(TAGS[0])) > 1
-    assert train_tokenizer([data], tmp_path, 300, **settings).fingerprint == old.fingerprint
-    with pytest.raises(InputError, match="different tokenizer"):
-        train_tokenizer([data], tmp_path, 280)
-    assert Tokenizer.load(path).json == old.json
-    train_tokenizer([data], tmp_path, 300, restart=True, **settings)
-    assert len(Tokenizer.load(path).encode(TAGS[0])) == 1

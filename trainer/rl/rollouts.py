@@ -20,10 +20,9 @@ from pocketmind.model.generation.tools import Toolbox
 from pocketmind.model.loading import LoadedModel
 from pocketmind.trainer.rl.models import make_rollout_model, refresh
 from pocketmind.trainer.rl.rewards import Attempt, Rewards
-from pocketmind.trainer.run.recovery import unless_out_of_memory
 from pocketmind.trainer.run.state import Diverged, Run
 from pocketmind.trainer.run.validation import NoRoomToEvaluate
-from pocketmind.trainer.speed.allocator import release_memory
+from pocketmind.trainer.speed.allocator import release_memory, unless_out_of_memory
 
 
 @dataclass

@@ -31,10 +31,11 @@ def save_checkpoint(run: Run) -> None:
         raise Diverged
     if progress.step > progress.furthest_saved:
         progress.furthest_saved, progress.rollbacks_unsaved = progress.step, 0
+    optimizer = optimizer_tensors(run) if progress.step else {}  # at step 0 they are zeros
     state = {
         **run.record,
         "weights": weights,
-        "optimizer": {name: gathered(tensor).cpu() for name, tensor in optimizer_tensors(run).items()},
+        "optimizer": {name: gathered(tensor).cpu() for name, tensor in optimizer.items()},
         "critic": {name: weight.detach().cpu() for name, weight in _of_critic(run).items()},
         "scaler": run.execution.scaler.state_dict(),
         "model": _description(run),

@@ -2,8 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 
 from pocketmind.dataset.batches import Sample
@@ -11,22 +10,12 @@ from pocketmind.errors import RunError
 from pocketmind.trainer.config import parse_memory
 from pocketmind.trainer.run.divergence import BadStep
 from pocketmind.trainer.run.state import Run
-from pocketmind.trainer.speed.allocator import is_out_of_memory, release_memory
+from pocketmind.trainer.speed.allocator import is_out_of_memory, release_memory, unless_out_of_memory
 from pocketmind.trainer.speed.parallel import OutOfMemory
 from pocketmind.trainer.speed.processes import Metrics
 
 MEMORY_CHECK_INTERVAL = 100
 Step = Callable[[Run, list[Sample]], Metrics]
-
-
-@contextmanager
-def unless_out_of_memory() -> Iterator[None]:
-    """Ends a `with` block quietly if memory runs out in it. An exception would hold on to its tensors."""
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
 
 
 def with_recovery(train_step: Step, run: Run, samples: list[Sample]) -> Metrics:

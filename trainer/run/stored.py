@@ -2,7 +2,7 @@
 
 A checkpoint's state holds:
 
-    weights, optimizer, scaler   tensors by name; the optimizer's are NAME.KEY, by a weight's name
+    weights, optimizer, scaler   tensors by name; the optimizer's are WEIGHT.KEY, and none at step 0
     optimizers                   their classes' names; without this key, AdamW and Muon
     model                        the weight file's description (model/weights.py)
     progress, plan, first_plan   the fields of Progress and of Plan

@@ -20,9 +20,8 @@ from pocketmind.model.generation.texts import generate_replies
 from pocketmind.model.loading import LoadedModel
 from pocketmind.trainer.run.best import note_validation
 from pocketmind.trainer.run.divergence import is_spike
-from pocketmind.trainer.run.recovery import unless_out_of_memory
 from pocketmind.trainer.run.state import Diverged, Run
-from pocketmind.trainer.speed.allocator import release_memory
+from pocketmind.trainer.speed.allocator import release_memory, unless_out_of_memory
 from pocketmind.trainer.speed.compiling import uncompiled
 from pocketmind.trainer.speed.parallel import OutOfMemory
 

@@ -5,6 +5,8 @@ import gc
 import os
 import platform
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import torch
@@ -23,6 +25,16 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     )
     said = isinstance(error, RuntimeError) and any(word in str(error) for word in words)
     return said or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+@contextmanager
+def unless_out_of_memory() -> Iterator[None]:
+    """Ends a `with` block quietly if memory runs out in it. An exception would hold on to its tensors."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
 
 
 def tune_cpu_memory() -> None:

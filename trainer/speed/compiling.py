@@ -74,7 +74,13 @@ def _compiler_works(device: torch.device) -> bool:
 def _set_compiled(model: Transformer, on: bool) -> None:
     methods: list[tuple[nn.Module, str]] = [(model.lm_head, "losses_and_gradient")]
     for block in (module for module in model.modules() if isinstance(module, Block)):
-        methods.append((block, "before_attention"))
+        # All but `attend`, which depends on where sequences end. One version then serves every batch.
+        methods += [(block.self_attn, "project"), (block.self_attn.o_proj, "forward")]
+        vars(block.input_layernorm).pop("forward", None)
+        if on:
+            vars(block.input_layernorm)["forward"] = _for_any_length(
+                _then_cast(block.input_layernorm.forward)
+            )
         if isinstance(block.mlp, MixtureOfExperts):  # routing decides the experts' sizes, so it stays outside
             methods += [(expert, "forward") for expert in (*block.mlp.experts, *block.mlp.shared_experts)]
         else:
@@ -83,6 +89,16 @@ def _set_compiled(model: Transformer, on: bool) -> None:
         vars(module).pop(name, None)
         if on:
             setattr(module, name, _for_any_length(getattr(module, name)))
+
+
+def _then_cast(norm: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """Only matmuls read its output. To cast it for them at once saves writing it in float32."""
+
+    def cast(x: Tensor) -> Tensor:
+        device = x.device.type
+        return norm(x).to(torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype)
+
+    return cast
 
 
 def _for_any_length(function: Callable[..., Any]) -> Callable[..., Any]:

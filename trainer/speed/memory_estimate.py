@@ -179,7 +179,8 @@ def _activations(work: Workload, plan: Plan) -> tuple[float, float]:
     if plan.checkpointing == "off":
         return model.n_layers * (first_half + second_half), 0
     if plan.checkpointing == "ffn":
-        return model.n_layers * (first_half + tokens * attended), second_half - tokens * attended
+        o_proj = tokens * attended + weight_copies("o_proj", joined=False)
+        return model.n_layers * (first_half + o_proj + tokens * width * p), second_half - o_proj
     segment = 1 if plan.checkpointing == "block" else math.ceil(model.n_layers / int(plan.checkpointing))
     segment_inputs = (math.ceil(model.n_layers / segment) - 1) * tokens * 4 * width
     return segment_inputs, segment * (first_half + second_half)

@@ -44,11 +44,9 @@ class MemoryMeter:
     @contextmanager
     def watch_update(self, optimizer: torch.optim.Optimizer) -> Iterator[None]:
         """From when its `step` is called."""
-        had_state, watch = bool(optimizer.state), self.watch("update")
+        watch = self.watch("update")
         with ExitStack() as stack, optimizer.register_step_pre_hook(lambda *_: stack.enter_context(watch)):
             yield
-        if not had_state:  # the next step is the first with all that stays in memory
-            self.forget_sizes()
 
     @contextmanager
     def watch(self, kind: str, size: int = 1) -> Iterator[None]:

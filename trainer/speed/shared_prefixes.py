@@ -19,7 +19,7 @@ from torch import Tensor
 
 from pocketmind.dataset.batches import Batch, filler_for
 from pocketmind.hardware import send
-from pocketmind.model.attention import Packed
+from pocketmind.model.attention import Packed, can_use_kernels
 from pocketmind.model.config import LMConfig
 from pocketmind.model.kernels.fast_attention import attend_from_the_end
 
@@ -74,12 +74,14 @@ class _SharedLayout(Packed):
         self.positions, self.routing = self.whole.positions[self.distinct], {}
         self.n_own = np.diff(batch.distinct.searchsorted(np.cumsum([0, *self.whole.lengths]))).tolist()
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, config: LMConfig, dropout: float) -> Tensor:
         k, v = (x.index_select(0, self.repeat) for x in (k, v))
-        if q.is_cpu:  # a call for each sequence is cheap there, and then only its own tokens need ask
+        # On a CPU a call for each sequence is cheap, and then only its own tokens need ask.
+        if q.is_cpu and can_use_kernels(config, max(self.whole.lengths)):
             parts = q.split(self.n_own), k.split(self.whole.lengths), v.split(self.whole.lengths)
             return torch.cat([attend_from_the_end(*one) for one in zip(*parts, strict=True) if len(one[0])])
-        return self.whole.attend(q.index_select(0, self.repeat), k, v, dropout).index_select(0, self.distinct)
+        attended = self.whole.attend(q.index_select(0, self.repeat), k, v, config, dropout)
+        return attended.index_select(0, self.distinct)
 
     def previous(self, x: Tensor) -> Tensor:
         return self.whole.previous(x.index_select(0, self.repeat)).index_select(0, self.distinct)

@@ -11,6 +11,7 @@ import torch
 
 from pocketmind.errors import InputError
 from pocketmind.hardware import has_flash_attention
+from pocketmind.model.behaviour import record_behaviour
 from pocketmind.model.building import build_model
 from pocketmind.model.config import LMConfig
 from pocketmind.model.kernels.fast_attention import varlen_works
@@ -56,7 +57,8 @@ def build(
     if device.type == "cpu":
         tune_cpu_memory()
 
-    model = inputs.make_model(setup.start, config, device, warn=processes.is_main)
+    longest = config.longest_sequence(setup.files.train.longest_sequence())
+    model = inputs.make_model(setup.start, config, longest, processes)
     others = {}  # the networks that the objective takes beside the model
     if setup.teacher:
         teacher = build_model(setup.teacher.config, setup.teacher.tensors, device, dtype)
@@ -76,6 +78,7 @@ def build(
     meter = MemoryMeter(device, lasting_tensors)
     execution = Execution(parallel, dtype, scaler, planner.plan, planner.first_plan, meter)
     execution.follow(planner.plan)
+    description = replace(setup.start.weights, tensors={}, is_chat=stage.makes_chat_model)
     origin = stored["model"]["origin"] if stored else _origin(setup, folder)
     best = processes.from_main(partial(read_best, folder, stage.score)) if stored else (math.inf, 0)
     run = Run(
@@ -90,7 +93,7 @@ def build(
         execution=execution,
         progress=progress,
         kept=stored["kept"] if stored else {},
-        description=replace(setup.start.weights, tensors={}, is_chat=stage.makes_chat_model, origin=origin),
+        description=replace(description, origin=origin, behaviour=record_behaviour(model.config)),
         record=_record(setup, verdict, stored, optimizer) | {"execution": execution_flags(config, processes)},
         folder=folder,
         saver=Saver(processes, best),

@@ -15,6 +15,7 @@ from enum import Enum, auto
 from typing import Any
 
 from pocketmind.errors import InputError
+from pocketmind.model.behaviour import changed_model_error, has_changed
 from pocketmind.trainer.config import LENGTH_SETTINGS, TrainConfig
 from pocketmind.trainer.run.folder import RunFolder
 from pocketmind.trainer.start import extension
@@ -59,11 +60,15 @@ def compare(setup: Setup, folder: RunFolder, stored: dict[str, Any] | None) -> V
     if not stored:
         return Verdict.NEW
     config, changes = setup.config, differences(stored["identity"], setup.identity)
+    if code_changed := has_changed(stored["model"].get("behaviour")):
+        changes["code"] = "the model's code"
     base_is_gone = config.has_base and not setup.start.weights.tensors  # only the checkpoint has it then
     if not changes:
         return Verdict.DONE if stored["progress"]["finished"] else Verdict.RESUME
     if not stored["progress"]["step"] and not base_is_gone:
         return Verdict.NEW
+    if code_changed:
+        raise changed_model_error(folder.path, "give a new --save_weight to keep it and train another")
     if not config.extend or changes.keys() - {*LENGTH_SETTINGS}:
         raise _refusal(folder, changes)
     extension.check_longer(config, stored, setup.files.steps_per_epoch)

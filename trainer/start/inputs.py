@@ -26,6 +26,8 @@ from pocketmind.model.transformer import Transformer
 from pocketmind.model.weights import Weights
 from pocketmind.trainer.cli.weight_flags import check_shape, find_weights, shape_of
 from pocketmind.trainer.config import TrainConfig
+from pocketmind.trainer.speed.allocator import unless_out_of_memory
+from pocketmind.trainer.speed.processes import Processes
 from pocketmind.trainer.stage import Stage
 
 _MAY_CHANGE = ("rope_theta", "yarn_factor")  # of a trained model's shape
@@ -164,7 +166,9 @@ def with_lora_targets(config: TrainConfig, shape: LMConfig) -> TrainConfig:
     return replace(config, lora_targets=tuple(name for name in known if name in named or "all" in named))
 
 
-def make_model(start: Start, config: TrainConfig, device: torch.device, warn: bool) -> Transformer:
+def make_model(start: Start, config: TrainConfig, length: int, processes: Processes) -> Transformer:
+    """`length` is that of the longest sequence that it will meet."""
+    device = processes.device
     torch.manual_seed(config.seed)
     if start.weights.tensors:
         model = build_model(start.weights.config, start.weights.tensors, device)
@@ -174,7 +178,8 @@ def make_model(start: Start, config: TrainConfig, device: torch.device, warn: bo
             model.zero_output_projections()
         if config.final_gain:
             model.alternate_final_gains(config.final_gain)
-    check_model(model, warn)
+    with unless_out_of_memory():  # only its last checks are long, and training may fit by shorter samples
+        check_model(model, max(2, length), warn=processes.is_main)
     if config.lora_rank:
         add_lora(model, config.lora_rank, config.lora_alpha or config.lora_rank, config.lora_targets)
         if start.adapter:

@@ -66,7 +66,7 @@ def _start(
         processes.from_main(partial(_repair_weights, stored, folder, processes))
         processes.say(
             f"This run has already finished: {folder.weights_path}. Add --extend and a larger total to "
-            "train it further; or --restart to train it again, as you must after editing the code."
+            "train it further; or --restart to train it again, as you must after editing the trainer."
         )
         return folder, None
     run = build(setup, verdict, folder, stored, processes, dtype)

@@ -1,0 +1,95 @@
+"""What a model's code computes, recorded beside its weights, so that they never run under other code unseen.
+
+The record is the output, for fixed tokens, of a narrow model of the same kind with fixed weights. It is made
+on the CPU in float32, so it does not depend on the device, the number format or how far training has come.
+Released files depend on every number in `_compute`: never change one.
+"""
+
+import os
+import zlib
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pocketmind.console import say_once
+from pocketmind.errors import InputError, first_line
+from pocketmind.model import attention
+from pocketmind.model.building import empty_model
+from pocketmind.model.config import LMConfig
+from pocketmind.model.kernels.fast_attention import on_the_side
+
+OVERRIDE = "POCKETMIND_ALLOW_CHANGED_MODEL"
+_TOLERANCE = 1e-3  # of the outputs' size. Rounding gives about 1e-6
+
+
+def record_behaviour(config: LMConfig) -> dict[str, Any] | None:
+    narrow = replace(config, d_model=64, ffn_dim=64, head_dim=int(config.head_dim), dropout=0.0)
+    try:
+        return {"config": asdict(narrow), "outputs": _outputs(narrow)}
+    except Exception as error:  # such as a layer with its width written in. That must not stop a run
+        say_once(
+            f"Warning: this model does not run on a CPU at a width of 64 ({first_line(error)}). So its "
+            "files cannot record what it computes, and a later edit of its code will go unnoticed."
+        )
+        return None
+
+
+def has_changed(record: dict[str, Any] | None) -> bool:
+    """Whether today's code computes something else. A file with no record cannot tell."""
+    if not record or os.environ.get(OVERRIDE) == "1":
+        return False
+    try:
+        outputs = _outputs(LMConfig(**record["config"]))
+    except Exception:  # the code that made the record did run
+        return True
+    for then, now in zip(map(np.array, record["outputs"]), outputs, strict=True):
+        # Not just any one: rounding alone can send a token to another expert.
+        if np.mean(np.abs(then - now) > _TOLERANCE * np.abs(then).mean()) > 0.25:
+            return True
+    return False
+
+
+def changed_model_error(what: object, otherwise: str = "train it again with this code") -> InputError:
+    return InputError(
+        f"{what} was trained with code that computed something else than the code in model/ does now. Undo "
+        f"the edit (git diff model shows it), or {otherwise}. To go ahead all the same, set {OVERRIDE}=1."
+    )
+
+
+def _outputs(config: LMConfig) -> list[list[float]]:
+    was_enabled = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)  # a program may have allowed it to round float32 to bfloat16
+    try:
+        with on_the_side(), torch.no_grad():
+            return [part.flatten().tolist() for part in _compute(config)]
+    finally:
+        torch._C._set_mkldnn_enabled(was_enabled)
+
+
+def _compute(config: LMConfig) -> list[Tensor]:
+    def logits(config: LMConfig, lengths: list[int]) -> Tensor:
+        model = empty_model(config).float().eval()
+        for name, weight in model.named_parameters():
+            size = 0.02 if "embed_tokens" in name else weight[0].numel() ** -0.5 if weight.dim() else 1
+            weight.copy_(_fixed(name, *weight.shape) * size)
+        tokens = torch.arange(sum(lengths)) * 37 % config.vocab_size
+        hidden = model.hidden_states(tokens, attention.Packed(lengths, tokens.device))[-16:]
+        large: Tensor = model.lm_head(32 * hidden)  # as large as a trained model's
+        return large[:, :2]
+
+    length = min(config.context_len, 16_384)
+    q = _fixed("q", 4, config.n_heads, config.head_dim) * torch.tensor([0.1, 1, 4, 16])[:, None, None]
+    k, v = (_fixed(name, length, config.kv_heads, config.head_dim) for name in "kv")
+    return [
+        logits(config, [1] * 16),  # tokens alone, each through the experts that it chooses
+        logits(replace(config, active_experts=config.n_experts), [min(length, 512)]),  # a text, through all
+        attention.plain_attention(q, k, v, torch.full([4], length - 1), config)[:, -1, :4],  # its furthest
+    ]
+
+
+def _fixed(name: str, *shape: int) -> Tensor:
+    """Random numbers of size about 1, from a stream that numpy never changes."""
+    return torch.tensor(np.random.RandomState(zlib.crc32(name.encode())).uniform(-2, 2, shape)).float()
