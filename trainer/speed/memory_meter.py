@@ -43,9 +43,12 @@ class MemoryMeter:
 
     @contextmanager
     def watch_update(self, optimizer: torch.optim.Optimizer) -> Iterator[None]:
-        """From when its `step` is called."""
-        watch = self.watch("update")
-        with ExitStack() as stack, optimizer.register_step_pre_hook(lambda *_: stack.enter_context(watch)):
+        """Its `step`, whenever that is called inside."""
+        with (
+            ExitStack() as stack,
+            optimizer.register_step_pre_hook(lambda *_: stack.enter_context(self.watch("update"))),
+            optimizer.register_step_post_hook(lambda *_: stack.close()),
+        ):
             yield
 
     @contextmanager
