@@ -28,7 +28,7 @@ def _import(file: Path, source: bytes) -> ModuleType:
         with redirect_stdout(sys.stderr):
             exec(compile(source, file, "exec", dont_inherit=True), vars(module))
     except (Exception, SystemExit) as error:
-        raise InputError(f"{explain(error, file)}. Mend that file.") from None
+        raise InputError(f"{explain(error, file)}. Fix that file.") from None
     return module
 
 

@@ -172,12 +172,12 @@ def _decode(text: str, start: int) -> tuple[Any, int]:
 
 
 def _ran_out(error: json.JSONDecodeError) -> bool:
-    """Whether more text could mend it: the parser stopped in the last string, escape, word or number."""
+    """Whether more text could fix it: the parser stopped in the last string, escape, word or number."""
     rest = error.doc[error.pos : error.pos + 16]
     return error.msg.startswith("Unterminated string") or bool(re.fullmatch(r"[\w\\.+-]{0,12}", rest))
 
 
-_JSON_REMEDY = "Mend that record: strings need double quotes, and \\n for a line break."
+_JSON_REMEDY = "Fix that record: strings need double quotes, and \\n for a line break."
 
 
 def _invalid(error: json.JSONDecodeError, record: str, where: str) -> BadRecord:

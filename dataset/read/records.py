@@ -207,7 +207,7 @@ def _parse(fields: Fields, turns: list[Any]) -> list[Message]:
         messages = parse_messages(turns, clean_tools(tools) if tools else None)
     except InputError as error:
         cause, _, detail = str(error).partition(" (")
-        raise BadRecord(cause, "Mend that record.", detail.replace(") (", ", ").removesuffix(")")) from None
+        raise BadRecord(cause, "Fix that record.", detail.replace(") (", ", ").removesuffix(")")) from None
     key = "system" if fields.get("system") else "system_prompt"
     if fields.get(key) and (messages[0].role != "system" or messages[0].content == fields[key]):
         system = Message("system", as_text(fields.take(key), "system"))

@@ -156,7 +156,7 @@ def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
     try:
         value = json.loads(_read_text(path))
     except json.JSONDecodeError as error:
-        raise InputError(f"{path} is not valid JSON: {error}. Mend it, or download it again.") from error
+        raise InputError(f"{path} is not valid JSON: {error}. Fix it, or download it again.") from error
     if not isinstance(value, dict):
         raise InputError(f"{path} must hold one JSON object. Download it again.")
     return value

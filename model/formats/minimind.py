@@ -108,7 +108,7 @@ def config_of_tensors(tensors: Mapping[str, Tensor], source: Path, n_heads: int 
     uneven = not qk_norm and queries % n_heads
     if uneven or not head_dim or head_dim % 2 or queries % keys or queries % head_dim or keys % head_dim:
         heads = f"heads of width {head_dim}" if qk_norm else f"{n_heads} heads"
-        remedy = "Mend its config.json." if source.is_dir() else _HEADS_REMEDY.format(count="N")
+        remedy = "Fix its config.json." if source.is_dir() else _HEADS_REMEDY.format(count="N")
         raise InputError(
             f"{source}: its q_proj ({queries} rows) and k_proj ({keys} rows) do not divide into {heads}. "
             + remedy

@@ -1,5 +1,7 @@
 """The 26M model's step through Inductor and Triton, on the pretend RTX 3090."""
 
+from contextlib import suppress
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ import torch
 from pocketmind.dataset.batches import Sample
 from pocketmind.model import LMConfig, Transformer
 from pocketmind.model.kernels.fast_attention import varlen_works
+from pocketmind.trainer.run.divergence import BadStep
 from pocketmind.trainer.speed.plan import Plan
 from tests.pretend_gpu import compiler
 from tests.pretend_gpu.kernels import counting
@@ -16,6 +19,11 @@ from tests.trainer.one_step import one_step
 CUDA = torch.device("cuda:0")
 assert varlen_works(CUDA)  # while there are still values to test
 compiler.install()
+
+
+def attempt(run, samples):
+    with suppress(BadStep):  # the kernels are compiled and counted, but never run
+        one_step(run, samples)
 
 
 def step_of(lengths, alike=False):
@@ -32,10 +40,10 @@ def test_no_size_of_micro_batch_recompiles(int8, most_launches):
     with torch.compiler.set_stance("fail_on_recompile"):
         # A full one and one under 10,240 tokens; a loss chunk of one row; and the smallest there can be.
         for lengths in (typical, [512] * 16 + [1], [300], [37], [2], [1]):
-            one_step(run, step_of(lengths))
-        one_step(run, step_of([300, 280, 250], alike=True))
+            attempt(run, step_of(lengths))
+        attempt(run, step_of([300, 280, 250], alike=True))
         with counting() as counts:
-            one_step(run, step_of([512] * 32))
+            attempt(run, step_of([512] * 32))
     assert (
         len(counts.waits) == 2 and counts.launches["triton"] > 100 and counts.launches.total() < most_launches
     )

@@ -32,9 +32,9 @@ def test_a_spike_in_the_last_step_is_only_a_spike(train):
 def test_a_lasting_blow_up_is_rolled_back(train):
     ruin = iter([1000.0])
     before_step = {6: lambda run: run.model.model.norm.weight.data.mul_(next(ruin, 1))}
-    mended = train("pretrain", "a", "--max_steps", 12, "--save_interval", 4, before_step=before_step)
-    assert [event["kind"] for event in mended.events] == ["skipped"] * 3 + ["rollback"]
-    assert len(mended.losses) == 12 and max(mended.losses) < 6
+    fixed = train("pretrain", "a", "--max_steps", 12, "--save_interval", 4, before_step=before_step)
+    assert [event["kind"] for event in fixed.events] == ["skipped"] * 3 + ["rollback"]
+    assert len(fixed.losses) == 12 and max(fixed.losses) < 6
 
 
 def test_a_rate_of_five_ends_as_diverged(stage_flags, tmp_path):

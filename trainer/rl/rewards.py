@@ -121,7 +121,7 @@ def _users_reward(function: Callable[[str, dict[str, Any]], Any], file: Path, at
     raise RewardFailed(
         f"{fault}.\nThe record is {attempt.prompt.place}: {repr(attempt.prompt.record)[:500]}\n"
         f"The reply was {attempt.turns[-1][:300]!r}\n"
-        "The checkpoint is intact. Mend the reward, and the same command resumes."
+        "The checkpoint is intact. Fix the reward, and the same command resumes."
     )
 
 

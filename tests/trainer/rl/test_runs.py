@@ -146,9 +146,9 @@ def test_a_failing_reward_names_the_record_and_resumes_once_mended(train, tmp_pa
     with pytest.raises(RunError, match=f"(?s)mine.py.*{says}.*data.jsonl, line 3.*'Secret': 2"):
         train("grpo", "a", *flags)
     file.write_text(source + "0")
-    mended = train("grpo", "a", *flags)
-    assert "Resuming" in mended.events[0]["message"]
-    assert_identical(mended.weights, train("grpo", "b", *flags).weights)
+    fixed = train("grpo", "a", *flags)
+    assert "Resuming" in fixed.events[0]["message"]
+    assert_identical(fixed.weights, train("grpo", "b", *flags).weights)
 
 
 def test_a_reward_that_fails_in_validation_loses_no_step(train, tmp_path):
