@@ -122,7 +122,7 @@ class Batch:
     n_targets: list[int]  # and its targets
     filler: int  # unscored tokens at the very end, up to 3%, that round the row's size: see filler_for
     samples: Sequence[Sample]
-    step: Sequence[Sample]  # all of the step's, in every micro-batch and process
+    step_samples: Sequence[Sample]  # all of the step's, in every micro-batch and process
 
     def to(self, device: torch.device) -> "Batch":
         tokens, scored, targets = (send(x, device) for x in (self.tokens, self.scored, self.targets))
@@ -188,5 +188,5 @@ def _pack(samples: Sequence[Sample], step: Sequence[Sample], token_budget: int) 
         n_targets=[count for sample in samples for count in sample.targets_by_sequence],
         filler=filler,
         samples=samples,
-        step=step,
+        step_samples=step,
     )

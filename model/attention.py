@@ -28,7 +28,7 @@ from pocketmind.model.kernels.equivalence import kernels_match
 def plain_attention(
     q: Tensor, k: Tensor, v: Tensor, positions: Tensor, config: LMConfig, dropout: float = 0.0
 ) -> Tensor:
-    """Attention on one sequence. This is its only definition: an edit here changes training and chat alike.
+    """Attention on one sequence. An edit here changes training and chat alike: see `can_use_kernels`.
 
     q [queries, n_heads, head_dim] are the tokens at `positions` [queries]: all of them in training, and
     only the newest in chat. k and v [keys, kv_heads, head_dim] are the sequence's, from position 0.
@@ -81,6 +81,7 @@ class Packed:
             # `checkpoint` works the scores out again in the backward pass, since they are too large to keep.
             attend = partial(checkpoint, plain_attention, use_reentrant=False)
             return torch.cat([attend(*sequence, config, dropout) for sequence in sequences])
+        # The same result, faster: one call on a recent GPU, or else one for each group of similar lengths.
         if fits_varlen(q.device, q.dtype, q.shape[-1], dropout) and fast_attention.varlen_works(q.device):
             return fast_attention.varlen_attention(q, k, v, self.starts, max(self.lengths))  # FlashAttention
         return fast_attention.attend_in_groups(q, k, v, self._groups, self.positions, dropout)

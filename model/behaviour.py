@@ -37,9 +37,13 @@ def record_behaviour(config: LMConfig) -> dict[str, Any] | None:
         return None
 
 
+def is_overridden() -> bool:
+    return os.environ.get(OVERRIDE) == "1"
+
+
 def has_changed(record: dict[str, Any] | None) -> bool:
     """Whether today's code computes something else. A file with no record cannot tell."""
-    if not record or os.environ.get(OVERRIDE) == "1":
+    if not record or is_overridden():
         return False
     try:
         outputs = _outputs(LMConfig(**record["config"]))

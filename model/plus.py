@@ -53,9 +53,9 @@ def _zero_table(rows: int, width: int) -> nn.Embedding:
 
 
 class Attention(transformer.Attention):
-    def project(self, x: Tensor, rotation: Rotation, *extras: Any) -> tuple[Tensor, Tensor, Tensor]:
+    def project(self, x: Tensor, rotation: Rotation, *more: Any) -> tuple[Tensor, Tensor, Tensor]:
         """Value embeddings (after Zhou et al., 2024): attention can pass on which token it found."""
-        (values,) = extras  # [tokens, kv_heads * head_dim]
+        (values,) = more  # [tokens, kv_heads * head_dim]
         q, k, v = super().project(x, rotation)
         return q, k, v + values.view(v.shape).to(v.dtype)
 
@@ -67,9 +67,9 @@ class Block(transformer.Block):
         super().__init__(config)
         self.plus = BlockExtras(config)
 
-    def forward(self, x: Tensor, rotation: Rotation, layout: Layout, *extras: Any) -> Tensor:
+    def forward(self, x: Tensor, rotation: Rotation, layout: Layout, *more: Any) -> Tensor:
         """Given to every block, the bigrams help ten times as much as when added to the embeddings once."""
-        tokens, bigrams = extras
+        tokens, bigrams = more
         x = torch.addcmul(x, bigrams, self.plus.bigram_gain)
         return super().forward(x, rotation, layout, self.plus.values(tokens))
 
@@ -87,5 +87,5 @@ class Decoder(transformer.Decoder):
         super().__init__(config)
         self.plus = BigramEmbedding(config)
 
-    def forward(self, tokens: Tensor, layout: Layout, *extras: Any) -> Tensor:
-        return super().forward(tokens, layout, tokens, self.plus(tokens, layout))  # the blocks' `extras`
+    def forward(self, tokens: Tensor, layout: Layout, *more: Any) -> Tensor:
+        return super().forward(tokens, layout, tokens, self.plus(tokens, layout))  # the blocks' `more`

@@ -87,15 +87,15 @@ class Attention(nn.Module):
         self.q_norm = RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else None
         self.k_norm = RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else None
 
-    def forward(self, x: Tensor, rotation: Rotation, layout: Layout, *extras: Any) -> Tensor:
-        """[tokens, d_model] in and out. Here and below, `extras` is whatever a subclass passes down."""
-        q, k, v = self.project(x, rotation, *extras)
+    def forward(self, x: Tensor, rotation: Rotation, layout: Layout, *more: Any) -> Tensor:
+        """[tokens, d_model] in and out. Here and below, `more` is whatever a subclass passes down."""
+        q, k, v = self.project(x, rotation, *more)
         dropout = self.config.dropout if self.training else 0.0
         attended = layout.attend(q, k, v, self.config, dropout)  # [tokens, n_heads, head_dim]
         output: Tensor = self.o_proj(attended.flatten(1))
         return output
 
-    def project(self, x: Tensor, rotation: Rotation, *extras: Any) -> tuple[Tensor, Tensor, Tensor]:
+    def project(self, x: Tensor, rotation: Rotation, *more: Any) -> tuple[Tensor, Tensor, Tensor]:
         """x [tokens, d_model] -> what each token looks for (q), is found by (k), and passes on (v)."""
         q, k, v = matmul_together(x, self.q_proj, self.k_proj, self.v_proj)  # q_proj(x), k_proj(x), v_proj(x)
         q = q.unflatten(-1, (self.config.n_heads, -1))  # [tokens, n_heads, head_dim]
@@ -139,8 +139,8 @@ class Block(nn.Module):
         self.post_attention_layernorm = RMSNorm(config.d_model, config.norm_eps)
         self.mlp = MixtureOfExperts(config, FeedForward) if config.use_moe else FeedForward(config)
 
-    def forward(self, x: Tensor, rotation: Rotation, layout: Layout, *extras: Any) -> Tensor:
-        attended = self.self_attn(self.input_layernorm(x), rotation, layout, *extras)
+    def forward(self, x: Tensor, rotation: Rotation, layout: Layout, *more: Any) -> Tensor:
+        attended = self.self_attn(self.input_layernorm(x), rotation, layout, *more)
         if self.recompute_ffn and torch.is_grad_enabled():
             x = checkpoint(self.after_attention, x, attended, layout, use_reentrant=False)
         else:
@@ -171,15 +171,15 @@ class Decoder(nn.Module):
         self.layers = nn.ModuleList(self.block_class(config) for _ in range(config.n_layers))
         self.norm = RMSNorm(config.d_model, config.norm_eps)
 
-    def forward(self, tokens: Tensor, layout: Layout, *extras: Any) -> Tensor:
+    def forward(self, tokens: Tensor, layout: Layout, *more: Any) -> Tensor:
         x = F.dropout(self.embed_tokens(tokens), self.config.dropout, self.training)  # [tokens, d_model]
         rotation = rotation_at(layout.positions, self.config)
         if self.recompute_layers and torch.is_grad_enabled():
             for first in range(0, len(self.layers), self.recompute_layers):
                 segment = list(self.layers)[first : first + self.recompute_layers]
-                x = checkpoint(_run_layers, segment, x, rotation, layout, *extras, use_reentrant=False)
+                x = checkpoint(_run_layers, segment, x, rotation, layout, *more, use_reentrant=False)
         else:
-            x = _run_layers(self.layers, x, rotation, layout, *extras)
+            x = _run_layers(self.layers, x, rotation, layout, *more)
         hidden: Tensor = self.norm(x)
         return hidden
 
@@ -201,7 +201,7 @@ class Transformer(nn.Module):
         super().__init__()
         self.config = config = config or LMConfig()
         self.model = _decoder_class(config.architecture)(config)
-        self.lm_head = OutputLayer(config.d_model, config.vocab_size)  # a Linear: one logit for each token id
+        self.lm_head = OutputLayer(config.d_model, config.vocab_size)  # a Linear, with fast forms of the loss
         if config.tie_embeddings:  # one matrix both reads tokens and scores them
             self.lm_head.weight = self.model.embed_tokens.weight
         self.register_state_dict_post_hook(_record_head_count)  # type: ignore[no-untyped-call]

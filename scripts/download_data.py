@@ -15,18 +15,7 @@ from pocketmind.trainer.cli.command import Parser, home, run_command
 
 SOURCES = ("huggingface", "modelscope")
 DEFAULT_FILES = (PRETRAIN_FILE, SFT_FILE)  # the 26M recipe
-# Approximate bytes, as MiniMind publishes them: enough to plan disk space before asking a hub.
-FILE_SIZES = {
-    "pretrain_hq.jsonl": 1_600_000_000,
-    "sft_mini_512.jsonl": 1_200_000_000,
-    "sft_512.jsonl": 7_500_000_000,
-    "sft_1024.jsonl": 5_600_000_000,
-    "sft_2048.jsonl": 9_000_000_000,
-    "pretrain_t2t_mini.jsonl": 1_200_000_000,
-    "pretrain_t2t.jsonl": 10_000_000_000,
-    "sft_t2t_mini.jsonl": 1_600_000_000,
-    "sft_t2t.jsonl": 14_000_000_000,
-}
+DEFAULT_GB = 2.8  # their size as MiniMind publishes it: enough to plan disk space before asking a hub
 
 
 def download(
@@ -41,8 +30,7 @@ def download(
     from pocketmind.scripts import hub
 
     names = [name if "." in name else f"{name}.jsonl" for name in names]
-    remote = hub.ModelScope(revision) if source == "modelscope" else hub.HuggingFace(revision)
-    return hub.fetch_files(remote, names, folder, restart)
+    return hub.fetch_files(hub.SOURCES[source](revision), names, folder, restart)
 
 
 def main() -> None:
@@ -58,11 +46,7 @@ def main() -> None:
     if args.list:
         from pocketmind.scripts import hub
 
-        print(
-            hub.list_files(
-                (hub.ModelScope if args.source == "modelscope" else hub.HuggingFace)(args.revision)
-            )
-        )
+        print(hub.list_files(hub.SOURCES[args.source](args.revision)))
         return
     for path in download(
         args.names, args.data_dir, source=args.source, revision=args.revision, restart=args.restart

@@ -108,6 +108,7 @@ class ModelScope:
 
 
 Source = HuggingFace | ModelScope
+SOURCES: dict[str, type[Source]] = {"huggingface": HuggingFace, "modelscope": ModelScope}
 
 
 @contextmanager

@@ -27,7 +27,7 @@ from pocketmind.dataset.standard_files import default_file
 from pocketmind.errors import InputError
 from pocketmind.model.config import PRESETS, LMConfig
 from pocketmind.scripts.cli import COMMANDS, call
-from pocketmind.scripts.download_data import DEFAULT_FILES, FILE_SIZES, SOURCES, download
+from pocketmind.scripts.download_data import DEFAULT_FILES, DEFAULT_GB, SOURCES, download
 from pocketmind.scripts.environment import enter_venv
 from pocketmind.trainer.cli.command import DTYPES, ROOT, Parser, home, in_checkout, run_command
 from pocketmind.trainer.cli.weight_flags import weight_name
@@ -126,10 +126,9 @@ def fetch_full_data(args: argparse.Namespace) -> None:
     pretrain, sft = (default_file(folder, name) for name in DEFAULT_FILES)
     wanted = [path for path, own in ((pretrain, args.pretrain_data), (sft, args.sft_data)) if not own]
     missing = [path.name for path in wanted if args.revision or not path.exists()]
-    data_gb = sum(FILE_SIZES[name] for name in DEFAULT_FILES) / 1e9
     say(
         "With MiniMind's two standard files, the 26M recipe needs, by estimate:\n"
-        f"  disk    about {FULL_DISK_GB} GB: {data_gb:.1f} GB of data, "
+        f"  disk    about {FULL_DISK_GB} GB: {DEFAULT_GB:.1f} GB of data, "
         f"its token cache, and checkpoints ({shutil.disk_usage(home()).free / 1e9:.0f} GB are free)\n"
         "  memory  4 GB of RAM; on a GPU, batches are fitted to what the card has free\n"
         "  time    about an hour on one RTX 3090 (estimate), after the download\n"

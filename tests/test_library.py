@@ -17,7 +17,7 @@ from filelock import FileLock
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import pocketmind
-from pocketmind.trainer.objectives import next_token_loss
+from pocketmind.trainer.objectives import log_probs, next_token_loss
 from pocketmind.trainer.train_full_sft import STAGE as SFT
 from tests.helpers import ROOT, read_jsonl, run
 from tests.trainer.interference import assert_identical
@@ -68,7 +68,7 @@ def test_a_call_leaves_nothing_behind(settings, tmp_path, ending):
 
     def objective(model, batch, config):
         models.append(weakref.ref(model))
-        if ending is KeyboardInterrupt and len(models) == 3:
+        if ending is KeyboardInterrupt and len(models) == 5:
             signal.raise_signal(signal.SIGINT)
         loss, metrics = next_token_loss(model, batch, config)
         return loss * (torch.nan if ending is pocketmind.RunError and model.training else 1), metrics
@@ -88,7 +88,37 @@ def test_a_call_leaves_nothing_behind(settings, tmp_path, ending):
     assert models[0]() is None
     with FileLock(tmp_path / "full_sft_32/.lock", timeout=0):
         pass
-    assert pocketmind.train("sft", **settings).state == "finished"
+    assert pocketmind.train("sft", restart=True, **settings).state == "finished"
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda log_p: (-log_p.mean(), {}), "returns a mean"),
+        (lambda log_p: -log_p.sum(), "must return"),
+        (lambda log_p: (-log_p, {}), "must return"),
+        (lambda log_p: (-log_p.sum(), {"n": log_p.sum().item()}), "must return"),
+    ],
+)
+def test_the_usual_mistakes_in_an_objective_are_named(settings, mistake, message):
+    stage = replace(SFT, objective=lambda model, batch, config: mistake(log_probs(model, batch)))
+    with pytest.raises(pocketmind.InputError, match=message):
+        pocketmind.train(stage, **settings)
+
+
+def test_another_objective_is_another_run_and_is_not_taken_for_cross_entropy(settings):
+    def halved(model, batch, config):
+        return -log_probs(model, batch).sum() / 2, {}
+
+    def third(model, batch, config):
+        return -log_probs(model, batch).sum() / 3, {}
+
+    result = pocketmind.train(replace(SFT, objective=halved), **settings)
+    assert not any(line.keys() & {"val_bpb", "perplexity"} for line in result.metrics)
+    assert pocketmind.train(replace(SFT, objective=halved), **settings) == result
+    for stage in (replace(SFT, objective=third), SFT):
+        with pytest.raises(pocketmind.InputError, match="its objective's code"):
+            pocketmind.train(stage, **settings)
 
 
 @pytest.mark.parametrize("recipe", ["classic", "fast"])

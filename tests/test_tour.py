@@ -154,6 +154,17 @@ def test_the_window_is_mistrals_in_training_and_in_chat(stage_flags, tmp_path):
     assert "computed something else" in run("eval_model.py", *weights, expect=2).stderr  # with no window
 
 
+def test_a_window_as_a_flag_is_a_setting_like_any_other(stage_flags, train, tmp_path):
+    train("pretrain", "a", expect=143, before_step=stop_at(2))  # before there was such a flag
+    tree = copy_source(tmp_path / "tree")
+    apply("     qk_norm: bool = False\n+    window: int = 0\n", tree / "model/config.py")
+    apply(WINDOW.replace("< 16", "< (config.window or 2**30)"), tree / "model/attention.py")
+    pretrain = tree / "trainer/train_pretrain.py", *stage_flags("pretrain", tmp_path / "a")
+    assert "window (was 0, now 8)" in run(*pretrain, "--window", 8, expect=2).stderr
+    tuned = run(tree / "trainer/train_full_sft.py", *stage_flags("sft", tmp_path / "b"), "--window", 8)
+    assert "It is slower" in tuned.stderr
+
+
 # In the edited tree: one run whole, one stopped and resumed, and one that AdamW began.
 USES_SGD = """
 import json, sys

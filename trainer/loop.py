@@ -53,13 +53,13 @@ def train_step(run: Run, samples: list[Sample]) -> Metrics:
             execution.scaler.scale(loss / count).backward()
             sums.append({"loss": loss.detach(), **metrics})
 
-    # 3. Clip: one odd batch must not throw the weights far.
+    # 3. Clip: one odd batch must not throw the weights far. (`gathered` matters only under FSDP.)
     execution.scaler.unscale_(optimizer)
     grad_norm = gathered(clip_grad_norm_(optimizer.parameters, config.grad_clip or math.inf))
     means = run.processes.means(sums, count) | {"grad_norm": grad_norm.item()}  # the host waits for the GPU
     raise_if_unhealthy(run, means, samples)  # overflow, NaN or a spike: the weights are still untouched
 
-    # 4. Update the weights.
+    # 4. Update the weights. `limit_lr` lowers the schedule only after a rollback or an --extend.
     fraction = lr_schedule(config, run.step, run.total_steps, run.time_used)
     optimizer.set_lr(run.limit_lr(fraction))  # sets group["lr"], in each of optimizer.param_groups
     optimizer.step()
@@ -68,10 +68,10 @@ def train_step(run: Run, samples: list[Sample]) -> Metrics:
 
 def take_step(run: Run) -> None:
     """Learn from the next samples. Then log, validate and save, each when it is due."""
-    samples = run.source.samples(run.step)  # by the seed and the step alone, so a resume is exact
+    samples = run.source.samples(run.step)  # no loader's state decides them, so a resume is exact
     update = partial(with_recovery, train_step, run)  # it tries again if memory runs out or float16 overflows
     try:
-        metrics = run.stage.learn(run, samples, update)  # update(samples): once, except in RL
+        metrics = run.stage.learn(run, samples, update)  # calls update(samples): once, except in RL
     except BadStep as fault:
         run.advance(samples)
         skip_step(run, fault)
@@ -91,7 +91,7 @@ def train(
     objective: Objective | None = None,
     source: Callable[[Run], Source] | None = None,
 ) -> RunFolder:
-    """Train to the end, or raise Stopped when told to stop. The last two replace the stage's own."""
+    """What `pocketmind.train` calls, once it has made the config. The last two replace the stage's own."""
     stage = replace(stage, objective=objective or stage.objective, source=source or stage.source)
     # A Run holds all the state: the model, the optimizer, the step reached. It is new, or from a checkpoint.
     with open_run(stage, config) as (folder, run):
@@ -104,5 +104,5 @@ def train(
                 roll_back(run)  # to the last checkpoint, at half the learning rate
         log_ending(run)
     if not run.progress.finished:
-        raise Stopped(run.stop.agreed)
+        raise Stopped(run.stop.agreed)  # the signal's number
     return folder

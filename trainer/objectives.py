@@ -68,14 +68,15 @@ def distillation_loss(
 
 
 def with_balance_loss(objective: Objective, count: Callable[[Sequence[Sample]], int]) -> Objective:
-    """A mixture of experts must also learn to use its experts evenly, whatever the stage."""
+    """A mixture of experts must also learn to use its experts evenly. A run wraps any objective in this."""
 
     def balanced(model: Transformer, batch: Batch, config: TrainConfig) -> LossAndMetrics:
         loss, metrics = objective(model, batch, config)
         if not model.training:
             return loss, metrics
         # It is a mean over the step's tokens. The loop will divide by the step's count, so multiply by that.
-        weight = count(batch.step) * sum(batch.lengths) / sum(sample.length for sample in batch.step)
+        step = batch.step_samples
+        weight = count(step) * sum(batch.lengths) / sum(sample.length for sample in step)
         balance, figures = balance_loss(batch.layout.routing, weight)
         return loss + config.balance_weight * balance, {"loss": loss.detach(), **metrics, **figures}
 

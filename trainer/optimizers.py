@@ -19,11 +19,11 @@ def lr_schedule(config: TrainConfig, step: int, total_steps: int, time_used: flo
     It warms up because the first gradients are wild, and decays so that the last steps settle.
     """
     peak_step = max(1, min(config.warmup_steps or 0, total_steps))
-    warm = min(1.0, max(step / peak_step, 10 * time_used))
+    warm = min(1.0, max(step / peak_step, 10 * time_used))  # within a tenth of the time, at the latest
     if config.schedule == "cosine":  # down to a tenth
         progress = min(1.0, max(0.0, (step - peak_step) / max(1, total_steps - peak_step), time_used))
         return warm * (0.55 + 0.45 * math.cos(math.pi * progress))
-    # Hold the peak, then fall in a straight line that would reach zero one step after the last.
+    # hold_decay: hold the peak, then fall in a straight line that would reach zero one step after the last.
     progress = min(1.0, max((step - 1) / total_steps, time_used))
     return warm * min(1.0, (1 - progress) / config.decay_fraction)
 
@@ -113,7 +113,7 @@ def _sort_weights(model: Transformer, config: TrainConfig) -> tuple[list[Tensor]
         elif weight.dim() <= 1:  # weight decay pulls towards zero, which is no place for a norm's gains
             by_decay[0.0].append(weight)
         elif weight in tables - {model.model.embed_tokens.weight} and config.table_decay is not None:
-            by_decay[config.table_decay].append(weight)
+            by_decay[config.table_decay].append(weight)  # an added embedding; the stock model has none
         else:
             by_decay[config.weight_decay].append(weight)
     groups = [{"params": weights, "weight_decay": decay} for decay, weights in by_decay.items()]

@@ -87,10 +87,9 @@ def derive_settings(
         "final_gain": _round(FIRST_LOGITS_STD / (0.02 * math.sqrt(d_model))),  # embeddings start at 0.02
     }
     if model.architecture == "plus" and not config.has_base:
-        table_lr = (config.optimizer == "muon" and config.adamw_learning_rate) or derived[
-            "adamw_learning_rate"
-        ]
-        derived["table_decay"] = forgetful_decay(table_lr or lr, samples / step_samples)
+        given = config.adamw_learning_rate if config.optimizer == "muon" else None
+        table_lr = given or derived["adamw_learning_rate"] or lr
+        derived["table_decay"] = forgetful_decay(table_lr, samples / step_samples)
     return replace(
         config, **{name: value for name, value in derived.items() if getattr(config, name) is None}
     )

@@ -72,6 +72,10 @@ class Stage:
     most_held_out: int = 512  # records
     extends_from_base: bool = False  # --extend needs the starting weights again
 
+    @property
+    def has_own_objective(self) -> bool:
+        return not getattr(self.objective, "__module__", "").startswith("pocketmind.")
+
     def count(self, samples: "Sequence[Sample]") -> int:
         """What the summed loss is divided by."""
         return max(1, sum(sample.n_targets for sample in samples) if self.per_token else len(samples))

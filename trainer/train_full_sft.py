@@ -18,18 +18,18 @@ STAGE = Stage(
         save_weight="full_sft",
         from_weight="pretrain",
         data_path=("sft_t2t_mini.jsonl",),
-        overlong="truncate",
+        overlong="truncate",  # what becomes of a conversation that is longer than max_seq_len
         batch_size=16,  # a step is batch_size x accumulation_steps samples, however it is cut to fit
         accumulation_steps=1,
         learning_rate=5e-4,
     ),
     encoder=CONVERSATIONS,  # as model/chat.py lays them out
-    objective=lazy("objectives:next_token_loss"),
-    shares_prefixes=True,  # a long system prompt, or the same tools
+    objective=lazy("objectives:next_token_loss"),  # next_token_loss, in trainer/objectives.py
+    shares_prefixes=True,  # for speed: a system prompt that samples share runs once
     fast_lr_scale=0.3,  # --recipe fast: 0.3 of pretraining's learning rate
     gentle_lr=1e-5,  # the learning rate instead, if the weights were trained elsewhere
 )
-main = command_of(STAGE, __doc__)
+main = command_of(STAGE, __doc__)  # reads the flags, and calls pocketmind.train with them
 
 if __name__ == "__main__":
     run_command(main)

@@ -21,8 +21,8 @@ def kernels_match(definition: Definition, config: LMConfig, length: int) -> bool
     if _match(definition, config, max(_SHORTEST, 1 << (length - 1).bit_length())):
         return True
     say_once(
-        "The fast kernels do not compute what plain_attention in model/attention.py does, so that function "
-        "runs instead. It is slower, and on long sequences it needs more memory."
+        "Your plain_attention (model/attention.py) is running in place of the fast kernels, since it "
+        "computes something else. It is slower, and on long sequences it needs more memory."
     )
     return False
 

@@ -14,7 +14,7 @@ from pocketmind.trainer.cli.command import Parser
 
 def add_flags(parser: Parser) -> None:
     decoding.add_flags(parser)
-    parser.set_defaults(rounds=3, sft_path=None, decoding_only=False)
+    parser.set_defaults(rounds=3, sft_path=None)
 
 
 def measure(args: argparse.Namespace) -> dict[str, Any]:

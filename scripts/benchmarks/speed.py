@@ -30,11 +30,10 @@ from pocketmind.trainer.speed.processes import Processes
 def add_flags(parser: Parser) -> None:
     parser.add_argument("--sft_path", nargs="+", help="conversations, to measure SFT too")
     decoding.add_flags(parser)
-    parser.add_switch("--decoding_only", help="skip training")
 
 
 def measure(args: argparse.Namespace) -> dict[str, Any]:
-    parts = [] if args.decoding_only else [_pretraining, _sft] if args.sft_path else [_pretraining]
+    parts = [_pretraining, _sft] if args.sft_path else [_pretraining]
     result: dict[str, Any] = {"rows": []}
     with open_bench(args) as bench:
         shape = LMConfig(bench.tokenizer.vocab_size, **PRESETS[args.preset])

@@ -16,6 +16,7 @@ from pocketmind.dataset.standard_files import advised_length, default_file
 from pocketmind.errors import InputError, nearest
 from pocketmind.trainer.cli.command import Parser, home, switch
 from pocketmind.trainer.config import (
+    ADDED_TO_SHAPE,
     MOST_PASSES,
     OPTIONAL_SETTINGS,
     RESULT_SETTINGS,
@@ -83,7 +84,11 @@ def training_parser(stage: Stage, description: str | None, show_all: bool = Fals
         elif about["kind"] is switch or "bare" in about:
             options.update(nargs="?", const=about.get("bare", True), metavar="0|1")
         shown = about["help"] + ("" if default is None else f" (default: {default})")
-        shown = shown if show_all or name in {*_MAIN_FLAGS, *stage.main_flags} else argparse.SUPPRESS
+        shown = (
+            shown
+            if show_all or name in {*_MAIN_FLAGS, *stage.main_flags, *ADDED_TO_SHAPE}
+            else argparse.SUPPRESS
+        )
         flags = [f"--{spelling}" for spelling, meant in _spellings(stage).items() if meant == name]
         groups[about["group"]].add_argument(*flags, dest=name, help=shown.replace("%", "%%"), **options)
     return parser

@@ -48,9 +48,8 @@ def find_weights(
         )
     fitting = [path for path, says in named.items() if all(shape.get(k, v) == v for k, v in says.items())]
     if len(fitting) > 1 and "d_model" in shape and "use_moe" not in shape:
-        fitting = [
-            path for path in fitting if not named[path]["use_moe"]
-        ]  # as in MiniMind: dense unless asked
+        # As in MiniMind: dense unless asked.
+        fitting = [path for path in fitting if not named[path]["use_moe"]]
     if len(named) > 1 and len(fitting) != 1:
         raise InputError(
             f"{name!r} matches {', '.join(path.name for path in named)} in {out_dir}. "

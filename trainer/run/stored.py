@@ -10,6 +10,7 @@ A checkpoint's state holds:
     kept                         the source's own tensors
     identity                     all that decides the result: LMConfig's fields, settings, hashes of files
     given, preset                which of those the user chose when the run began
+    objective_hash               of a user's own objective; older files lack it
     execution, id                the execution flags, and a name for wandb
 
 A setting's key is the first name that its flag had (`stored_as` in trainer/config.py).

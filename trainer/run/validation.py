@@ -94,10 +94,13 @@ def _validate(run: Run) -> None:
         return
     if not math.isfinite(means["loss"]):
         raise Diverged
-    if run.stage.per_token:  # bits per byte of text, unlike loss per token, compare across tokenizers
+    nats = means.get("cross_entropy") if run.stage.has_own_objective else means["loss"]
+    if (
+        run.stage.per_token and nats is not None
+    ):  # unlike loss per token, bits per byte compare across tokenizers
         sizes = run.description.tokenizer.token_bytes()
         text_bytes = sum(int(sizes[ids[mask]].sum()) for sample in samples for ids, mask in sample.sequences)
-        line["val_bpb"] = means["loss"] * run.stage.count(samples) / math.log(2) / max(1, text_bytes)
+        line["val_bpb"] = nats * run.stage.count(samples) / math.log(2) / max(1, text_bytes)
     run.reporter.validation(line)
     note_validation(run, means["loss"])
     if progress.finished or (progress.step and run.clock.may_generate(progress, run.total_steps)):

@@ -52,8 +52,8 @@ def share_prefixes(batch: Batch, model: LMConfig) -> Batch:
     distinct, repeat = np.unique(np.append(source, starts[-1] + np.arange(filler)), return_inverse=True)
     run = send(np.append(tokens[distinct[:left]], np.zeros(filler, np.int64)), device)
     scored = send(repeat, device)[batch.scored]
-    rest = batch.targets, batch.extras, batch.lengths, batch.n_targets, filler, batch.samples, batch.step
-    return _SharedBatch(run, scored, *rest, distinct, repeat)
+    rest = batch.targets, batch.extras, batch.lengths, batch.n_targets, filler, batch.samples
+    return _SharedBatch(run, scored, *rest, batch.step_samples, distinct, repeat)
 
 
 @dataclass(frozen=True)

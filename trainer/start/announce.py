@@ -38,9 +38,10 @@ def log_start(run: Run, token_limit: float) -> None:
     limit = f" or {config.max_minutes:g} minutes" if config.max_minutes else ""
     int8 = ", int8 matmuls" if plan.int8 else ""
     step_size = files.step_size if config.data_weights else min(files.step_size, len(files.train))
+    optimizer = run.optimizer.param_groups[0]["optimizer"].lower()
     unit = f"prompts x {config.num_generations} replies" if config.max_gen_len else "samples"
     say(
-        f"Run: {run.total_steps:,} steps{limit} of {step_size:,} {unit}, {config.optimizer} at "
+        f"Run: {run.total_steps:,} steps{limit} of {step_size:,} {unit}, {optimizer} at "
         f"{config.learning_rate:g}; micro-batches of up to {plan.token_budget:,} tokens, activation "
         f"checkpointing {plan.checkpointing}, {'compiled' if plan.compiled else 'not compiled'}{int8}"
     )

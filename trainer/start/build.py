@@ -38,6 +38,7 @@ from pocketmind.trainer.speed.shared_prefixes import with_shared_prefixes
 from pocketmind.trainer.stage import Stage
 from pocketmind.trainer.start import extension, inputs
 from pocketmind.trainer.start.compare import Verdict
+from pocketmind.trainer.start.own_objective import check_objective, objective_hash
 from pocketmind.trainer.start.resolve import Setup
 
 
@@ -81,6 +82,7 @@ def build(
     description = replace(setup.start.weights, tensors={}, is_chat=stage.makes_chat_model)
     origin = stored["model"]["origin"] if stored else _origin(setup, folder)
     best = processes.from_main(partial(read_best, folder, stage.score)) if stored else (math.inf, 0)
+    now = {"execution": execution_flags(config, processes), "objective_hash": objective_hash(stage)}
     run = Run(
         stage=stage,
         config=config,
@@ -94,7 +96,7 @@ def build(
         progress=progress,
         kept=stored["kept"] if stored else {},
         description=replace(description, origin=origin, behaviour=record_behaviour(model.config)),
-        record=_record(setup, verdict, stored, optimizer) | {"execution": execution_flags(config, processes)},
+        record=_record(setup, verdict, stored, optimizer) | now,
         folder=folder,
         saver=Saver(processes, best),
         reporter=Reporter(folder.path if processes.is_main else None),
@@ -102,6 +104,8 @@ def build(
     _ = run.source  # made now, while the model still has its starting weights
     if stored:
         restore_tensors(run, stored)
+    elif stage.has_own_objective and run.source is run.files and not parallel.sharded:
+        check_objective(run)
     return run
 
 

@@ -11,14 +11,17 @@ any other run                         differs               refuse
 """
 
 from contextlib import ExitStack
+from dataclasses import asdict
 from enum import Enum, auto
 from typing import Any
 
 from pocketmind.errors import InputError
-from pocketmind.model.behaviour import changed_model_error, has_changed
-from pocketmind.trainer.config import LENGTH_SETTINGS, TrainConfig
+from pocketmind.model.behaviour import OVERRIDE, changed_model_error, has_changed, is_overridden
+from pocketmind.model.config import LMConfig
+from pocketmind.trainer.config import LENGTH_SETTINGS, TrainConfig, result_settings
 from pocketmind.trainer.run.folder import RunFolder
 from pocketmind.trainer.start import extension
+from pocketmind.trainer.start.own_objective import objective_hash
 from pocketmind.trainer.start.resolve import Setup
 
 _CONTENTS = {
@@ -62,6 +65,8 @@ def compare(setup: Setup, folder: RunFolder, stored: dict[str, Any] | None) -> V
     config, changes = setup.config, differences(stored["identity"], setup.identity)
     if code_changed := has_changed(stored["model"].get("behaviour")):
         changes["code"] = "the model's code"
+    if stored.get("objective_hash") not in (None, objective_hash(setup.stage)) and not is_overridden():
+        changes["objective"] = f"its objective's code (if that was only a fix, set {OVERRIDE}=1)"
     base_is_gone = config.has_base and not setup.start.weights.tensors  # only the checkpoint has it then
     if not changes:
         return Verdict.DONE if stored["progress"]["finished"] else Verdict.RESUME
@@ -79,6 +84,9 @@ def compare(setup: Setup, folder: RunFolder, stored: dict[str, Any] | None) -> V
 
 def differences(stored: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
     """Each key that has changed, and how, in words."""
+    stored = (
+        asdict(LMConfig()) | result_settings(TrainConfig()) | stored
+    )  # a newer setting was at its default
     # A step's samples may be spread over other batches, or other processes, than they were.
     per_process = [run["batch_size"] * run["accumulation_steps"] for run in (stored, now)]
     same_step = per_process[0] == per_process[1] or stored["step_size"] == now["step_size"]

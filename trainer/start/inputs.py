@@ -25,12 +25,12 @@ from pocketmind.model.tokenizer import Tokenizer
 from pocketmind.model.transformer import Transformer
 from pocketmind.model.weights import Weights
 from pocketmind.trainer.cli.weight_flags import check_shape, find_weights, shape_of
-from pocketmind.trainer.config import TrainConfig
+from pocketmind.trainer.config import ADDED_TO_SHAPE, TrainConfig
 from pocketmind.trainer.speed.allocator import unless_out_of_memory
 from pocketmind.trainer.speed.processes import Processes
 from pocketmind.trainer.stage import Stage
 
-_MAY_CHANGE = ("rope_theta", "yarn_factor")  # of a trained model's shape
+_MAY_CHANGE = ("rope_theta", "yarn_factor", *ADDED_TO_SHAPE)  # of a trained model's shape
 
 
 @dataclass

@@ -81,9 +81,8 @@ def _start(
     try:
         _begin(run, verdict, base_path, token_limit, held)
     except Diverged:
-        raise InputError(
-            f"The weights in {config.from_weight} are not finite. Start from an earlier file."
-        ) from None
+        what = f"The weights in {config.from_weight} are" if config.has_base else "This new model's loss is"
+        raise InputError(f"{what} not finite. Start from an earlier file, or check your edits.") from None
     return folder, run
 
 
