@@ -29,6 +29,7 @@ BASE_VOCAB = len(MARKERS) + 256
 # One token each, so that a small model need not spell them, and cannot misspell them. Unlike the markers
 # they are text: the chat format writes them inside messages, and decoding must keep them.
 TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
+MADE_FROM = "tokenizer.made_from.json"  # beside a tokenizer that pretraining made for itself
 MAX_VOCAB = 1_000_000
 # Chinese has no spaces, so to BPE each clause is a new word, and a megabyte of text takes up to 100 MB
 # of memory. This much text settles 6,400 entries well.
@@ -52,6 +53,7 @@ def train_tokenizer(
         say(f"{path} is already this tokenizer, and is untouched.")
     else:
         _save(tokenizer, path, restart)
+    (out_dir / MADE_FROM).unlink(missing_ok=True)
     return tokenizer
 
 
@@ -220,7 +222,7 @@ def _save(tokenizer: Tokenizer, path: Path, restart: bool) -> None:
             number += 1
         with path.open("rb") as old, atomic_write(backup) as file:
             shutil.copyfileobj(old, file)
-        say(f"The old tokenizer is kept as {backup}. Weights trained with it do not fit the new one.")
+        say(f"The old tokenizer is kept as {backup}. Weights that were trained with it carry their own copy.")
     with atomic_write(path) as file:
         file.write(tokenizer.json.encode())
     say(f"Saved {path}")

@@ -29,6 +29,7 @@ _DTYPES = {
 _BESIDE = {
     "loose_hash": "<u8",
     "loose_split_hash": "<u8",
+    "question_hash": "<u8",
     "places": "<i8",
     "original_sizes": "<i4",
     "originals": "u1",
@@ -65,6 +66,7 @@ class Corpus:
             mapped("loose_hash", records),
             mapped("loose_split_hash", records),
         )
+        self.question_hash = mapped("question_hash", records)
         self.places, self._original_sizes = mapped("places", records, 2), mapped("original_sizes", records)
 
     def place(self, record: int) -> str:

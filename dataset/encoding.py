@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from pocketmind.dataset.read.fields import Fields
 from pocketmind.dataset.read.problems import EmptyRecord
 from pocketmind.dataset.read.reader import DEFAULT_OPTIONS, Reader, ReadOptions, find_files
-from pocketmind.dataset.read.records import as_conversation, as_documents, as_pair, convention
-from pocketmind.model.chat import ChatFormat, Marker, Piece, render_chat
+from pocketmind.dataset.read.records import as_conversation, as_documents, as_pair, convention, read_documents
+from pocketmind.model.chat import ChatFormat, Marker, Message, Piece, render_chat
 from pocketmind.model.tokenizer import Tokenizer, without_surrogates
 
 # The library needs about 100 bytes of memory for each byte of a text, so long ones go in parts.
@@ -26,8 +26,9 @@ class Rendered(NamedTuple):
     """A record, ready to be tokenized."""
 
     sequences: list[list[Piece]]
-    prompt: list[Piece] | None = None  # what decides its side of the held-out split, if not all of it
+    prompt: list[Piece] | None = None  # of a pair, what its sides share
     original: bytes = b""  # the record itself, for a stage that needs more than its tokens
+    question: str = ""  # a conversation's first. It decides the side of the held-out split, in every stage
     place: tuple[int, int] = (0, 0)  # the number of its file, and its line
 
 
@@ -39,15 +40,21 @@ class Encoder:
     render: Callable[[Fields, ReadOptions, ChatFormat], Rendered]
 
 
+def first_question(messages: Sequence[Message]) -> str:
+    return next((message.content for message in messages if message.role == "user"), "")
+
+
 def _render_documents(fields: Fields, options: ReadOptions, _: ChatFormat) -> Rendered:
     pieces: list[Piece] = []
-    for text in as_documents(fields, options.text_key):
+    documents, messages = read_documents(fields, options.text_key)
+    for text in documents:
         pieces += [(Marker.START, False), (text, True), (Marker.END, True)]
-    return Rendered([pieces])
+    return Rendered([pieces], question=first_question(messages))
 
 
 def _render_conversation(fields: Fields, options: ReadOptions, chat_format: ChatFormat) -> Rendered:
-    return Rendered([render_chat(chat_format, as_conversation(fields, options.text_key))])
+    messages = as_conversation(fields, options.text_key)
+    return Rendered([render_chat(chat_format, messages)], question=first_question(messages))
 
 
 def _render_pair(fields: Fields, _: ReadOptions, chat_format: ChatFormat) -> Rendered:
@@ -55,7 +62,7 @@ def _render_pair(fields: Fields, _: ReadOptions, chat_format: ChatFormat) -> Ren
     sides = [render_chat(chat_format, chosen), render_chat(chat_format, rejected)]
     if sides[0] == sides[1]:
         raise EmptyRecord("the two sides of the pair are identical")
-    return Rendered(sides, prompt=render_chat(chat_format, chosen[:shared]))
+    return Rendered(sides, prompt=render_chat(chat_format, chosen[:shared]), question=first_question(chosen))
 
 
 DOCUMENTS = Encoder("documents", can_split=True, sequences_per_sample=1, render=_render_documents)
@@ -87,6 +94,7 @@ class Encoded(NamedTuple):
     split_hash: NDArray[np.uint64]  # [records]
     loose_hash: NDArray[np.uint64]  # [records] the same two, with white space left out
     loose_split_hash: NDArray[np.uint64]
+    question_hash: NDArray[np.uint64]  # [records] 0 for one with no question
     places: NDArray[np.int64]  # [records, 2]
     originals: NDArray[np.uint8]  # [bytes]
     original_sizes: NDArray[np.int64]  # [records]
@@ -133,6 +141,7 @@ def encode_records(tokenizer: Tokenizer, records: Sequence[Rendered]) -> Encoded
     exact_split, loose_split = (
         np.frombuffer(b"".join(digests), "<u8") for digests in zip(*split, strict=True)
     )
+    asked = [_hash([(r.question, False)])[1] if r.question else bytes(8) for r in records]
     return Encoded(
         tokens,
         supervised,
@@ -142,6 +151,7 @@ def encode_records(tokenizer: Tokenizer, records: Sequence[Rendered]) -> Encoded
         split_hash=exact_split,
         loose_hash=loose,
         loose_split_hash=loose_split,
+        question_hash=np.frombuffer(b"".join(asked), "<u8"),
         places=np.array([record.place for record in records]),
         originals=np.frombuffer(b"".join([record.original for record in records]), np.uint8),
         original_sizes=np.array([len(record.original) for record in records]),

@@ -1,4 +1,4 @@
-"""A corpus fitted to a length, and the held-out split. Only positions are computed: no token is copied."""
+"""A corpus fitted to a length. Only positions are computed: no token is copied."""
 
 import hashlib
 from collections.abc import Sequence
@@ -15,8 +15,7 @@ from pocketmind.errors import InputError
 from pocketmind.model.tokenizer import Tokenizer
 
 OVERLONG = ("split", "truncate", "drop")
-HELD_OUT_FRACTION = 0.02
-_HELD_OUT_SAMPLES_PER_RECORD = 4
+_RECORDS_MEASURED = 30_000
 _MOST_DROPPED = 0.2  # of the records, before a warning
 # MiniMind's tokenizers, and ours trained on both languages, give 2.6 to 4.1 bytes a token on Chinese and
 # English, and over 2.1 on tool schemas. One that never saw the language gives 1.0 to 1.8.
@@ -191,32 +190,17 @@ def _named(corpus: Corpus) -> str:
     return str(corpus.files[0]) + (" and the other files" if len(corpus.files) > 1 else "")
 
 
-def hold_out(
-    samples: FittedCorpus, fraction: float = HELD_OUT_FRACTION, at_most: int = 512
-) -> tuple[FittedCorpus, FittedCorpus]:
-    """Split into (train, validation): `fraction` of the records, but at least one and at most `at_most`.
-
-    The records with the smallest content hashes are held out. So neither the seed nor the order in the
-    file matters, and copies of a record, like pieces of one, stay on one side.
-    """
-    if not 0 <= fraction < 1:
-        raise InputError(f"The held-out fraction must be at least 0 and under 1, not {fraction}.")
-    hashes = samples.corpus.split_hash[samples.records]  # [samples]
-    held = np.zeros(len(samples), dtype=bool)
-    if fraction > 0 and at_most > 0 and len(samples) and hashes.min() != hashes.max():
-        wanted = min(at_most, max(1, round(fraction * samples.record_count())))
-        # Only the smallest hashes can be chosen, so the others need no sorting.
-        rank = min(len(samples) - 1, 64 * wanted)
-        candidates = np.flatnonzero(hashes <= np.partition(hashes, rank)[rank])
-        groups, group_of, sizes = np.unique(hashes[candidates], return_inverse=True, return_counts=True)
-        copies = np.bincount(group_of[samples.offsets[candidates] == 0], minlength=len(groups))
-        chosen = []
-        records_left, samples_left = wanted, _HELD_OUT_SAMPLES_PER_RECORD * at_most  # books make many
-        for group in np.flatnonzero(groups != hashes.max()):  # something is always left to train on
-            if copies[group] <= records_left and sizes[group] <= samples_left:
-                chosen.append(group)
-                records_left, samples_left = records_left - copies[group], samples_left - sizes[group]
-            if not records_left:
-                break
-        held[candidates[np.isin(group_of, chosen or [sizes.argmin()])]] = True
-    return samples.take(~held), replace(samples.take(held), changes=(), drop_warning=None)
+def length_for_answers(corpora: Sequence[Corpus], overlong: str) -> int:
+    """A round length that keeps 99% of the tokens that carry loss. Large files are judged by a part."""
+    needed = np.zeros(1)  # [length] how many of those tokens need a sequence so long
+    for corpus in corpora:
+        stride = -(-len(corpus) // _RECORDS_MEASURED)
+        spans = zip(corpus.starts[::stride].flat, corpus.lengths[::stride].flat, strict=True)
+        for start, length in spans:
+            carries_loss = corpus.supervised[start : start + length] * stride
+            needed = np.pad(needed, (0, length - len(needed))) if length > len(needed) else needed
+            if overlong == "drop":  # then they all need the whole record to fit
+                needed[length - 1] += carries_loss.sum()
+            else:
+                needed[:length] += carries_loss
+    return -(-int(np.searchsorted(needed.cumsum(), 0.99 * needed.sum())) // 64) * 64

@@ -1,7 +1,7 @@
 """From the data flags to the samples that a run trains on, and those that it holds out."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,8 @@ from pocketmind.dataset.cache import build_corpus
 from pocketmind.dataset.corpus import Corpus
 from pocketmind.dataset.dedup import first_copies, minhash
 from pocketmind.dataset.encoding import Encoder
-from pocketmind.dataset.fitting import FittedCorpus, fit_samples, hold_out
+from pocketmind.dataset.fitting import FittedCorpus, fit_samples, length_for_answers
+from pocketmind.dataset.held_out import SPLIT_VERSION, hold_out
 from pocketmind.dataset.mixing import Mixture, Samples
 from pocketmind.dataset.read.reader import ReadOptions, find_files
 from pocketmind.errors import InputError
@@ -82,7 +83,11 @@ def prepare(
     cache_dir: Path,
     options: ReadOptions,
     most_held_out: int = 512,
+    may_lengthen: Callable[[int], int] | None = None,
+    split_version: int = SPLIT_VERSION,
 ) -> Prepared:
+    """`may_lengthen` is given the --max_seq_len that the answers need, and says how much of it they get."""
+
     def build(paths: Sequence[str], apart: bool) -> list[Corpus]:
         groups = [[path] for path in paths] if apart else [paths] * bool(paths)
         return [
@@ -91,12 +96,15 @@ def prepare(
         ]
 
     def fit(corpus: Corpus, kept: NDArray[np.bool_] | None = None) -> FittedCorpus:
-        return fit_samples(corpus, request.max_seq_len, request.overlong, kept)
+        return fit_samples(corpus, length, request.overlong, kept)
 
     check_weights(request.data_path, request.data_weights)
     mixed = bool(request.data_weights)
     one_for_each = len(request.val_path) == len(request.data_path) if mixed else bool(request.val_path)
     sources, given = build(request.data_path, mixed), build(request.val_path, mixed and one_for_each)
+    length = request.max_seq_len
+    if may_lengthen and not encoder.can_split:
+        length = max(length, may_lengthen(length_for_answers(sources, request.overlong)))
     if request.dedup == "off":
         whole, copies = [fit(corpus) for corpus in sources], None
     else:
@@ -108,20 +116,27 @@ def prepare(
 
     train, held = whole, [fit(corpus) for corpus in given]
     if not one_for_each:
-        splits = [
-            hold_out(part, request.val_fraction, max(32, most_held_out // len(whole))) for part in whole
-        ]
+        at_most = max(32, most_held_out // len(whole))
+        splits = [hold_out(part, request.val_fraction, at_most, split_version) for part in whole]
         train, held = [split[0] for split in splits], [split[1] for split in splits] + held
-    if request.dedup != "off":  # a pair leaks by its prompt alone
-        asked = np.concatenate([part.corpus.loose_split_hash[part.records] for part in held])
-        train = [part.take(~np.isin(part.corpus.loose_split_hash[part.records], asked)) for part in train]
-        for part in (part for part in train if not len(part)):
-            raise _only_copies(part.corpus)
+    if request.dedup != "off" or split_version > 1:
+        train = [_without_held_out(part, held) for part in train]
     if not mixed:
         return Prepared(train[0], held[0], whole, copies)
     names = [*(request.val_path if one_for_each else request.data_path), "--val_path"][: len(held)]
     weights = request.data_weights
     return Prepared(Mixture(train, request.data_path, weights), Mixture(held, names, ()), whole, copies)
+
+
+def _without_held_out(train: FittedCorpus, held: list[FittedCorpus]) -> FittedCorpus:
+    """Copies count, white space aside. A pair is a copy by its prompt alone."""
+    hashes = np.concatenate([part.corpus.loose_split_hash[part.records] for part in held])
+    is_copy = np.isin(train.corpus.loose_split_hash[train.records], hashes)
+    if is_copy.all():
+        raise _only_copies(train.corpus)
+    count = np.count_nonzero(is_copy & (train.offsets == 0))
+    said = [f"{count:,} are in the held-out data too, and are left out"] if count else []
+    return replace(train.take(~is_copy), changes=(*train.changes, *said))
 
 
 def _without_copies(
@@ -139,6 +154,6 @@ def _without_copies(
 
 def _only_copies(corpus: Corpus) -> InputError:
     return InputError(
-        f"After --dedup nothing is left of {corpus.files[0]}: it only repeats the held-out data, or an "
-        "earlier source. Give other files, or --dedup off."
+        f"Nothing is left of {corpus.files[0]} to train on: it only repeats the held-out data, or with "
+        "--dedup an earlier source. Give other files, or leave --val_path or --dedup out."
     )

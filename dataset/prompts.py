@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pocketmind.dataset.corpus import Corpus
-from pocketmind.dataset.encoding import Encoder, Rendered
+from pocketmind.dataset.encoding import Encoder, Rendered, first_question
 from pocketmind.dataset.read.fields import Fields, as_fields
 from pocketmind.dataset.read.problems import EmptyRecord
 from pocketmind.dataset.read.reader import ReadOptions
@@ -88,7 +88,8 @@ def _render(fields: Fields, options: ReadOptions, chat_format: ChatFormat) -> Re
     prompt = as_prompt(fields, options)
     pieces = render_chat(chat_format, [*prompt.messages, Message("assistant", "")])
     pieces = [(content, False) for content, _ in pieces[:-2]] + [(Marker.END, True)]
-    return Rendered([pieces], original=json.dumps(prompt.record, default=str).encode())
+    original = json.dumps(prompt.record, default=str).encode()
+    return Rendered([pieces], original=original, question=first_question(prompt.messages))
 
 
 PROMPTS = Encoder("prompts", can_split=False, sequences_per_sample=1, render=_render)

@@ -17,7 +17,7 @@ from pocketmind.model.kernels.int8_weights import Int8Output, round_weights
 from pocketmind.model.lora import Adapter
 from pocketmind.model.tokenizer import Tokenizer
 from pocketmind.model.transformer import Transformer
-from pocketmind.model.weights import Weights, checkpoint_state, is_checkpoint, read_description
+from pocketmind.model.weights import Weights, checkpoint_state, is_checkpoint, read_description, stored_base
 from pocketmind.storage import load_tensors
 
 YARN_FACTOR = 4.0
@@ -54,7 +54,7 @@ def read_weights(path: Path, tokenizer_path: Path | None = None, n_heads: int | 
 
         weights = read_transformers(path)
     elif is_checkpoint(state := load_tensors(path)):
-        weights = _weights_in_checkpoint(checkpoint_state(state, path))
+        weights = _weights_in_checkpoint(checkpoint_state(state, path), path.parent)
     else:
         about = read_description(state, path)
         if any(".lora." in key for key in state):
@@ -82,9 +82,10 @@ def read_weights(path: Path, tokenizer_path: Path | None = None, n_heads: int | 
     return weights
 
 
-def _weights_in_checkpoint(state: dict[str, Any]) -> Weights:
-    """A LoRA run's holds the base and the adapter, which are merged."""
+def _weights_in_checkpoint(state: dict[str, Any], folder: Path) -> Weights:
+    """A LoRA run's adapter is merged into its base. Up to version 3, that is in the checkpoint too."""
     tensors = {name: tensor for name, tensor in state["weights"].items() if ".lora." not in name}
+    tensors = tensors or read_weights(stored_base(folder, state["identity"]["base"])).tensors
     weights, adapter = Weights.from_description(tensors, state["model"]), Adapter.in_checkpoint(state)
     return replace(adapter, base_identity=None).merged_into(weights) if adapter else weights
 

@@ -1,5 +1,6 @@
 """LoRA: freeze the model, and learn a low-rank correction B A beside some of its matrices."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -80,6 +81,12 @@ class Adapter:
     @property
     def layers(self) -> list[str]:
         return [key.removesuffix(".lora.A.weight") for key in self.tensors if key.endswith(".lora.A.weight")]
+
+    def was_trained_on(self, path: Path) -> bool:
+        """By its name alone: the file may have been replaced since."""
+        return bool(
+            re.fullmatch(re.escape(self.base_name.removesuffix(".pth")) + r"(_\d+(_moe)?)?", path.stem)
+        )
 
     def save(self, path: Path) -> None:
         save_described(self.tensors, {"kind": "adapter"} | {key: getattr(self, key) for key in _STORED}, path)

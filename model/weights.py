@@ -15,7 +15,7 @@ from pocketmind.model.config import LMConfig
 from pocketmind.model.tokenizer import Tokenizer
 from pocketmind.storage import check_version, checksum, save_tensors
 
-FORMAT_VERSIONS = {"model": 1, "adapter": 2, "checkpoint": 3}
+FORMAT_VERSIONS = {"model": 1, "adapter": 2, "checkpoint": 4}
 
 
 @dataclass
@@ -95,6 +95,11 @@ def checkpoint_state(content: Any, path: Path) -> dict[str, Any]:
     check_version(path, content["format_version"], FORMAT_VERSIONS["checkpoint"])
     state: dict[str, Any] = content["state"]
     return state
+
+
+def stored_base(run_folder: Path, identity: str | None) -> Path:
+    """Where a LoRA run keeps the frozen weights that its checkpoints leave out."""
+    return run_folder / f"base_{(identity or '')[:8]}.pth"
 
 
 def read_description(state: Any, path: Path) -> dict[str, Any] | None:

@@ -62,7 +62,7 @@ def parse_flags(argv: list[str] | None) -> argparse.Namespace:
 def main(argv: list[str] | None = None) -> None:
     args = parse_flags(argv)
     source = find_weights(args.weight, args.out_dir, shape_of(args))
-    weights, adapter = open_weights(args)
+    weights, adapter = open_weights(args, must_be_finished=True)
 
     from pocketmind.model.formats.huggingface_export import write_peft, write_transformers
     from pocketmind.model.formats.verification import check_architecture, check_peft, check_transformers
@@ -75,7 +75,9 @@ def main(argv: list[str] | None = None) -> None:
         check_architecture(weights)
         with staged(output) as folder:
             folder.mkdir()
-            write_peft(adapter, weights, folder, str(source.resolve()) if source.is_dir() else None)
+            write_peft(
+                adapter, weights, folder, weights.origin.get("imported_from") if source.is_dir() else None
+            )
             check_peft(adapter, weights, folder)
         if not source.is_dir():
             say("PEFT needs the base too: run this again with --to transformers, without --lora_name.")
@@ -122,7 +124,7 @@ def export_gguf(weights: "Weights", output: Path, quantize: str) -> None:
     if weights.is_chat:
         say(f'llama.cpp: llama-cli -m "{output}"')
     else:
-        say(f'llama.cpp: llama-completion -m "{output}" -p "{weights.tokenizer.start_token}Once upon a time"')
+        say(f'llama.cpp: llama-completion -m "{output}" -p "Once upon a time"')
     say(f'Ollama:    ollama create my-model -f "{recipe}"')
     if warning := ollama_warning(weights):
         say(warning)

@@ -11,6 +11,7 @@ import sys
 import tempfile
 from collections import Counter
 from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,13 +26,14 @@ from pocketmind.dataset.fitting import OVERLONG
 from pocketmind.dataset.mixing import Mixture
 from pocketmind.dataset.preparing import Request, parts_of, prepare
 from pocketmind.dataset.read.reader import ReadOptions, add_read_flags
-from pocketmind.dataset.standard_files import advised_length, default_file
+from pocketmind.dataset.standard_files import default_file
 from pocketmind.dataset.summary import describe, examples
 from pocketmind.errors import InputError
 from pocketmind.model.chat import MINIMIND2, MINIMIND3
 from pocketmind.model.generation.tools import Toolbox
 from pocketmind.model.tokenizer import Tokenizer
 from pocketmind.trainer.cli.command import Parser, home, run_command
+from pocketmind.trainer.config import LONGEST_UNASKED
 from pocketmind.trainer.stage import stages
 
 CHAT_FORMATS = {"minimind2": MINIMIND2, "minimind3": MINIMIND3}
@@ -49,9 +51,12 @@ def parse_flags() -> argparse.Namespace:
     add = parser.add_argument
     add("--data_path", nargs="+", help="files, folders or patterns (default: the stage's, or pretraining's)")
     add(
-        "--data_weights", nargs="+", type=float, help="for each entry of --data_path, its share of the tokens"
+        "--data_weights",
+        nargs="+",
+        type=float,
+        help="for each entry of --data_path, its fraction of the tokens",
     )
-    add("--dedup", choices=DEDUP, default="off", help="remove copies, and what matches --val_path")
+    add("--dedup", choices=DEDUP, default="off", help="remove copies")
     add("--val_path", nargs="+", help="validation files (default: a part of the data is held out)")
     add("--tokenizer_path", help="a tokenizer.json or its folder (default: the one in OUT_DIR)")
     add(
@@ -84,8 +89,6 @@ def fill_in_defaults(args: argparse.Namespace, options: ReadOptions) -> None:
     if not args.stage:
         suited = detect_encoder(args.data_path, options)
         args.stage = next(name for name, stage in stages().items() if stage.encoder == suited)
-    if args.max_seq_len is None:
-        args.max_seq_len = advised_length(args.data_path)
     for name in ("max_seq_len", "overlong", "val_fraction"):
         if getattr(args, name) is None:
             setattr(args, name, getattr(stages()[args.stage].defaults, name))
@@ -93,6 +96,7 @@ def fill_in_defaults(args: argparse.Namespace, options: ReadOptions) -> None:
 
 def inspect(args: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     options, cache_dir = ReadOptions.from_flags(args), args.out_dir / "cache"
+    may_lengthen = partial(min, LONGEST_UNASKED) if args.max_seq_len is None else None
     fill_in_defaults(args, options)
     encoder = stages()[args.stage].encoder
     if tools := args.tools or stages()[args.stage].defaults.tools:
@@ -107,7 +111,9 @@ def inspect(args: argparse.Namespace, scratch: Path) -> dict[str, Any]:
         )
 
     request = Request(**{field.name: getattr(args, field.name) for field in fields(Request)})
-    data = prepare(request, encoder, tokenizer, CHAT_FORMATS[args.chat_format], cache_dir, options)
+    reading = tokenizer, CHAT_FORMATS[args.chat_format], cache_dir, options
+    may_lengthen = None if stages()[args.stage].defaults.max_gen_len else may_lengthen
+    data = prepare(request, encoder, *reading, may_lengthen=may_lengthen)
     for part in [*data.whole, *(parts_of(data.validation)[-1:] if args.val_path else ())]:
         for warning in part.warnings(tokenizer):
             say(warning)

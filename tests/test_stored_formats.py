@@ -6,6 +6,7 @@ fixtures/v2 holds the formats that have a second version: an adapter, and its ru
 fixtures/v3 holds the third checkpoint, of a stopped run of --architecture plus, and its status.json;
 and stopped runs of GRPO, of PPO, and one that was extended. Its runs.json has how they went on.
 Its recorded_8.pth and behaviour.json hold records of what the model computes, which test_edits.py reads.
+fixtures/v4 holds the fourth checkpoint: a stopped LoRA run's, with its base beside it.
 """
 
 import json
@@ -23,11 +24,12 @@ from pocketmind.trainer.cli.flags import read_flags
 from pocketmind.trainer.config import TrainConfig
 from pocketmind.trainer.optimizers import lr_schedule
 from pocketmind.trainer.report.status import read_status
+from pocketmind.trainer.start import resolve
 from pocketmind.trainer.train_full_sft import STAGE as SFT
 from tests.helpers import FIXTURES, read_jsonl
 from tests.trainer.interference import assert_identical, run_stage, stop_at
 
-V1, V2, V3 = (FIXTURES / name for name in ("v1", "v2", "v3"))
+V1, V2, V3, V4 = (FIXTURES / name for name in ("v1", "v2", "v3", "v4"))
 V1_RUNS, V3_RUNS = (json.loads((folder / "runs.json").read_text()) for folder in (V1, V3))
 
 
@@ -137,6 +139,12 @@ def test_an_unfinished_rl_or_extended_run_continues_on_its_curve(tmp_path, monke
         assert {key: line[key] for key in then} == pytest.approx(then, abs=1e-4)
 
 
+@pytest.fixture
+def golden_split(monkeypatch):
+    """The golden curves are of the samples that the first way of holding out left."""
+    monkeypatch.setattr(resolve, "SPLIT_VERSION", 1)
+
+
 def golden_run(out_dir, *more):
     flags = ["--out_dir", out_dir, "--from_weight", V1 / "pretrain_8.pth", "--data_path", V1 / "chats.jsonl"]
     flags += ["--max_steps", 12, "--log_interval", 1, "--device", "cpu", "--dtype", "float32", *more]
@@ -145,13 +153,13 @@ def golden_run(out_dir, *more):
 
 
 @pytest.mark.parametrize("recipe", ["classic", "fast"])
-def test_the_golden_loss_curve(tmp_path, recipe):
+def test_the_golden_loss_curve(golden_split, tmp_path, recipe):
     """No speed-up may change what is learned."""
     curve = golden_run(tmp_path, "--recipe", recipe, "--adam_beta1", 0.9)  # as both recipes had it then
     assert curve == pytest.approx(expected(f"golden_{recipe}"), abs=2e-4)
 
 
-def test_the_golden_loss_curves_of_the_fast_recipe_as_it_is_today(tmp_path, monkeypatch):
+def test_the_golden_loss_curves_of_the_fast_recipe_as_it_is_today(golden_split, tmp_path, monkeypatch):
     then = json.loads((V3 / "expected.json").read_text())
     assert golden_run(tmp_path, "--recipe", "fast") == pytest.approx(then["golden_fast"], abs=2e-4)
     monkeypatch.chdir(tmp_path)
@@ -161,6 +169,14 @@ def test_the_golden_loss_curves_of_the_fast_recipe_as_it_is_today(tmp_path, monk
     flags += " --save_weight golden --max_steps 12 --batch_size 8 --recipe fast --out_dir . --log_interval 1"
     assert run_stage("pretrain", [*flags.split(), "--device", "cpu", "--dtype", "float32"]) == 0
     assert losses(tmp_path / "golden_8") == pytest.approx(then["golden_fast_pretraining"], abs=2e-4)
+
+
+def test_version_4s_checkpoint_of_an_adapter(tmp_path, monkeypatch):
+    then = json.loads((V4 / "expected.json").read_text())
+    monkeypatch.chdir(shutil.copytree(V4, tmp_path / "v4"))
+    shutil.copy(V1 / "chats.jsonl", "chats.jsonl")  # and not the base, which the run's folder has
+    assert run_stage("lora", then["flags"].split()) == 0
+    assert losses(tmp_path / "v4/adapter_8") == pytest.approx(then["losses"][2:], abs=1e-4)
 
 
 def test_the_classic_curve_is_that_of_a_textbook_loop_on_transformers(tmp_path):

@@ -14,6 +14,7 @@ from pocketmind.trainer.cli.command import DTYPES, switch
 MB = 2**20
 MOST_PASSES = 4  # up to here, repeated text is worth nearly as much as new (Muennighoff et al., 2023)
 LONGEST = 2**20  # tokens in a sequence
+LONGEST_UNASKED = 4096  # a run lengthens its samples to keep their answers, up to this or the model's context
 LENGTH_SETTINGS = ("epochs", "max_steps", "max_minutes")
 
 
@@ -77,14 +78,14 @@ class TrainConfig:
     epochs: int = _result("Length of run", 1, int, "passes over the data", least=1)
     max_steps: int | None = _result("Length of run", None, int, "overrides --epochs", least=1)
     max_minutes: float | None = _result("Length of run", None, float, "fit the schedule into this time; alone, it fills it, with up to 4 passes", above=0)
-    patience: int | None = _free("Length of run", None, int, "end after this many validations with no gain", least=1)
+    patience: int | None = _free("Length of run", None, int, "end after this many validations with no gain, and keep the best weights", least=1)
 
-    batch_size: int | None = _result("Batches", 32, int, "samples at once, on each process", least=1)
+    batch_size: int | None = _result("Batches", 32, int, "samples at once, on each process; by default fewer, if a run would have under 100 steps", least=1)
     accumulation_steps: int | None = _result("Batches", 8, int, "batches in one step", least=1)
-    max_seq_len: int = _result("Batches", 512, int, "positions in a sample", least=2, most=LONGEST)
+    max_seq_len: int = _result("Batches", 512, int, "positions in a sample; by default more, if the answers need it", least=2, most=LONGEST)
     overlong: str = _result("Batches", "split", str, "longer records", choices=("split", "truncate", "drop"))
     data_weights: tuple[float, ...] = _result("Batches", (), float, "for each entry of --data_path, its fraction of the tokens", many=True, above=0)
-    dedup: str = _result("Batches", "off", str, "remove copies, and what matches the held-out data", choices=("off", "exact", "near"))
+    dedup: str = _result("Batches", "off", str, "remove copies", choices=("off", "exact", "near"))
     val_fraction: float = _result("Batches", 0.02, float, "held out, up to 512 records", least=0, below=1)
     drop_last: bool = _result("Batches", False, switch, "leave out an epoch's short last step")
     curriculum: bool = _result("Batches", False, switch, "order the first epoch from short to long")
@@ -122,6 +123,7 @@ class TrainConfig:
 
     reward: tuple[str, ...] = _result("RL", (), str, "answer, format, length, repetition or FILE.py; several add up (default: what suits the data)", many=True)
     reward_model_path: str | None = _result("RL", None, str, "a transformers model whose score is added")
+    reward_timeout: float = _free("RL", 300.0, float, "seconds that your own reward may take for one reply", above=0)
     trust_remote_code: bool = _free("RL", False, switch, "let that model run its own code")
     num_generations: int = _result("RL", 1, int, "replies to each prompt", least=1, most=4096)
     max_gen_len: int = _result("RL", 0, int, "tokens in a reply; --max_seq_len is the prompt's", least=1, most=LONGEST)
@@ -163,6 +165,7 @@ class TrainConfig:
     log_interval: int = _free("Reporting", 10, int, "steps between training lines", least=1)
     eval_interval: int | None = _free("Reporting", None, int, "(default: 100, or more if it would cost over 5%)", least=1)
     save_interval: int = _free("Reporting", 100, int, "steps between checkpoints", least=1)
+    save_minutes: float = _free("Reporting", 3.0, float, "and the longest time between them", above=0)
     use_wandb: bool = _free("Reporting", False, switch, "also log to the --tracker")
     tracker: str = _free("Reporting", "wandb", str, "Weights & Biases, or SwanLab, which is easier to reach from China", choices=("wandb", "swanlab"))
     wandb_project: str = _free("Reporting", "PocketMind", str, "its project")

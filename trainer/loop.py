@@ -67,7 +67,7 @@ def train_step(run: Run, samples: list[Sample]) -> Metrics:
 
 
 def take_step(run: Run) -> None:
-    """Learn from the next samples. Then log, validate and save, each when it is due."""
+    """Learn from the next samples, and log it."""
     samples = run.source.samples(run.step)  # no loader's state decides them, so a resume is exact
     update = partial(with_recovery, train_step, run)  # it tries again if memory runs out or float16 overflows
     try:
@@ -78,10 +78,14 @@ def take_step(run: Run) -> None:
     else:
         run.advance(samples, metrics["loss"])
         log_step(run, samples, metrics)
+
+
+def validate_and_save(run: Run) -> None:
     if run.is_due(run.eval_interval):
         run.stage.validate(run)
     check_memory(run)
-    if run.is_due(run.config.save_interval) or run.stop.agreed:
+    run.progress.finished = run.progress.ending is not None
+    if run.is_time_to_save:
         save_checkpoint(run)
 
 
@@ -99,7 +103,9 @@ def train(
             return folder
         while not (run.progress.finished or run.stop.agreed):
             try:
-                take_step(run)
+                if not run.progress.ending:  # a resumed run may lack only its last validation
+                    take_step(run)
+                validate_and_save(run)
             except Diverged:
                 roll_back(run)  # to the last checkpoint, at half the learning rate
         log_ending(run)

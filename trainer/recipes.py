@@ -33,6 +33,7 @@ FAST: dict[str, Any] = {
     **dict.fromkeys(DERIVED),
 }
 
+FEWEST_STEPS = 100
 STEP_SCALE = 3.5
 MUON_LR = 0.003  # at width 128 and small steps; a wider model takes less
 ADAMW_OVER_MUON = 6.0  # an embedding row is updated rarely, so it needs longer strides
@@ -48,6 +49,24 @@ def best_step_tokens(run_tokens: float) -> float:
 def lr_growth(step_tokens: float) -> float:
     """A less noisy step can be a longer one, up to a point. The embeddings gain nothing from it."""
     return min(2.0, max(1.0, math.sqrt(step_tokens / 2000)))
+
+
+def with_enough_steps(
+    config: TrainConfig, lengths: "NDArray[Any]", processes: int, token_limit: float
+) -> TrainConfig:
+    """A default batch suits MiniMind's data. With little data or time, it would leave too few steps."""
+    is_set = config.given & {"batch_size", "accumulation_steps", "max_steps"}
+    if is_set or config.max_gen_len:  # RL compares the replies of a step, and its batches are small already
+        return config
+    mean_length = float(lengths.mean())
+    samples = min(config.epochs * len(lengths), token_limit / mean_length)
+    most = max(1, int(samples / FEWEST_STEPS / processes))
+    if config.batch_size is None:  # the fast recipe's
+        is_over = best_step_tokens(samples * mean_length) / mean_length / processes > most
+        return replace(config, batch_size=most) if is_over else config
+    accumulation = min(config.accumulation_steps or 1, math.ceil(most / config.batch_size))
+    batch_size = min(config.batch_size, most // accumulation)
+    return replace(config, batch_size=batch_size, accumulation_steps=accumulation)
 
 
 def derive_settings(

@@ -1,16 +1,21 @@
 """DPO's source: the files' pairs, each with the log-probabilities that the starting weights gave it.
 
-They are worked out before step 1 and kept in the checkpoints, so the run needs no second model.
+They are worked out before step 1 and kept in the checkpoints, so the run needs no second model. But it is not
+known how many pairs --max_minutes will reach. Such a run keeps that model, and scores pairs as they come.
 """
 
 import time
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 
 import torch
 
 from pocketmind.dataset.batches import Batch, Sample
+from pocketmind.model.transformer import Transformer
 from pocketmind.progress_bar import ProgressBar
 from pocketmind.trainer.objectives import log_probs
+from pocketmind.trainer.rl.models import has_reference, make_reference
 from pocketmind.trainer.run.state import Run
 from pocketmind.trainer.run.validation import evaluate
 from pocketmind.trainer.speed.shared_prefixes import with_shared_prefixes
@@ -20,10 +25,14 @@ _PAIRS_AT_ONCE = 1024
 
 class PairsWithReference:
     def __init__(self, run: Run) -> None:
-        self.files = run.files
-        if "reference" not in run.kept or run.config.extend:
+        self.run, self.files, self.model = run, run.files, None
+        must_score = "reference" not in run.kept or run.config.extend
+        if has_reference(run) or (must_score and run.config.max_minutes):
+            self.model = make_reference(run)
+            run.execution.meter.also_resident["reference"] = list(self.model.parameters())
+            run.kept.setdefault("reference", torch.zeros(len(run.files.train) + len(run.files.validation), 2))
+        elif must_score:
             run.kept["reference"] = _score_pairs(run)
-        self.reference = run.kept["reference"].numpy()  # [samples, chosen and rejected]
 
     def samples(self, step: int) -> list[Sample]:
         return self._with_reference(self.files.samples(step))
@@ -32,7 +41,18 @@ class PairsWithReference:
         return self._with_reference(self.files.held_out())
 
     def _with_reference(self, pairs: list[Sample]) -> list[Sample]:
-        return [replace(pair, extras={"reference": self.reference[pair.id]}) for pair in pairs]
+        reference = self.run.kept["reference"]  # [samples, chosen and rejected]; zeros until it is scored
+        if self.model and (new := [pair for pair in pairs if not reference[pair.id].any()]):
+            self.run.kept["reference"] = reference = reference.clone()  # a checkpoint may be on its way out
+            scored = evaluate(self.run, new, partial(_score, self.model), runs_model=False)
+            for sample_ids, sums in chain(*self.run.processes.gather(scored)):
+                reference[sample_ids] = sums
+        return [replace(pair, extras={"reference": reference[pair.id].numpy()}) for pair in pairs]
+
+
+def _score(model: Transformer, batch: Batch) -> tuple[list[int], torch.Tensor]:
+    sums = batch.sum_by_sequence(with_shared_prefixes(log_probs)(model, batch))
+    return batch.sample_ids, sums.view(-1, 2).cpu()
 
 
 def _score_pairs(run: Run) -> torch.Tensor:
@@ -50,11 +70,7 @@ def _score_pairs(run: Run) -> torch.Tensor:
     if not (total := len(ids) + len(held_out)):
         return known
 
-    def score(batch: Batch) -> tuple[list[int], torch.Tensor]:
-        return batch.sample_ids, batch.sum_by_sequence(
-            with_shared_prefixes(log_probs)(run.model, batch)
-        ).view(-1, 2).cpu()
-
+    score = partial(_score, run.model)
     run.processes.say(f"Scoring {total:,} pairs with the starting weights, once. They are DPO's reference.")
     said_at = time.monotonic()
     with ProgressBar(

@@ -20,7 +20,6 @@ STAGE = Stage(
         data_path=("dpo.jsonl",),
         overlong="truncate",
         max_seq_len=1024,
-        val_fraction=0.1,
         batch_size=8,
         accumulation_steps=1,
         learning_rate=3e-5,

@@ -30,19 +30,26 @@ def convention(fields: Fields, text_key: str) -> str | None:
 
 def as_documents(fields: Fields, text_key: str) -> list[str]:
     """The texts of a record: one, unless it holds several marked documents."""
+    return read_documents(fields, text_key)[0]
+
+
+def read_documents(fields: Fields, text_key: str) -> tuple[list[str], list[Message]]:
+    """Those texts, and the messages that they were made of, if it is a conversation."""
+    messages = []
     if text_key.lower() in fields:
         _obey_switch(fields)
         documents = _unmark(as_text(fields.take(text_key.lower()), text_key))
     elif convention(fields, text_key) and text_key == "text":
         _obey_switch(fields)
-        parts = [part for m in _conversation(fields) if m.trained for part in (m.reasoning, m.content)]
+        messages = _conversation(fields)
+        parts = [part for m in messages if m.trained for part in (m.reasoning, m.content)]
         documents = ["\n".join(part for part in parts if part)]
     else:
         raise advice.no_text(fields, text_key)
     documents = [text for text in documents if text and not text.isspace()]
     if not documents:
         raise EmptyRecord("the text is empty")
-    return documents
+    return documents, messages
 
 
 def _unmark(text: str) -> list[str]:

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import tokenizers
+from tokenizers.processors import TemplateProcessing
 from torch import Tensor
 
 from pocketmind.errors import InputError, import_extra
@@ -47,6 +49,10 @@ def write_transformers(weights: Weights, folder: Path) -> None:
         {**ids, "eos_token_id": ends, "do_sample": True, **sampling}, folder / "generation_config.json"
     )
     write_tokenizer(weights, folder)
+    if not weights.is_chat:  # every document began with the start marker. A chat template writes it itself
+        backend, start = tokenizers.Tokenizer.from_str(tokenizer.json), tokenizer.start_token
+        backend.post_processor = TemplateProcessing(f"{start} $A", None, [(start, tokenizer.start_id)])
+        backend.save(str(folder / "tokenizer.json"))
     (folder / "README.md").write_text(model_card(weights, folder.name), encoding="utf-8")
 
 
@@ -66,8 +72,8 @@ def write_tokenizer(weights: Weights, folder: Path) -> None:
     (folder / "tokenizer.json").write_bytes(tokenizer.json.encode())
 
 
-def write_peft(adapter: Adapter, base: Weights, folder: Path, base_folder: str | None) -> None:
-    """`base_folder` is where transformers finds the base, if it is in that format already."""
+def write_peft(adapter: Adapter, base: Weights, folder: Path, base_name: str | None) -> None:
+    """`base_name` is that of a base in transformers' format. Never a path: adapters get published."""
     merged = adapter.merged_into(base).config  # refuses another base
     if (merged.rope_theta, merged.yarn_factor) != (base.config.rope_theta, base.config.yarn_factor):
         raise InputError(
@@ -88,7 +94,7 @@ def write_peft(adapter: Adapter, base: Weights, folder: Path, base_folder: str |
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base_folder,
+        "base_model_name_or_path": base_name,
         "r": adapter.rank,
         "lora_alpha": adapter.alpha,
         "target_modules": names if in_every_layer else adapter.layers,

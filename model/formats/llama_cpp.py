@@ -50,6 +50,7 @@ def write_gguf(weights: Weights, path: Path, quantize: str) -> None:
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_shape(gguf, writer, weights.config)
     _add_vocabulary(gguf, writer, weights.tokenizer, weights.config.vocab_size)
+    writer.add_add_bos_token(not weights.is_chat)  # every document began so. A chat template writes it itself
     if weights.is_chat:  # llama.cpp starts a conversation with any model that has a template
         thinks = bool(learned_to_think(weights.origin, weights.chat_format.think_block))
         writer.add_chat_template(
@@ -143,7 +144,6 @@ def _add_vocabulary(gguf: Any, writer: Any, tokenizer: Tokenizer, size: int) -> 
     writer.add_bos_token_id(tokenizer.start_id)
     writer.add_eos_token_id(tokenizer.end_id)
     writer.add_pad_token_id(tokenizer.pad_id)
-    writer.add_add_bos_token(False)  # the chat template writes the marker itself
 
 
 _QWEN_PATTERN = (
@@ -196,7 +196,7 @@ def modelfile(weights: Weights, gguf_name: str) -> str:
     """Ollama has a template language of its own (Go's), and other sampling defaults than ours."""
     start, end = weights.tokenizer.start_token, weights.tokenizer.end_token
     chat_format, sampling = weights.chat_format, Sampling()
-    template = start + "{{ .Prompt }}"
+    template = "{{ .Prompt }}"
     if weights.is_chat:
         block = "<think>\n\n</think>\n\n" if chat_format.think_block else ""
         template = "{{ range $i, $_ := .Messages }}"

@@ -1,4 +1,4 @@
-"""The README.md of an export: what it is, how to load it, and the run that made it."""
+"""The README.md of an export: what it is, how to load it, and the runs that made it."""
 
 import json
 import re
@@ -6,19 +6,17 @@ from collections.abc import Mapping
 from pathlib import PureWindowsPath
 from typing import Any
 
-import yaml
-
 from pocketmind.model.formats.architectures import model_type_of
 from pocketmind.model.formats.tensors import HEAD
 from pocketmind.model.lora import Adapter
+from pocketmind.model.origin import held_out_figures, remarks
 from pocketmind.model.weights import Weights
 
 _CHAT = """messages = [{"role": "user", "content": "你好"}]
 inputs = tokenizer.apply_chat_template(
     messages, add_generation_prompt=True, return_tensors="pt", return_dict=True
 )"""
-_CONTINUE = """# Every training document began with the start marker.
-inputs = tokenizer(tokenizer.bos_token + "Once upon a time", return_tensors="pt", add_special_tokens=False)"""
+_CONTINUE = 'inputs = tokenizer("Once upon a time", return_tensors="pt")'
 
 
 def model_card(weights: Weights, name: str) -> str:
@@ -54,9 +52,7 @@ print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_t
 
 
 def adapter_card(adapter: Adapter, name: str) -> str:
-    base = (
-        _code(_without_folders(adapter.base_name)) if adapter.base_name else "a model that it does not name"
-    )
+    base = _code(_name(adapter.base_name)) if adapter.base_name else "a model that it does not name"
     return f"""---
 library_name: peft
 tags: [pocketmind, lora]
@@ -87,23 +83,41 @@ def _count_parameters(weights: Weights) -> tuple[int, int]:
 
 
 def _origin(origin: Mapping[str, Any]) -> str:
-    if not origin:
-        return "## Origin\n\nThe weight file does not say which run made it.\n"
-    text = yaml.safe_dump(_without_folders(origin), allow_unicode=True, sort_keys=False)
-    fence = "`" * max(3, _longest_backticks(text) + 1)
-    return f"## Origin\n\n{fence}yaml\n{text}{fence}\n"
+    runs = _runs(origin)
+    return "## Training\n\n" + (
+        "\n".join(map(_run, runs)) or "The weight file does not say which run made it.\n"
+    )
 
 
-def _without_folders(value: Any) -> Any:
+def _runs(origin: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """From the first to the last. A merged adapter's own run names its base's as its parent."""
+    if not origin or origin.get("adapter"):
+        return _runs(origin["adapter"]) if origin else []
+    return [*_runs(origin.get("parent", {})), origin]
+
+
+def _run(origin: Mapping[str, Any]) -> str:
+    if "stage" not in origin:
+        return f"1. Imported from {_code(_name(origin.get('imported_from', 'elsewhere')))}.\n"
+    names, settings = origin.get("data", []), origin.get("settings", {})
+    files = origin.get("files") or (len(names) if len(names) < 20 else None)  # older files kept 20 names
+    more = "" if files == len(names[:3]) else f" and {files - 3:,} more files" if files else " and more files"
+    facts = [f"{origin.get('step', 0):,} steps", f"{origin.get('tokens', 0):,} tokens"]
+    facts += [f"{origin['passes']:.3g} passes over the data"] if "passes" in origin else []
+    if settings.get("learning_rate"):
+        facts.append(f"{settings.get('optimizer')} at a learning rate of {settings['learning_rate']:g}")
+    name, _, figure = held_out_figures(origin)
+    facts += [] if figure is None else [f"held-out {name} {figure:.4g}"]
+    notes = ["was not finished"] * (origin.get("ending") == "unfinished") + remarks(origin)
+    said = f" The run {'; and '.join(notes)}." if notes else ""
+    data = ", ".join(_code(_name(name)) for name in names[:3]) + more
+    return f"1. {_code(origin['stage'])} on {data}: {', '.join(facts)}.{said}\n"
+
+
+def _name(text: str) -> str:
     """A card gets published, and an absolute path would publish the user's name and folders with it."""
-    if isinstance(value, Mapping):
-        return {key: _without_folders(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_without_folders(item) for item in value]
-    if isinstance(value, str):
-        path = PureWindowsPath(value)  # which understands both kinds of slash
-        return path.name if path.root else str(value)
-    return value
+    path = PureWindowsPath(text)  # which understands both kinds of slash
+    return path.name if path.root else text
 
 
 def _code(text: str) -> str:

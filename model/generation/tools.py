@@ -36,6 +36,8 @@ class ToolUse:
     call: str  # as the model wrote it
     result: str  # JSON
     well_formed: bool  # it named a tool and gave the right arguments, whatever the tool then did
+    tool: str = ""
+    fault: str | None = None  # what the tool raised, or that it hung
 
     def __str__(self) -> str:
         """For a terminal, which would obey an escape sequence in it."""
@@ -62,7 +64,8 @@ class Toolbox:
             name, arguments = self._check(call, names)
         except ValueError as error:
             return ToolUse(call, _as_result({"error": str(error)}), well_formed=False)
-        return ToolUse(call, self._run(self._functions[name], arguments), well_formed=True)
+        result, fault = self._run(self._functions[name], arguments)
+        return ToolUse(call, result or _as_result({"error": fault}), True, name, fault)
 
     def _check(self, text: str, names: list[str]) -> tuple[str, dict[str, Any]]:
         if (call := parse_call(text)) is None:
@@ -85,16 +88,17 @@ class Toolbox:
                 raise ValueError(f"wrong arguments: {key} must be {wanted}") from None
         return call.name, arguments
 
-    def _run(self, function: Callable[..., Any], arguments: dict[str, Any]) -> str:
-        results = []
+    def _run(self, function: Callable[..., Any], arguments: dict[str, Any]) -> tuple[str | None, str | None]:
+        """Its result, or else its fault."""
+        results: list[tuple[str | None, str | None]] = []
 
         def call() -> None:
             try:
                 value = function(**arguments)
                 value = asyncio.run(value) if inspect.iscoroutine(value) else value
-                results.append(_as_result(value if isinstance(value, dict) else {"result": value}))
+                results.append((_as_result(value if isinstance(value, dict) else {"result": value}), None))
             except BaseException as error:  # sys.exit() too
-                results.append(_as_result({"error": f"{type(error).__name__}: {error}"}))
+                results.append((None, f"{type(error).__name__}: {error}"))
 
         thread = threading.Thread(target=call, daemon=True)
         with redirect_stdout(sys.stderr):  # stdout is for the answer alone
@@ -106,7 +110,7 @@ class Toolbox:
         ctypes.pythonapi.PyThreadState_SetAsyncExc(
             ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit)
         )
-        return _as_result({"error": f"the tool gave no result within {self.timeout_s:g} seconds"})
+        return None, f"the tool gave no result within {self.timeout_s:g} seconds"
 
 
 def schema_of(function: Callable[..., Any]) -> dict[str, Any]:

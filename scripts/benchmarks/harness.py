@@ -39,6 +39,7 @@ class Bench:
 
     def flags(self, name: str, *more: object) -> list[str]:
         given = ["--out_dir", self.folder, "--save_weight", name, "--restart", "--save_interval", 10**9]
+        given += ["--save_minutes", 10**9]
         return [str(flag) for flag in (*given, "--device", self.device, "--dtype", self.dtype_name, *more)]
 
     def train(self, stage: str, name: str, *flags: object) -> list[dict[str, Any]]:

@@ -122,7 +122,16 @@ def full_length_data(bench: Bench, stage: str, length: int) -> list[str]:
             for _ in range(4 if stage == "dpo" and bench.device.type == "cpu" else 64)
         )
     )
-    return ["--data_path", str(path), "--val_fraction", "0", "--overlong", "truncate"]
+    return [
+        "--data_path",
+        str(path),
+        "--val_fraction",
+        "0",
+        "--overlong",
+        "truncate",
+        "--max_seq_len",
+        str(length),
+    ]
 
 
 def full_length_run(

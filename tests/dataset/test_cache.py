@@ -134,7 +134,7 @@ def test_a_damaged_cache_is_made_again(path, name, content):
 def test_one_changed_byte_in_any_file_is_noticed_even_with_the_date_put_back(path, capsys):
     corpus = settled_corpus_of(path)
     written = {file: file.read_bytes() for file in corpus.folder.iterdir() if file.stat().st_size}
-    assert len(written) == 13
+    assert len(written) == 14
     for file, content in written.items():
         settled_corpus_of(path)
         # In corpus.json, a digit of the fingerprint: the file stays valid.
@@ -179,7 +179,7 @@ def test_edited_code_gives_new_tokens_and_the_old_ones_go(path, tmp_path):
     released = shutil.copytree(old.folder, old.folder.with_name(f"documents-{'0' * 20}"))
     foreign = shutil.copytree(old.folder, old.folder.with_name("documents-of-mine"))
     with (copy / "dataset/read/records.py").open("a", encoding="utf-8") as file:
-        file.write("as_documents = lambda fields, key: ['edited']\n")
+        file.write("read_documents = lambda fields, key: (['edited'], [])\n")
     script = "import sys, pathlib, corpora as c; print(c.decoded(c.corpus_of(pathlib.Path(sys.argv[1])))[0])"
     env = {**os.environ, "PYTHONPATH": str(copy / "tests/dataset")}
     done = subprocess.run([sys.executable, "-c", script, path], cwd=copy, env=env, capture_output=True)

@@ -7,7 +7,7 @@ import random
 import pytest
 
 from pocketmind.dataset.encoding import CONVERSATIONS, DOCUMENTS, PAIRS
-from pocketmind.dataset.preparing import Request, leaks, prepare
+from pocketmind.dataset.preparing import Request, prepare
 from pocketmind.dataset.read.reader import DEFAULT_OPTIONS
 from pocketmind.errors import InputError
 from pocketmind.model.chat import MINIMIND2
@@ -67,12 +67,10 @@ def test_a_shared_instruction_or_passage_makes_no_copies(prepared):
 def test_what_matches_the_held_out_data_is_counted_or_removed(prepared):
     own = texts(60)
     held_out = [*own[:10], *(text + " " for text in own[10:20]), *(text + "!" for text in own[20:30])]
-    data = prepared(own, "off", held_out)
-    assert leaks(data.train, data.validation) == (20, 30)
-    for mode, first in {"exact": 20, "near": 30}.items():
+    for mode, first in {"off": 20, "exact": 20, "near": 30}.items():
         data = prepared(own, mode, held_out)
         assert data.train.records.tolist() == list(range(first, 60)) and len(data.validation) == 30
-    with pytest.raises(InputError, match="nothing is left"):
+    with pytest.raises(InputError, match="Nothing is left"):
         prepared(own[:5], "exact", held_out)
 
     pairs = [{"prompt": prompt, "chosen": "a", "rejected": "b"} for prompt in own[:3]]
@@ -103,11 +101,11 @@ def test_inspect_names_the_largest_groups_and_reads_datatroves_output(toy, tmp_p
     ]
 
 
-def test_training_warns_of_a_leak_unless_it_is_removed(train, toy, capsys):
+def test_training_says_what_it_leaves_out(train, toy, capsys):
     lines = toy.text.read_text(encoding="utf-8").splitlines()
     held_out = write_jsonl(toy.folder / "leaky.jsonl", [json.loads(line)["text"] + " " for line in lines[:5]])
     train("pretrain", "a", "--val_path", held_out, "--max_steps", 1)
-    assert "5 of the 5 held-out records are in the training data" in capsys.readouterr().err
+    assert "5 are in the held-out data too, and are left out" in capsys.readouterr().err
     train("pretrain", "b", "--val_path", held_out, "--max_steps", 1, "--dedup", "exact")
     said = capsys.readouterr().err
     assert "in the training data" not in said and "5 were copies" in said

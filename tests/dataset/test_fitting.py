@@ -7,7 +7,8 @@ import pytest
 from pocketmind.dataset.bpe import learn_tokenizer
 from pocketmind.dataset.cache import build_corpus
 from pocketmind.dataset.encoding import CONVERSATIONS, DOCUMENTS, PAIRS
-from pocketmind.dataset.fitting import fit_samples, hold_out
+from pocketmind.dataset.fitting import fit_samples
+from pocketmind.dataset.held_out import hold_out
 from pocketmind.dataset.sample.generate import write_sample
 from pocketmind.errors import InputError
 from pocketmind.model.chat import MINIMIND2, encode_chat, parse_messages
@@ -111,7 +112,7 @@ def test_copies_and_pieces_of_a_record_stay_on_one_side(build):
 def test_pairs_with_one_prompt_stay_on_one_side(build):
     records = [{"prompt": f"q{n % 20}", "chosen": f"a{n}", "rejected": "b"} for n in range(100)]
     training, validation = hold_out(fit_samples(build(records, PAIRS), 99, "drop"), 0.2)
-    assert len(validation) == 20
+    assert 5 <= len(validation) <= 40
     assert not set(training.records % 20) & set(validation.records % 20)
 
 

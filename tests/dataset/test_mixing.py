@@ -73,9 +73,10 @@ def test_a_mixed_run_reports_each_source_and_resumes_exactly(train, halves, caps
 def test_each_source_has_its_own_cache_and_its_own_held_out_loss(train, halves, toy, capsys):
     first, second = halves("pretrain")
     same = ["--restart", "--max_steps", 1]
+    one, other = (write_jsonl(p.with_stem(f"val{p.stem}"), read_jsonl(p)[:9]) for p in (first, second))
     alone = [
-        train("pretrain", "a", *same, "--data_path", first, "--val_path", p).val_losses[0]
-        for p in (first, second)
+        train("pretrain", "a", *same, "--data_path", data, "--val_path", held_out).val_losses[0]
+        for data, held_out in ((first, one), (second, other))
     ]
     capsys.readouterr()
     mixed = ["--data_path", first, second, "--data_weights", 3, 1]
@@ -85,8 +86,8 @@ def test_each_source_has_its_own_cache_and_its_own_held_out_loss(train, halves, 
             train("pretrain", "a", *same, *mixed, "--val_path", *held_out).folder / "metrics.jsonl"
         )[0]
 
-    assert first_line(first, second)["val_loss_by_source"] == pytest.approx(alone)
-    for_both = first_line(second)
+    assert first_line(one, other)["val_loss_by_source"] == pytest.approx(alone)
+    for_both = first_line(other)
     assert for_both["val_loss"] == pytest.approx(alone[1]) and len(for_both["val_loss_by_source"]) == 2
     assert "Tokenizing" not in capsys.readouterr().err
 

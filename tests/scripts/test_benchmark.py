@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from pocketmind.scripts.benchmarks.turns import Rounds, take_short_turns, take_turns
-from tests.helpers import run
+from tests.helpers import read_jsonl, run, write_jsonl
 
 CPU = torch.device("cpu")
 can_pause = pytest.mark.skipif(not hasattr(signal, "SIGSTOP"), reason="needs SIGSTOP")
@@ -74,8 +74,9 @@ def benchmark(toy):
     return invoke
 
 
-def test_the_race_reports_both_contenders(benchmark, toy):
-    (row,) = benchmark("race", "--val_path", toy.text, "--tokens", 600, "--share", 4, "--seeds", 1)["rows"]
+def test_the_race_reports_both_contenders(benchmark, toy, tmp_path):
+    held_out = write_jsonl(tmp_path / "val.jsonl", read_jsonl(toy.text)[:9])
+    (row,) = benchmark("race", "--val_path", held_out, "--tokens", 600, "--share", 4, "--seeds", 1)["rows"]
     assert row["ours_bpb"] < row["padded_bpb"] and row["times_sooner"] == row["padded_s"] / row["ours_s"]
 
 

@@ -1,8 +1,9 @@
 import json
+import shutil
 
 import pytest
 
-from pocketmind.dataset.standard_files import SFT_FILE, advised_length
+from pocketmind.dataset.standard_files import SFT_FILE
 from pocketmind.trainer import train_dpo
 from tests.dataset.corpora import TEXTS, chat, small_tokenizer
 from tests.helpers import run, write_jsonl
@@ -86,14 +87,20 @@ def test_pairs_are_read_with_the_defaults_of_dpo(inspect):
     [
         ("pretrain_t2t_mini.jsonl", [], 512),
         ("pretrain_hq.jsonl", [], 512),
-        (SFT_FILE, ["--stage", "sft"], advised_length([SFT_FILE])),
+        (SFT_FILE, ["--stage", "sft"], 640),
         (SFT_FILE, ["--stage", "sft", "--max_seq_len", 512], 512),
-        ("sft_mini_512.jsonl", ["--stage", "sft"], 512),
+        ("sft_mini_512.jsonl", ["--stage", "sft"], 640),
     ],
 )
-def test_a_stage_finds_either_generation_of_its_file_and_the_length_for_it(tmp_path, name, flags, length):
+def test_a_stage_finds_either_generation_of_its_file_and_the_length_for_it(
+    toy, tmp_path, name, flags, length
+):
     (tmp_path / "dataset").mkdir()
     write_jsonl(tmp_path / "dataset" / name, [{"conversations": chat("a", "b")}])
+    if flags:  # an answer that needs over 576 tokens
+        (tmp_path / "out").mkdir()
+        shutil.copy(toy.folder / "tokenizer.json", tmp_path / "out")
+        write_jsonl(tmp_path / "dataset" / name, [{"conversations": chat("a", "~" * 560)}])
     done = run("scripts/inspect_data.py", "--json", *flags, cwd=tmp_path, env={"POCKETMIND_INSTALLED": "1"})
     assert json.loads(done.stdout)["max_seq_len"] == length
 

@@ -152,11 +152,11 @@ def test_either_generation_of_miniminds_files_is_found(tmp_path, monkeypatch):
     monkeypatch.setenv("POCKETMIND_INSTALLED", "1")
     monkeypatch.chdir(tmp_path)
     current = config_of(stage="sft")
-    assert (current.data_path, current.max_seq_len) == ((str(tmp_path / "dataset/sft_t2t_mini.jsonl"),), 1536)
+    assert current.data_path == (str(tmp_path / "dataset/sft_t2t_mini.jsonl"),)
     (tmp_path / "dataset").mkdir()
     (tmp_path / "dataset/sft_mini_512.jsonl").touch()
     older = config_of(stage="sft")
-    assert (older.data_path, older.max_seq_len) == ((str(tmp_path / "dataset/sft_mini_512.jsonl"),), 512)
+    assert older.data_path == (str(tmp_path / "dataset/sft_mini_512.jsonl"),)
 
 
 def test_missing_data_says_how_to_get_some_and_writes_nothing(tmp_path):

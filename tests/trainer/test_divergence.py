@@ -48,7 +48,8 @@ def test_a_rate_of_five_ends_as_diverged(stage_flags, tmp_path):
 def test_a_run_that_only_rollbacks_saved_says_so(train, capsys):
     saved = train("pretrain", "a", "--learning_rate", 5)  # so narrow a model survives an eighth of that
     assert saved.val_losses[6] < saved.val_losses[0]
-    assert "only at 0.125 of its learning rate" in capsys.readouterr().err
+    assert "lowered the learning rate from 5 to 0.625" in capsys.readouterr().err
+    assert all(line["tokens_per_s"] > 0 for line in saved.lines)
 
 
 @pytest.fixture

@@ -101,7 +101,7 @@ def test_sequences_are_shortened_last_loudly_and_at_most_three_times(train, long
 
 @pytest.mark.parametrize("stage", ["pretrain", "dpo"])
 def test_out_of_memory_while_scoring_leaves_training_alone(train, toy, stage):
-    held_out = ["--val_path", toy.pairs if stage == "dpo" else toy.text, "--eval_interval", 2]
+    held_out = ["--val_fraction", 0.5, "--eval_interval", 2]
     calm = train(stage, "calm", *held_out)
     with room_for(200, training=False):
         run = train(stage, "tight", *held_out)

@@ -52,10 +52,15 @@ def test_in_a_browser_everything_shows_and_text_stays_text(tmp_path):
         rows = [row.locator("td").all_text_contents() for row in page.locator("tr").all()]
         summary = page.locator("section").first.locator("dd").all_text_contents()
         assert summary == ["a&b", "20", "2.3", "2.75", "1.25", "2.75 at step 20", "1:06:40"]
-        assert ["a&b", "5", "out of memory", MARKUP] in rows and ["a&b", "9", MARKUP] in rows
+        assert ["a&b", "5", "out of memory", MARKUP] in rows and ["a&b", "9", MARKUP] not in rows
         assert ["note", MARKUP, "plain"] in rows and ["seed", "1"] in rows
         assert page.locator("script, img").count() == 0
-        assert (len(addresses), surprises) == (1, [])
+        page.get_by_role("link", name="Generated texts").click()
+        assert ["a&b", "9", MARKUP] in [
+            row.locator("td").all_text_contents() for row in page.locator("tr").all()
+        ]
+        assert page.locator("script, img").count() == 0
+        assert (len(addresses), surprises) == (2, [])
 
 
 def test_points_sit_where_the_axes_say():
@@ -71,6 +76,13 @@ def test_points_sit_where_the_axes_say():
     assert heights["6"] < heights["2"]
 
 
+def test_a_value_off_the_chart_is_an_arrow_and_not_a_point():
+    lines = [Line("low", [(0, 0.7), (9, 0.6)], 0), Line("high", [(0, 0.7), (5, 13.85), (9, 13.85)], 1, True)]
+    svg = line_chart("t", lines, [], 9, from_zero=False, most_apart=3)
+    heights = [float(point.split(",")[1]) for point in re.findall(r'points="(.*?)"', svg)[1].split()]
+    assert svg.count("<circle") == 1 and svg.count("13.85, off the chart") == 2 and max(heights[1:]) < 0
+
+
 def test_a_long_run_is_thinned_and_keeps_its_spike(tmp_path):
     write_jsonl(
         tmp_path / "metrics.jsonl", [{"step": s, "loss": 9 if s == 7777 else 2} for s in range(30_000)]
@@ -82,7 +94,8 @@ def test_a_long_run_is_thinned_and_keeps_its_spike(tmp_path):
     page = report_of(tmp_path)
     assert len(page) < 100_000
     assert min(float(p.split(",")[1]) for p in re.search(r'polygon points="(.*?)"', page)[1].split()) < 20
-    assert "at 0." in page and "at 4999." in page and "of 5,000" in page
+    samples = (tmp_path / "samples.html").read_text(encoding="utf-8")
+    assert "at 0." in samples and "at 4999." in samples and "of 5,000" in page
 
 
 def test_other_stages_and_values_that_cannot_be_drawn(tmp_path):

@@ -116,8 +116,11 @@ def test_data_is_judged_by_content(train, toy, tmp_path):
 def test_weights_without_a_run_are_never_overwritten(train, toy, tmp_path):
     (tmp_path / "a").mkdir()
     shutil.copy(toy.base, tmp_path / "a/run_32.pth")
-    with pytest.raises(InputError, match="exists"):
+    with pytest.raises(InputError, match="differs from this command"):
         train("pretrain", "a")
+    torch.save(dict(torch.load(toy.base)), tmp_path / "a/bare_32.pth")
+    with pytest.raises(InputError, match="exists"):
+        train("pretrain", "a", "--save_weight", "bare")
     with pytest.raises(InputError, match="starts from"):
         train("sft", "a", "--from_weight", "run", "--restart")
     assert (tmp_path / "a/run_32.pth").read_bytes() == toy.base.read_bytes()
@@ -135,12 +138,13 @@ def test_a_run_folder_alone_resumes_elsewhere(train, toy, tmp_path, stage):
 
 @pytest.mark.parametrize("harm", ["cut", "flip", "empty"])
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(train, capsys, harm):
-    whole = train("pretrain", "a", "--save_interval", 2)
-    newest = whole.folder / "checkpoint_0000006.pt"
+    whole = train("pretrain", "whole", "--save_interval", 2)
+    stopped = train("pretrain", "a", "--save_interval", 2, expect=143, before_step=stop_at(5))
+    newest = stopped.folder / "checkpoint_0000005.pt"
     data = bytearray(newest.read_bytes())
     data[len(data) // 2] ^= 1
     newest.write_bytes({"cut": data[:9000], "flip": data, "empty": b""}[harm])
-    with (whole.folder / "metrics.jsonl").open("a") as file:
+    with (stopped.folder / "metrics.jsonl").open("a") as file:
         file.write('{"step": 7, "lo')
     again = train("pretrain", "a", "--save_interval", 2)
     assert "Resuming from step 4" in capsys.readouterr().err

@@ -1,12 +1,15 @@
 """What status.json and the top of the report say of real runs, in every state."""
 
 import json
+import re
 import shutil
 import time
 from dataclasses import replace
 
 import pytest
 
+from pocketmind.model.formats.model_card import model_card
+from pocketmind.model.loading import read_weights
 from pocketmind.trainer.report.history import read_histories
 from pocketmind.trainer.report.overview import text_table
 from pocketmind.trainer.report.page import write_report
@@ -46,7 +49,7 @@ def test_running_killed_stopped_and_finished_in_a_browser(train, tmp_path):
             return page.locator(".state").inner_text(), page.locator("meta[http-equiv=refresh]").count()
 
         line, refreshes = top_line(stopped.folder)
-        assert line.startswith("Stopped at step 7 of 20") and not refreshes
+        assert line.startswith("Stopped at step 7 of 20") and refreshes  # it may be resumed
         line, refreshes = top_line(train("dpo", "预 a", *flags).folder)
         assert (
             line.startswith("Finished at step 20 of 20") and "model beat its start" in line and not refreshes
@@ -54,6 +57,7 @@ def test_running_killed_stopped_and_finished_in_a_browser(train, tmp_path):
         assert {"Validation accuracy", "Validation margin"} <= set(page.locator("dt").all_text_contents())
         boxes = [cell.bounding_box() for cell in page.locator("dd").all()]
         assert all(box["x"] + box["width"] <= 360 for box in boxes)
+        page.get_by_role("link", name="Generated texts").click()
         prompt = page.locator("h3", has_text="user: ").first.inner_text()
         assert [turn.partition(":")[0] for turn in prompt.splitlines()] == ["system", "user", "assistant"]
 
@@ -74,9 +78,44 @@ def test_a_failure_is_reported_and_a_restart_removes_it(train, tmp_path):
     with pytest.raises(OSError):
         train("pretrain", "a", before_step={3: fail})
     assert json.loads((folder / "status.json").read_text())["state"] == "failed"
-    assert "OSError: cannot read &lt;b&gt;.txt or disk.txt" in text_of(folder)
+    assert "OSError: cannot read &lt;b&gt;.txt or disk.txt" in (folder / "samples.html").read_text("utf-8")
+    assert "<b>Failed</b>" in text_of(folder) and "OSError" not in text_of(folder)  # it may quote the data
     train("pretrain", "a", "--restart", before_step={1: lambda run: pages.append(text_of(folder))})
     assert "<b>Running</b>" in pages[0] and "OSError" not in pages[0]
+
+
+def test_a_run_that_was_rolled_back_or_cut_short_says_so_everywhere(train, tmp_path):
+    saved = train("pretrain", "a", "--learning_rate", 5)
+    timed = train("pretrain", "b", "--max_steps", 10**6, "--max_minutes", 0.005)
+    worse = train("sft", "c", "--learning_rate", 0.3, "--max_steps", 2)
+    for run, style, words in [
+        (saved, "doubtful", "rolled back 3 times, which lowered the learning rate from 5 to 0.625"),
+        (timed, "finished", "ended by --max_minutes"),
+        (worse, "doubtful", "did not beat its start"),
+    ]:
+        assert f'<section class="{style}"' in text_of(run.folder) and words in text_of(run.folder)
+        assert words in model_card(read_weights(run.path), "name")
+    table = text_table(read_histories([saved.folder, timed.folder]))
+    assert all(words in table for words in ("5 → 0.625", "rolled back 3x", "by --max_minutes"))
+
+
+def test_the_card_says_what_the_runs_really_did(train, toy, tmp_path):
+    for number, record in enumerate(read_jsonl(toy.chats)):
+        write_jsonl(tmp_path / f"{number:02}.jsonl", [record])
+    flags = ["--data_path", tmp_path / "*.jsonl", "--val_fraction", 0.1, "--epochs", 4, "--batch_size", 4]
+    stopped = train("sft", "a", *flags, expect=143, before_step=stop_at(2))
+    first, second = re.findall(r"^1\. (.*)", model_card(read_weights(stopped.path), "name"), re.MULTILINE)
+    assert first.startswith("` pretrain ` on ` text.jsonl `: 10 steps") and "held-out loss" in first
+    assert "and 37 more files: 2 steps" in second and re.search(r"0\.2\d* passes", second)
+    assert "was not finished" in second and "held-out" not in second
+
+
+def test_a_comparison_is_not_written_again_and_so_calls_no_run_stale(train, tmp_path):
+    other = train("pretrain", "other").folder
+    compare = {2: lambda run: write_report([run.folder.path, other], tmp_path / "both.html")}
+    train("pretrain", "a", before_step=compare)
+    page = (tmp_path / "both.html").read_text(encoding="utf-8")
+    assert "<b>Running</b>" in page and "data-stale-at" not in page
 
 
 def test_a_comparison_names_what_differs_and_is_not_flattened(train, tmp_path):

@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from pocketmind.dataset.standard_files import advised_length, default_file
+from pocketmind.dataset.standard_files import default_file
 from pocketmind.errors import InputError, nearest
 from pocketmind.trainer.cli.command import Parser, home, switch
 from pocketmind.trainer.config import (
@@ -105,11 +105,7 @@ def make_config(stage: Stage, keywords: Mapping[str, Any]) -> TrainConfig:
             chosen[spellings[key]] = _convert(spellings[key], value, f"--{key}")
     recipe = FAST if chosen.get("recipe") == "fast" else {}
     files = tuple(str(default_file(home() / "dataset", name)) for name in stage.defaults.data_path)
-    defaults: dict[str, Any] = {
-        "out_dir": str(home() / "out"),
-        "data_path": files,
-        "max_seq_len": advised_length(chosen.get("data_path", files)) or stage.defaults.max_seq_len,
-    }
+    defaults: dict[str, Any] = {"out_dir": str(home() / "out"), "data_path": files}
     if "max_minutes" in chosen and "max_steps" not in chosen:
         defaults["epochs"] = MOST_PASSES
     own = {name: value for name, value in chosen.items() if name not in SHAPE}

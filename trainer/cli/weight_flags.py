@@ -6,18 +6,23 @@ import re
 import shlex
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pocketmind.console import say
 from pocketmind.errors import InputError
 from pocketmind.model.config import PRESETS, LMConfig
+from pocketmind.model.origin import remarks
 from pocketmind.trainer.cli.command import DTYPES, Parser, home
+from pocketmind.trainer.report.status import read_status
 
 if TYPE_CHECKING:
     from pocketmind.model.loading import LoadedModel
     from pocketmind.model.lora import Adapter
     from pocketmind.model.weights import Weights
+
+KEPT = "kept"  # the folder in --out_dir for finished weights that a later run has replaced
 
 
 def weight_name(name: str, config: LMConfig) -> str:
@@ -56,6 +61,51 @@ def find_weights(
             f"Choose one with {shape_flags}, or give its path."
         )
     return fitting[0] if fitting else next(iter(named))
+
+
+def unfinished_state(origin: Mapping[str, Any], path: Path) -> str | None:
+    """What to say of a run that had not finished when it wrote these weights. None for any others."""
+    if "run" not in origin or origin.get("ending", "unfinished") != "unfinished":
+        return None
+    status = read_status(path.with_suffix("")) if path.stem == origin["run"] else None
+    if status and status.state != "finished":
+        state = {"running": "is still running,", "stale": "was killed"}.get(status.state, status.state)
+        return f"is not finished: it {state} at step {status.step:,} of {status.total_steps:,}"
+    if "ending" in origin:
+        return f"had only reached step {origin['step']:,} of {origin['total_steps']:,} when it wrote them"
+    return None  # an older file, which only its run's status.json can tell on
+
+
+def tell_state(origin: Mapping[str, Any], name: str, path: Path, must_be_finished: bool) -> None:
+    """`name` is what the user gave. A path is a choice of that very file; a name means the run's result."""
+    state = unfinished_state(origin, path)
+    if state and must_be_finished and not Path(name).exists():
+        raise InputError(
+            f"The run that makes the weights {name} {state}. Run its command again to finish it. "
+            f"To use its weights as they are, give their path in place of the name: {path}"
+        )
+    if notes := ([state] if state else []) + remarks(origin):
+        say(f"Note: the run that made the weights {path} {'; and '.join(notes)}.")
+
+
+def find_base_of(adapter: "Adapter", adapter_path: Path, named: Path | None, out_dir: Path) -> Path | None:
+    """The weights that it was trained on: those `named`, or the copy kept when they were replaced."""
+    from pocketmind.model.loading import read_weights
+    from pocketmind.model.weights import stored_base
+
+    if adapter.base_identity is None:
+        return named
+    folders = dict.fromkeys([out_dir, adapter_path.parent, *([named.parent] if named else [])])
+    kept = [path for folder in folders for path in sorted((folder / KEPT).glob("*.pth"), reverse=True)]
+    for path in filter(
+        None, [named, *kept, stored_base(adapter_path.with_suffix(""), adapter.base_identity)]
+    ):
+        with suppress(InputError):
+            if path.exists() and read_weights(path).identity == adapter.base_identity:
+                if path != named:
+                    say(f"The weights that {adapter_path} was trained on are now {path}.")
+                return path
+    return named
 
 
 def shape_of(flags: object) -> dict[str, Any]:
@@ -118,20 +168,27 @@ def find_model(args: argparse.Namespace, name: str) -> Path:
     )
 
 
-def open_weights(args: argparse.Namespace, name: str | None = None) -> tuple["Weights", "Adapter | None"]:
+def open_weights(
+    args: argparse.Namespace, name: str | None = None, must_be_finished: bool = False
+) -> tuple["Weights", "Adapter | None"]:
     """The base weights that the flags (or `name`, one of several) point at, and the adapter, if any."""
-    shape = shape_of(args)
-    path = find_model(args, name or args.weight)
+    shape, name = shape_of(args), name or args.weight
+    path, adapter = find_model(args, name), None
 
     from pocketmind.model.loading import read_weights
     from pocketmind.model.lora import Adapter
 
     weights = read_weights(path, args.tokenizer_path, shape.get("n_heads"))
+    if args.lora_name not in (None, "None", "none"):  # MiniMind's way of saying "no adapter"
+        of_base = {"d_model": weights.config.d_model, "use_moe": weights.config.use_moe}
+        adapter = Adapter.load(adapter_path := find_weights(args.lora_name, args.out_dir, of_base))
+        tell_state(adapter.origin, args.lora_name, adapter_path, must_be_finished)
+        if adapter.base_identity not in (None, weights.identity) and adapter.was_trained_on(path):
+            path = find_base_of(adapter, adapter_path, path, args.out_dir) or path
+            weights = read_weights(path, args.tokenizer_path)
     check_shape(path, weights.config, shape)
-    if args.lora_name in (None, "None", "none"):  # MiniMind's way of saying "no adapter"
-        return weights, None
-    of_base = {"d_model": weights.config.d_model, "use_moe": weights.config.use_moe}
-    return weights, Adapter.load(find_weights(args.lora_name, args.out_dir, of_base))
+    tell_state(weights.origin, name, path, must_be_finished)
+    return weights, adapter
 
 
 def open_model(args: argparse.Namespace, name: str | None = None) -> "LoadedModel":

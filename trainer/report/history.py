@@ -31,9 +31,23 @@ class History:
     def last(self, metric: str) -> float | None:
         return self.series[metric][-1][1] if metric in self.series else None
 
+    @property
+    def rollbacks(self) -> int:
+        counted = self.status.rollbacks if self.status else None
+        return sum(event.get("kind") == "rollback" for event in self.events) if counted is None else counted
+
+    @property
+    def ending(self) -> str | None:
+        status = self.status
+        if not status or status.state != "finished" or status.ending or status.step == status.total_steps:
+            return status.ending if status and status.state == "finished" else None
+        return "patience" if any(event.get("kind") == "patience" for event in self.events) else "time"
+
     def setting(self, name: str) -> str:
         """As a report shows it. A shared page should not reveal anyone's folders."""
         value = self.settings.get(name, "–")
+        if name == "learning_rate" and self.rollbacks and isinstance(value, int | float):
+            return f"{value:g} → {value / 2**self.rollbacks:.3g}"
         if isinstance(value, list):
             return ", ".join(map(_without_folder, value))
         return _without_folder(value)

@@ -1,12 +1,14 @@
-"""How a run stands, in a line and a few figures: for the top of a report, and for the terminal."""
+"""A run's state, in a line and a few figures: for the top of a report, and for the terminal."""
 
 import unicodedata
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 
+from pocketmind.model.origin import how_it_ended
 from pocketmind.trainer.config import RESULT_SETTINGS, SHAPE
 from pocketmind.trainer.report.history import History, differing_settings
 from pocketmind.trainer.report.svg_chart import short_number
+from pocketmind.trainer.stage import LOSS
 
 _FIGURES = {
     "reward": "Reward",
@@ -22,10 +24,10 @@ _FIGURES = {
 _MOST_IN_A_LABEL = 4
 
 
-def standing(run: History, state: str | None = None) -> tuple[str, str]:
+def state_line(run: History, state: str | None = None) -> tuple[str, str]:
     """The state, and the rest of the line. `state` asks how it would read in that one."""
     if (status := run.status) is None:
-        return "logged", f"to step {run.last('step') or 0:,.0f}.{_verdict(run)}"
+        return "logged", f"to step {run.last('step') or 0:,.0f}.{_verdict(run)[1]}"
     state, line = state or status.state, f"at step {status.step:,} of {status.total_steps:,}"
     if state == "running" and status.seconds_left:
         line += f", with {_duration(status.seconds_left)} left"
@@ -34,17 +36,44 @@ def standing(run: History, state: str | None = None) -> tuple[str, str]:
         "stale": " Nothing has come since: it was killed, or this is a copy. The same command resumes.",
         "stopped": " The same command resumes.",
     }
-    return state, f"{line}. Written {written}.{advice.get(state, '')}{_verdict(run)}"
+    return state, f"{line}. Written {written}.{advice.get(state, '')}{_verdict(run)[1]}"
 
 
-def _verdict(run: History) -> str:
-    name, sign = ("reward", -1) if "val_reward" in run.series else ("loss", 1)
-    curve = run.series.get(f"val_{name}", [])
-    if len(curve) < 2 or curve[0][0]:
-        return ""
+def _verdict(run: History) -> tuple[bool, str]:
+    """Whether all is well, and what there is to say."""
+    rate = run.settings.get("learning_rate")
+    notes = how_it_ended(run.ending, run.rollbacks, rate if isinstance(rate, int | float) else None)
+    said = f" The run {'; and '.join(notes)}." if notes else ""
+    name, sign = ("reward", -1) if run.series.keys() & {"reward", "val_reward"} else ("loss", 1)
+    kind = "held-out" if f"val_{name}" in run.series else "training"
+    curve = run.series.get(f"val_{name}") or run.series.get(name, [])
+    if len(curve) < 2 or curve[0][0] > 1:
+        return not run.rollbacks, said
     first, last = curve[0][1], curve[-1][1]
-    verdict = "beat" if sign * last < sign * first else "did not beat"
-    return f" The model {verdict} its start: held-out {name} {short_number(first)} → {short_number(last)}."
+    if run.ending and run.settings.get("patience") and kind == "held-out":  # it ended with its best weights
+        last = sign * min(sign * value for _, value in curve)
+    best = min(value for _, value in curve)
+    if is_overfitted := name == "loss" and kind == "held-out" and last > best + LOSS.margin(best):
+        said += (
+            f" It ended well above its best held-out loss, {short_number(best)}, whose weights are best.pth."
+        )
+    gained = sign * last < sign * first
+    figures = f"{kind} {name} {short_number(first)} → {short_number(last)}"
+    return (
+        gained and not (run.rollbacks or is_overfitted),
+        f"{said} The model {'beat' if gained else 'did not beat'} its start: {figures}.",
+    )
+
+
+def is_doubtful(run: History) -> bool:
+    return not _verdict(run)[0]
+
+
+def _short_state(run: History) -> str:
+    early = {"time": "by --max_minutes", "patience": "by --patience"}.get(run.ending or "")
+    rolled_back = f"rolled back {run.rollbacks}x" if run.rollbacks else None
+    worse = "no better than its start" if "did not beat" in _verdict(run)[1] else None
+    return ", ".join(filter(None, [state_line(run)[0], early, rolled_back, worse]))
 
 
 def _duration(seconds: float) -> str:
@@ -57,6 +86,8 @@ def figures(run: History) -> dict[str, str]:
     found = {"Step": f"{status.step if status else run.last('step') or 0:,.0f}"}
     latest = {"Tokens": tokens} | {title: run.last(metric) for metric, title in _FIGURES.items()}
     found |= {title: short_number(value) for title, value in latest.items() if value is not None}
+    if run.rollbacks:
+        found["Learning rate"] = run.setting("learning_rate")
     if best := min(run.series.get("val_loss", []), key=lambda point: point[1], default=None):
         found["Best validation"] = f"{short_number(best[1])} at step {best[0]:,.0f}"
     return found if seconds is None else found | {"Time": _duration(seconds)}
@@ -74,7 +105,7 @@ def labels(runs: Sequence[History]) -> list[str]:
 
 def text_table(runs: Sequence[History]) -> str:
     named = zip(labels(runs), runs, strict=True)
-    rows = [{"Run": label, "State": standing(run)[0], **figures(run)} for label, run in named]
+    rows = [{"Run": label, "State": _short_state(run), **figures(run)} for label, run in named]
     columns = list(dict.fromkeys(name for row in rows for name in row))
     lines = [columns, *([row.get(name, "–") for name in columns] for row in rows)]
     widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]

@@ -1,4 +1,7 @@
-"""report.html: the curves, events, samples and settings of one run or several, in one file."""
+"""report.html: the curves, events and settings of one run or several, in one file that can be shared.
+
+Whatever may quote the data is on a page beside it: samples, replies, and the errors of a user's own code.
+"""
 
 import base64
 import hashlib
@@ -8,10 +11,11 @@ from html import escape
 from itertools import product
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 from pocketmind.files import atomic_write
 from pocketmind.trainer.report.history import History, differing_settings, read_histories
-from pocketmind.trainer.report.overview import figures, labels, standing
+from pocketmind.trainer.report.overview import figures, is_doubtful, labels, state_line
 from pocketmind.trainer.report.svg_chart import Line, line_chart
 
 _T = TypeVar("_T")
@@ -40,6 +44,12 @@ _CHARTS = (
 _MOST_APART = {"loss": 3, "bpb": 3, "margin": 30, "grad_norm": 30, "lr": 100}
 _FAMILIES = {"expert": "Expert load", "source": "Held out, by source"}  # numbered lines that share a chart
 _NOT_CHARTED = {"step", "tokens", "elapsed_s", "perplexity", "padding"}
+_SHAREABLE = (
+    "Training diverged",
+    "Out of memory",
+    "Could not write",
+    "Another process",
+)  # these quote no data
 _MOST_EVENTS = 200
 _MOST_SAMPLES = 8  # for each prompt
 
@@ -66,7 +76,7 @@ p, th, dt, figcaption { color: var(--dim) } p { margin: 6px 0 }
 h3, .error { white-space: pre-wrap }
 section { border-left: 4px solid var(--dim); padding-left: 12px; margin: 0 0 16px; overflow-wrap: anywhere }
 section p { color: CanvasText } .running { border-color: #2b7bba } .finished { border-color: #1b9e77 }
-.stale, .stopped { border-color: #e07b12 } .diverged, .failed { border-color: #d94848 }
+.stale, .stopped, .doubtful { border-color: #e07b12 } .diverged, .failed { border-color: #d94848 }
 dl { display: flex; flex-wrap: wrap; gap: 4px 24px; margin: 0 } dt { font-size: 13px } dd { margin: 0 }
 .charts { display: grid; gap: 14px; grid-template-columns: repeat(auto-fill, minmax(min(340px, 100%), 1fr)) }
 figure { margin: 0; padding: 10px 12px; border: 1px solid var(--faint); border-radius: 8px }
@@ -81,6 +91,10 @@ th, td { text-align: left; vertical-align: top; padding: 4px 16px 4px 0 }
 tr { border-bottom: 1px solid var(--faint) }
 th { font-size: 13px; font-weight: 500 } td { white-space: pre-wrap; overflow-wrap: anywhere; min-width: 5em }
 .text th:last-child { width: 70% }
+@media (max-width: 600px) {
+  .text tr { display: flex; flex-wrap: wrap } .text th { display: none } .text td { min-width: 0 }
+  .text td:nth-child(n+3):last-child { flex-basis: 100% }
+}
 </style>
 """
 
@@ -88,19 +102,24 @@ th { font-size: 13px; font-weight: 500 } td { white-space: pre-wrap; overflow-wr
 def write_report(run_dirs: Sequence[Path], output: Path) -> None:
     """Draw the runs in `run_dirs`, finished or not, on shared charts."""
     runs = read_histories(run_dirs)
-    title = escape(" · ".join(run.name for run in runs))
-    sections = [
-        *map(_summary, runs),
-        _charts(runs),
-        _events(runs),
-        _replies(runs) or _samples(runs),
-        _settings(runs),
-    ]
-    if any(run.status and run.status.state == "running" for run in runs):
+    is_own = len(runs) == 1 and output.resolve() == (run_dirs[0] / "report.html").resolve()
+    beside = output.with_name("samples.html" if output.stem == "report" else f"{output.stem}-samples.html")
+    link = f'<p><a href="{quote(beside.name)}">Generated texts</a> are on a page that quotes the data.</p>'
+    sections = [*(_summary(run, is_own) for run in runs), _charts(runs), link, _events(runs), _settings(runs)]
+    # Only a run's own page is written again. It reloads while stopped too, since the run may be resumed.
+    if is_own and runs[0].status and runs[0].status.state != "finished":
         sections.append(f'<meta http-equiv="refresh" content="10"><script>{_WATCH}</script>')
-    page = f"{_HEAD}<title>{title}</title>\n<h1>{title}</h1>\n" + "\n".join(sections) + "\n</html>\n"
-    with atomic_write(output) as file:
-        file.write(page.encode("utf-8", "replace"))
+    errors = [
+        f"<h2>Error in {escape(run.name)}</h2>"
+        f'<p class="error">{escape(run.without_folders(run.status.error))}</p>'
+        for run in runs
+        if run.status and run.status.error
+    ]
+    title = escape(" · ".join(run.name for run in runs))
+    for path, parts in ((beside, [*errors, _replies(runs) or _samples(runs)]), (output, sections)):
+        page = f"{_HEAD}<title>{title}</title>\n<h1>{title}</h1>\n" + "\n".join(parts) + "\n</html>\n"
+        with atomic_write(path) as file:
+            file.write(page.encode("utf-8", "replace"))
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]], style: str = "") -> str:
@@ -110,22 +129,24 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[object]], style: str =
     return f'<div class="table {style}"><table><tr>{head}</tr>\n{body}</table></div>'
 
 
-def _summary(run: History) -> str:
+def _summary(run: History, is_own: bool) -> str:
     """Its figures wrap, where a table's would leave a phone's screen."""
-    state, rest = standing(run)
+    state, rest = state_line(run)
     deadline, status = "", run.status
-    if status and state == "running":
+    if status and state == "running" and is_own:
         deadline = f' data-stale-at="{status.written_at + status.stale_after_s:.0f}"'
-        deadline += f' data-stale="{escape(standing(run, "stale")[1])}"'
+        deadline += f' data-stale="{escape(state_line(run, "stale")[1])}"'
     line = f"<b>{escape(state.capitalize())}</b> <span>{escape(rest)}</span>"
-    error = (
-        f'<p class="error">{escape(run.without_folders(status.error))}</p>' if status and status.error else ""
-    )
+    error = ""
+    if status and status.error:
+        said = status.error if status.error.startswith(_SHAREABLE) else "The error is on the page of samples."
+        error = f'<p class="error">{escape(run.without_folders(said))}</p>'
+    style = "doubtful" if state == "finished" and is_doubtful(run) else state
     cells = "".join(
         f"<div><dt>{name}</dt><dd>{escape(value)}</dd></div>" for name, value in figures(run).items()
     )
     return (
-        f'<section class="{escape(state)}"{deadline}><p class="state">{line}</p>{error}'
+        f'<section class="{escape(style)}"{deadline}><p class="state">{line}</p>{error}'
         f"<dl><div><dt>Run</dt><dd>{escape(run.name)}</dd></div>{cells}</dl></section>"
     )
 

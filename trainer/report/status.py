@@ -21,6 +21,8 @@ class Status:
     elapsed_s: float = 0.0
     seconds_left: float | None = None
     error: str | None = None
+    ending: str | None = None  # of a finished run: "steps", "time" or "patience"
+    rollbacks: int | None = None  # older runs have neither
     written_at: float = 0.0  # in Unix time
     stale_after_s: float = 60.0  # a running one that is silent for longer has been killed
 

@@ -31,7 +31,8 @@ class _Axis:
     end: float
 
     def pixel(self, value: float) -> float:
-        value = min(max(value, self.low), self.high)  # what is off the chart runs along its edge
+        reach = self.high - self.low  # what is off the chart must stay a number that a browser can draw
+        value = min(max(value, self.low - 99 * reach), self.high + 99 * reach)
         return round(self.start + (value - self.low) / (self.high - self.low) * (self.end - self.start), 1)
 
     def ticks(self, least_gap: float = 0.0) -> list[float]:
@@ -87,7 +88,9 @@ def line_chart(
         shapes.append(
             f'<path class="mark" d="M{pixel} {_TOP}V{_BOTTOM}"><title>{escape(text)}</title></path>'
         )
-    shapes += [_draw(line, x, y) for line in lines]
+    # The inner <svg> cuts a line off where it leaves the chart, and an arrow marks each point beyond.
+    view = f'y="{_TOP}" height="{_BOTTOM - _TOP + 3}" viewBox="0 {_TOP} {_WIDTH} {_BOTTOM - _TOP + 3}"'
+    shapes.append(f'<svg width="{_WIDTH}" {view}>{"".join(_draw(line, x, y) for line in lines)}</svg>')
 
     def figure(line: Line) -> str:
         highest = max(value for _, value in line.points)
@@ -131,5 +134,13 @@ def _draw(line: Line, x: _Axis, y: _Axis) -> str:
             f'<circle cx="{x.pixel(step)}" cy="{y.pixel(value)}" r="3">'
             f"<title>step {step:,.0f}: {value:.5g}</title></circle>"
             for step, value in means
+            if y.low <= value <= y.high
         ]
+    beyond = {x.pixel(step) // 12: (step, value) for step, value in means if not y.low <= value <= y.high}
+    for step, value in beyond.values():
+        tip, base = (_TOP, 7) if value > y.high else (_BOTTOM, -7)
+        shapes.append(
+            f'<path class="beyond" d="M{x.pixel(step)} {tip}l4 {base}h-8z" fill="currentColor">'
+            f"<title>step {step:,.0f}: {value:.5g}, off the chart</title></path>"
+        )
     return f'<g color="{_color(line.color)}">{"".join(shapes)}</g>'

@@ -31,9 +31,13 @@ def refresh(rollout_model: Transformer, run: Run) -> None:
             own[name].copy_(tensor)
 
 
+def has_reference(run: Run) -> bool:
+    return any(name.startswith(_START) for name in run.kept)
+
+
 def make_reference(run: Run) -> Transformer:
     """Checkpoints keep what training changes of it, so a run needs no other file to resume."""
-    if not run.kept:  # a new run
+    if not has_reference(run):  # a new run
         trained = ((name, p) for name, p in run.model.named_parameters() if p.requires_grad)
         run.kept.update({_START + name: gathered(p.detach()).to("cpu", copy=True) for name, p in trained})
     start = {name.removeprefix(_START): tensor for name, tensor in run.kept.items()}

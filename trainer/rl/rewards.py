@@ -4,7 +4,7 @@ import math
 import re
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +16,7 @@ from pocketmind.errors import InputError, RunError, nearest
 from pocketmind.model.generation.answer import final_words, parse_call, written_calls
 from pocketmind.model.generation.episodes import Episode
 from pocketmind.trainer.config import TrainConfig
+from pocketmind.trainer.rl.deadline import Deadline, Overdue
 from pocketmind.trainer.rl.matching import fraction_found
 from pocketmind.trainer.rl.reward_model import RewardModel
 from pocketmind.user_code import explain, import_file
@@ -86,7 +87,9 @@ def repetition_reward(attempt: Attempt) -> float:
     return PENALTY * (1 - len(set(runs)) / len(runs)) if runs else 0.0
 
 
-def load_reward(name: str, config: TrainConfig) -> Callable[[Attempt], float]:
+def load_reward(
+    name: str, config: TrainConfig, deadline: Deadline | None = None
+) -> Callable[[Attempt], float]:
     built_in: dict[str, Callable[[Attempt], float]] = {
         "answer": answer_reward,
         "format": format_reward,
@@ -101,13 +104,17 @@ def load_reward(name: str, config: TrainConfig) -> Callable[[Attempt], float]:
     function = getattr(import_file(name), "reward", None)
     if not callable(function):
         raise InputError(f"{name} has no reward. Add `def reward(reply: str, record: dict) -> float:` to it.")
-    return partial(_users_reward, function, Path(name).expanduser().resolve())
+    return partial(_users_reward, function, Path(name).expanduser().resolve(), deadline)
 
 
-def _users_reward(function: Callable[[str, dict[str, Any]], Any], file: Path, attempt: Attempt) -> float:
+def _users_reward(
+    function: Callable[[str, dict[str, Any]], Any], file: Path, deadline: Deadline | None, attempt: Attempt
+) -> float:
     try:
-        with redirect_stdout(sys.stderr):
+        with redirect_stdout(sys.stderr), deadline.one_call() if deadline else nullcontext():
             value = function(attempt.turns[-1], deepcopy(attempt.prompt.record))
+    except Overdue as error:
+        fault = f"{explain(error, file)}. If it needs longer, raise --reward_timeout"
     except (Exception, SystemExit) as error:
         fault = explain(error, file)
     else:
@@ -121,7 +128,7 @@ def _users_reward(function: Callable[[str, dict[str, Any]], Any], file: Path, at
     raise RewardFailed(
         f"{fault}.\nThe record is {attempt.prompt.place}: {repr(attempt.prompt.record)[:500]}\n"
         f"The reply was {attempt.turns[-1][:300]!r}\n"
-        "The checkpoint is intact. Fix the reward, and the same command resumes."
+        "The checkpoint is intact. Fix the reward, and the same command resumes (without --restart)."
     )
 
 
@@ -132,6 +139,7 @@ class Rewards:
         typical: Sequence[Prompt],
         device: "torch.device",
         say: Callable[[str], None],
+        deadline: Deadline | None = None,
     ) -> None:
         checkable = sum(bool(prompt.expected) for prompt in typical) / len(typical)
         names = config.reward or (
@@ -147,7 +155,7 @@ class Rewards:
             label = Path(name).stem
             while label in (*self.parts, "model"):
                 label += "_"
-            self.parts[label] = load_reward(name, config)
+            self.parts[label] = load_reward(name, config, deadline)
         path = config.reward_model_path
         self.model = RewardModel(path, device, config.trust_remote_code) if path else None
 

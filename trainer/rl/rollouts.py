@@ -20,6 +20,7 @@ from pocketmind.model.generation.tools import Toolbox
 from pocketmind.model.loading import LoadedModel
 from pocketmind.trainer.rl.models import make_rollout_model, refresh
 from pocketmind.trainer.rl.rewards import Attempt, Rewards
+from pocketmind.trainer.rl.tool_faults import ToolFaults
 from pocketmind.trainer.run.state import Diverged, Run
 from pocketmind.trainer.run.validation import NoRoomToEvaluate
 from pocketmind.trainer.speed.allocator import release_memory, unless_out_of_memory
@@ -41,7 +42,7 @@ class Rollout:
 
 class Roller:
     def __init__(self, run: Run, rewards: Rewards) -> None:
-        self.run, self.rewards = run, rewards
+        self.run, self.rewards, self.tool_faults = run, rewards, ToolFaults()
         self.tools = Toolbox(run.config.tools) if run.config.tools else None
         self.loaded = LoadedModel(
             make_rollout_model(run), run.description.tokenizer, run.description.chat_format
@@ -60,6 +61,10 @@ class Roller:
         try:
             episodes = [episode for i in mine for episode in self._episodes(prompts[i], replies, [step, i])]
             self._play(episodes)
+            uses = (use for episode in episodes for turn in episode.uses for use in turn)
+            self.tool_faults.note(
+                uses, is_last=self.run.step >= self.run.total_steps or bool(self.run.progress.ending)
+            )
             attempts = [
                 Attempt.of(prompts[mine[n // replies]], episode) for n, episode in enumerate(episodes)
             ]

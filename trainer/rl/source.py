@@ -13,8 +13,10 @@ from torch import Tensor
 from pocketmind.dataset.batches import Batch, Sample
 from pocketmind.dataset.mixing import Samples
 from pocketmind.dataset.prompts import Prompt, read_prompt
+from pocketmind.errors import Stopped
 from pocketmind.model.transformer import Transformer
 from pocketmind.trainer.objectives import scored_states
+from pocketmind.trainer.rl.deadline import Deadline
 from pocketmind.trainer.rl.models import make_reference
 from pocketmind.trainer.rl.rewards import RewardFailed, Rewards
 from pocketmind.trainer.rl.rollouts import Roller, Rollout
@@ -46,7 +48,7 @@ class ReplySource:
         self.figures: dict[str, float] = {}  # of the latest step's replies
         train = run.files.train
         typical = [self._prompt(train, i) for i in range(0, len(train), max(1, len(train) // 200))]
-        self.roller = Roller(run, Rewards(run.config, typical, run.device, run.processes.say))
+        self.roller = Roller(run, Rewards(run.config, typical, run.device, run.processes.say, Deadline(run)))
         self.reference = make_reference(run) if run.config.kl_coef else None
         run.execution.meter.also_resident["reference"] = (
             list(self.reference.parameters()) if self.reference else []
@@ -100,8 +102,12 @@ class ReplySource:
         try:
             return self.roller.roll(prompts, replies, step)
         except RewardFailed:  # the weights are sound, so the steps so far need not be taken again
+            stop = self.run.stop
+            stop.agreed = max(self.run.processes.gather(stop.received))
             save_checkpoint(self.run)
             self.run.saver.wait()
+            if stop.agreed:
+                raise Stopped(stop.agreed) from None
             raise
 
     def _prompt(self, data: Samples, index: int) -> Prompt:

@@ -23,15 +23,15 @@ def read_best(folder: RunFolder, score: Score) -> tuple[float, int]:
 
 def note_validation(run: Run, loss: float) -> None:
     progress, patience = run.progress, run.config.patience
-    progress.val_loss = loss
+    progress.val_loss, progress.val_step = loss, progress.step
     if not progress.step:
         progress.first_val_loss = loss
     if progress.best_val_loss is None or loss < progress.best_val_loss:
         progress.best_val_loss, progress.validations_without_gain = loss, 0
     else:
         progress.validations_without_gain += 1
-    if patience and progress.validations_without_gain >= patience and not progress.finished:
-        progress.finished = True
+    if patience and progress.validations_without_gain >= patience and not progress.ending:
+        progress.ending = "patience"
         message = f"Ending at step {progress.step}: {patience} validations brought no gain (--patience)."
         run.reporter.event(progress.step, "patience", message)
     if progress.step or run.config.has_base:  # random weights are not worth keeping
@@ -41,7 +41,7 @@ def note_validation(run: Run, loss: float) -> None:
 def keep_if_best(run: Run, loss: float) -> None:
     if loss <= run.saver.best[0]:
         run.saver.best = loss, run.progress.step
-        if not run.progress.finished:
+        if not run.progress.ending:
             save_weights_as(run, run.folder.best_path)
 
 
@@ -54,6 +54,11 @@ def end_with_best(run: Run) -> None:
     if last <= best and run.processes.is_main:
         run.folder.best_path.unlink(missing_ok=True)
     score, sign = run.stage.score, run.stage.score.sign
+    if run.config.patience and last > best and run.folder.best_path.exists():
+        run.reporter.say(
+            f"The weights are those of step {step}, the best: held-out {score.name} {sign * best:.3f}."
+        )
+        last = best
     if last > best + score.margin(best):
         run.reporter.say(
             f"Warning: the held-out {score.name} ended at {sign * last:.3f}, well "

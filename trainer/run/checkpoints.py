@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from pocketmind.model.lora import Adapter
-from pocketmind.model.weights import Weights
+from pocketmind.model.weights import Weights, read_description
+from pocketmind.storage import load_tensors
 from pocketmind.trainer.run.folder import RunFolder
 from pocketmind.trainer.run.state import Diverged, Run
 from pocketmind.trainer.speed.parallel import gathered, sharded_like
@@ -20,8 +21,8 @@ from pocketmind.trainer.speed.parallel import gathered, sharded_like
 def save_checkpoint(run: Run) -> None:
     """Raises Diverged, and writes nothing, if the weights are not finite."""
     progress = run.progress
-    if progress.finished or run.stop.agreed:
-        if not progress.finished:
+    if progress.ending or run.stop.agreed:
+        if run.stop.agreed and not progress.finished:
             message = f"Stopping at step {progress.step}. The same command resumes."
             run.reporter.event(progress.step, "stop", message)
     elif progress.step in progress.recent_skips:  # weights that have just failed are nothing to return to
@@ -31,6 +32,7 @@ def save_checkpoint(run: Run) -> None:
         raise Diverged
     if progress.step > progress.furthest_saved:
         progress.furthest_saved, progress.rollbacks_unsaved = progress.step, 0
+    run.saver.saved_at = progress.elapsed
     optimizer = optimizer_tensors(run) if progress.step else {}  # at step 0 they are zeros
     state = {
         **run.record,
@@ -43,6 +45,8 @@ def save_checkpoint(run: Run) -> None:
         "plan": asdict(run.execution.plan),
         "first_plan": asdict(run.execution.first_plan),
         "kept": dict(run.kept),
+        "ends_with_best": bool(progress.finished and run.config.patience)
+        and run.saver.best[1] != progress.step,
     }
     run.saver.start(partial(_write, state, run.folder))
 
@@ -53,11 +57,23 @@ def save_weights_as(run: Run, path: Path) -> None:
 
 
 def _description(run: Run) -> dict[str, Any]:
-    progress = run.progress
-    reached = {"step": progress.step, "tokens": progress.tokens, "val_loss": progress.val_loss}
-    if progress.val_loss is not None:
-        score = run.stage.score
-        reached |= {"val_loss": None} | {f"val_{score.name}": score.sign * progress.val_loss}
+    """With how far these weights have come. model/origin.py reads the keys."""
+    progress, score = run.progress, run.stage.score
+    first, now = progress.first_val_loss, progress.val_loss if progress.val_step == progress.step else None
+    reached = {
+        "step": progress.step,
+        "total_steps": run.total_steps,
+        "tokens": progress.tokens,
+        "passes": progress.step / run.files.steps_per_epoch,
+        "ending": progress.ending if progress.finished else "unfinished",
+        "rollbacks": progress.rollbacks,
+        "val_loss": None,
+        f"val_{score.name}": now and score.sign * now,
+        f"first_val_{score.name}": first and score.sign * first,
+        "record": {
+            key: run.record[key] for key in ("identity", "given", "preset", "objective_hash")
+        },  # in case checkpoints go
+    }
     return replace(run.description, origin={**run.description.origin, **reached}).describe()
 
 
@@ -69,8 +85,9 @@ def optimizer_tensors(run: Run) -> dict[str, Tensor]:
 
 @torch.no_grad()
 def restore_tensors(run: Run, state: dict[str, Any]) -> None:
-    for name, tensor in run.model.state_dict().items():
-        tensor.copy_(sharded_like(state["weights"][name].to(run.device), tensor))
+    own = run.model.state_dict()
+    for name, tensor in state["weights"].items():
+        own[name].copy_(sharded_like(tensor.to(run.device), own[name]))
     for name, weight in _of_critic(run).items():
         weight.copy_(state["critic"][name])
     if state["scaler"] and run.execution.scaler.is_enabled():
@@ -103,9 +120,20 @@ def write_weights(state: dict[str, Any], path: Path) -> None:
     (Adapter.in_checkpoint(state) or Weights.from_description(state["weights"], state["model"])).save(path)
 
 
+def write_runs_weights(state: dict[str, Any], folder: RunFolder) -> None:
+    """Under --patience a run ends with its best weights, and not with its last."""
+    if state.get("ends_with_best") and folder.best_path.exists():
+        tensors = load_tensors(folder.best_path)
+        best, last = (read_description(tensors, folder.best_path) or {})["origin"], state["model"]["origin"]
+        origin = best | {"ending": last["ending"], "last_step": last["step"], "record": last["record"]}
+        state = state | {"weights": dict(tensors), "model": state["model"] | {"origin": origin}}
+    write_weights(state, folder.weights_path)
+
+
 def _weights_on_host(run: Run) -> dict[str, Tensor]:
     """On a CPU they are the live tensors. Tied weights are copied, and so stored, once."""
     named = run.model.state_dict(keep_vars=True)
+    named = {name: tensor for name, tensor in named.items() if ".lora." in name or not run.config.lora_rank}
     copies = {tensor: gathered(tensor.detach()).cpu() for tensor in dict.fromkeys(named.values())}
     return {name: copies[tensor] for name, tensor in named.items()}
 
@@ -113,5 +141,5 @@ def _weights_on_host(run: Run) -> dict[str, Tensor]:
 def _write(state: dict[str, Any], folder: RunFolder) -> None:
     # The weights first, so that a finished checkpoint means finished weights.
     if step := state["progress"]["step"]:
-        write_weights(state, folder.weights_path)
+        write_runs_weights(state, folder)
     folder.save(state, step)

@@ -1,28 +1,54 @@
 """Time in a run: the ETA, the speed, and the budget of --max_minutes."""
 
 import math
+import threading
 import time
 
 from pocketmind.trainer.run.progress import Progress
 
+_PAUSE_S = 2.0
+
 
 class Clock:
-    """The run's training time, over all its sittings."""
+    """The run's training time, over all its sittings. Inside `with`, a pause does not count."""
 
     def __init__(self) -> None:
+        self._awake_at: float | None = None
+        self._lock, self._closed = threading.RLock(), threading.Event()
+        self._heartbeat = threading.Thread(target=self._beat, daemon=True)
         self.start(Progress(), None)
+
+    def __enter__(self) -> None:
+        self._awake_at = time.monotonic()
+        self._heartbeat.start()
+
+    def __exit__(self, *error: object) -> None:
+        self._closed.set()
+        self._heartbeat.join()
+        self._awake_at = None
+
+    def _beat(self) -> None:
+        while not self._closed.wait(_PAUSE_S / 8):
+            self.now()
 
     def start(self, progress: Progress, max_minutes: float | None) -> None:
         self.budget = 60 * (max_minutes or math.inf)
         self._zero = time.perf_counter() - progress.elapsed
         self._step_seconds = 0.0  # a running mean
         self._first_step = progress.step
-        self._last_line = (progress.tokens, progress.elapsed)
-        self.flops = 0.0  # the model's, since the last training line
+        self.forget_speed(progress)
         self._sampled_at = -math.inf
 
     def now(self) -> float:
-        return time.perf_counter() - self._zero
+        with self._lock:
+            if self._awake_at is not None:  # a long silence was SIGSTOP, or a laptop's sleep
+                before, self._awake_at = self._awake_at, time.monotonic()
+                self._zero += silence if (silence := self._awake_at - before) > _PAUSE_S else 0
+            return time.perf_counter() - self._zero
+
+    def forget_speed(self, progress: Progress) -> None:
+        self._last_line = (progress.tokens, progress.elapsed)
+        self.flops = 0.0  # the model's, since the last training line
 
     def tick(self, progress: Progress, now: float) -> None:
         """Call after each step."""
@@ -44,7 +70,7 @@ class Clock:
         (tokens, elapsed), self._last_line = self._last_line, (progress.tokens, progress.elapsed)
         flops, self.flops = self.flops, 0.0
         seconds = max(progress.elapsed - elapsed, 1e-9)
-        return max(0, progress.tokens - tokens) / seconds, flops / seconds / 1e12
+        return (progress.tokens - tokens) / seconds, flops / seconds / 1e12
 
     def may_generate(self, progress: Progress, total_steps: int) -> bool:
         """Texts for the report cost time: at most once in each tenth of the run."""

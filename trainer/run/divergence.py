@@ -81,7 +81,8 @@ def roll_back(run: Run) -> None:
     run.last_update.samples = []
     vars(run.progress).update(
         stored["progress"],
-        finished=False,  # the checkpoint may be from before --extend
+        ending=None,  # the checkpoint may be from before --extend
+        finished=False,
         extended=now.extended,
         elapsed=now.elapsed,
         first_val_loss=now.first_val_loss,
@@ -91,6 +92,7 @@ def roll_back(run: Run) -> None:
         rollbacks=now.rollbacks + 1,
         rollbacks_unsaved=now.rollbacks_unsaved + 1,
     )
+    run.clock.forget_speed(run.progress)
     run.reporter.forget_after(run.progress.step)
     message = (
         f"Training diverged at step {now.step}. Rolled back to step {run.progress.step}, with the learning "

@@ -1,8 +1,10 @@
 """A run's folder: its lock, and its last two checkpoints, each written whole or not at all."""
 
+import glob
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +13,9 @@ from filelock import FileLock, Timeout
 from pocketmind.console import say
 from pocketmind.errors import DamagedFile, InputError
 from pocketmind.files import remove_partial_writes
-from pocketmind.model.weights import checkpoint_state
+from pocketmind.model.weights import Weights, checkpoint_state, read_description, stored_base
 from pocketmind.storage import checksum, load_tensors, save_tensors
+from pocketmind.trainer.cli.weight_flags import KEPT, unfinished_state
 from pocketmind.trainer.run.stored import CHECKPOINT_VERSION, upgrade
 
 
@@ -47,9 +50,32 @@ class RunFolder:
         finally:
             lock.release()
 
+    def set_weights_aside(self) -> None:
+        """Before a run writes others in their place. Those of a run that did not finish go with that run."""
+        try:
+            about = read_description(load_tensors(self.weights_path), self.weights_path)
+            is_finished = not (about and unfinished_state(about["origin"], self.weights_path))
+        except InputError:  # it cannot be read, so it is not ours to judge
+            is_finished = self.weights_path.exists()
+        kept = self.weights_path.with_name(KEPT)
+        number = next(n for n in count(1) if not any(kept.glob(f"{glob.escape(self.name)}.{n}.*")))
+        for path, suffix in ((self.best_path, "best.pth"), (self.weights_path, "pth")):
+            if is_finished and path.exists():
+                kept.mkdir(exist_ok=True)
+                say(f"{path} is kept as {path.rename(kept / f'{self.name}.{number}.{suffix}')}.")
+            path.unlink(missing_ok=True)
+
+    def keep_base(self, base: Weights | None, identity: str | None) -> None:
+        """A LoRA run's frozen weights are stored once, beside its checkpoints."""
+        path = stored_base(self.path, identity)
+        for other in {*self.path.glob("base_*.pth")} - {path}:
+            other.unlink()
+        if base and not path.exists():
+            base.save(path)
+
     def forget_earlier_run(self) -> None:
         """What a new run would not at once replace."""
-        for name in ("events.jsonl", "report.html", "status.json", self.best_path.name):
+        for name in ("events.jsonl", "report.html", "samples.html", "status.json"):
             with suppress(OSError):
                 (self.path / name).unlink()
 
@@ -70,19 +96,22 @@ class RunFolder:
             except DamagedFile:
                 say(f"Warning: {path} is damaged. Trying the checkpoint before it.")
         if paths:
-            raise InputError(
+            raise DamagedFile(
                 f"Every checkpoint in {self.path} is damaged. Copy the folder again, start a new run from "
                 f"--from_weight {self.weights_path} with another --save_weight, or use --restart."
             )
         return None
 
     def save(self, state: dict[str, Any], step: int) -> None:
-        """Keep this one and the one before. Any later one is of a run being replaced, or is damaged."""
+        """Keep this one, and while the run goes on, the one before.
+
+        Any later one is of a run being replaced, or is damaged.
+        """
         path = self.path / f"checkpoint_{step:07d}.pt"
         digest = checksum([CHECKPOINT_VERSION, state])
         save_tensors({"format_version": CHECKPOINT_VERSION, "checksum": digest, "state": state}, path)
         paths = self.checkpoints()
         place = paths.index(path)
-        for old in paths[:place] + paths[place + 2 :]:
+        for old in paths[:place] + paths[place + (1 if state["progress"]["finished"] else 2) :]:
             with suppress(PermissionError):  # open elsewhere, on Windows; the next save tries again
                 old.unlink()

@@ -16,8 +16,10 @@ class Progress:
     step: int = 0  # the last one taken
     tokens: int = 0
     elapsed: float = 0.0
-    finished: bool = False
+    ending: str | None = None  # why it takes no more steps: "steps", "time" or "patience"
+    finished: bool = False  # and its last validation is done too
     val_loss: float | None = None  # in RL, minus the held-out reward: here lower is always better
+    val_step: int | None = None  # the step that it is of
     first_val_loss: float | None = None  # before step 1
     best_val_loss: float | None = None
     validations_without_gain: int = 0

@@ -11,6 +11,7 @@ class Saver:
     def __init__(self, processes: Processes, best: tuple[float, int] = (math.inf, 0)) -> None:
         self.processes = processes
         self.best = best  # the held-out loss of the best weights so far, and their step
+        self.saved_at = 0.0  # the last checkpoint's training time
         self._thread = ThreadPoolExecutor(max_workers=1)
         self._writing: Future[None] | None = None
 

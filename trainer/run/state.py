@@ -95,7 +95,12 @@ class Run:
         return self.progress.elapsed / self.clock.budget
 
     def is_due(self, interval: int) -> bool:
-        return self.progress.step % interval == 0 or self.progress.finished
+        return self.progress.step % interval == 0 or self.progress.ending is not None
+
+    @property
+    def is_time_to_save(self) -> bool:
+        overdue = self.progress.elapsed - self.saver.saved_at >= 60 * self.config.save_minutes
+        return self.is_due(self.config.save_interval) or overdue or bool(self.stop.agreed)
 
     def advance(self, samples: list[Sample], loss: float | None = None) -> None:
         """Count a step as taken, and decide whether to go on. All must decide alike, so one clock counts."""
@@ -110,4 +115,7 @@ class Run:
         signals, times = zip(*self.processes.gather((self.stop.received, self.clock.now())), strict=True)
         self.stop.agreed = max(signals)
         self.clock.tick(progress, times[0])
-        progress.finished = progress.step == self.total_steps or self.clock.out_of_time(progress)
+        if progress.step == self.total_steps:
+            progress.ending = "steps"
+        elif self.clock.out_of_time(progress):
+            progress.ending = "time"

@@ -3,7 +3,8 @@
 A checkpoint's state holds:
 
     weights, optimizer, scaler   tensors by name; the optimizer's are WEIGHT.KEY, and none at step 0
-    optimizers                   their classes' names; without this key, AdamW and Muon
+    optimizers                   their classes' names
+                                 A LoRA run's weights are the adapter's: its base is beside it, once
     model                        the weight file's description (model/weights.py)
     progress, plan, first_plan   the fields of Progress and of Plan
     critic                       PPO only: its trained tensors
@@ -11,6 +12,7 @@ A checkpoint's state holds:
     identity                     all that decides the result: LMConfig's fields, settings, hashes of files
     given, preset                which of those the user chose when the run began
     objective_hash               of a user's own objective; older files lack it
+    code                         a hash of the source that it began with
     execution, id                the execution flags, and a name for wandb
 
 A setting's key is the first name that its flag had (`stored_as` in trainer/config.py).
@@ -25,9 +27,15 @@ CHECKPOINT_VERSION = FORMAT_VERSIONS["checkpoint"]
 
 def upgrade(state: dict[str, Any], version: int) -> dict[str, Any]:
     """An older checkpoint's state, as today's version would have stored it."""
-    for step in (_from_version_1, _from_version_2)[version - 1 :]:
+    for step in (_from_version_1, _from_version_2, _from_version_3)[version - 1 :]:
         state = step(state)
     return state
+
+
+def _from_version_3(state: dict[str, Any]) -> dict[str, Any]:
+    state["identity"]["split"] = 1
+    state["progress"] |= {"ending": "steps" if state["progress"]["finished"] else None, "val_step": None}
+    return {"optimizers": ["AdamW", "Muon"], "code": None, **state}
 
 
 def _from_version_2(state: dict[str, Any]) -> dict[str, Any]:

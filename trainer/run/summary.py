@@ -1,9 +1,11 @@
 """What a run says of itself: after a step, and as it ends."""
 
 import math
+from dataclasses import replace
 
 from pocketmind.dataset.batches import Sample, collate_fn
 from pocketmind.dataset.mixing import Mixture
+from pocketmind.model.origin import how_it_ended
 from pocketmind.trainer.config import MB, MOST_PASSES
 from pocketmind.trainer.report.status import Status
 from pocketmind.trainer.run.best import end_with_best
@@ -41,7 +43,8 @@ def log_step(run: Run, samples: list[Sample], metrics: Metrics) -> None:
 def status_now(run: Run) -> Status:
     progress = run.progress
     left = run.clock.seconds_left(progress, run.total_steps) or None  # unknown until a step has been timed
-    return Status("running", progress.step, run.total_steps, progress.tokens, progress.elapsed, left)
+    status = Status("running", progress.step, run.total_steps, progress.tokens, progress.elapsed, left)
+    return replace(status, ending=progress.ending, rollbacks=progress.rollbacks)
 
 
 def log_ending(run: Run) -> None:
@@ -54,11 +57,11 @@ def log_ending(run: Run) -> None:
     skipped = f", {progress.skipped} of them skipped" if progress.skipped else ""
     run.reporter.say(data_seen(run))
     end_with_best(run)
-    if progress.rollbacks:
-        run.reporter.say(
-            f"Warning: this run diverged, and got to its end only at {0.5**progress.rollbacks:g} of its "
-            "learning rate. One that starts with a lower --learning_rate may well end better."
+    if notes := how_it_ended(progress.ending, progress.rollbacks, run.config.learning_rate):
+        advice = " One that starts with a lower --learning_rate may well end better." * bool(
+            progress.rollbacks
         )
+        run.reporter.say(f"{'Warning: this' if advice else 'This'} run {'; and '.join(notes)}.{advice}")
     run.reporter.say(
         f"Finished {progress.step} steps{skipped} in {progress.elapsed:.0f} s: {run.folder.weights_path}"
     )

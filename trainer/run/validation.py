@@ -103,7 +103,7 @@ def _validate(run: Run) -> None:
         line["val_bpb"] = nats * run.stage.count(samples) / math.log(2) / max(1, text_bytes)
     run.reporter.validation(line)
     note_validation(run, means["loss"])
-    if progress.finished or (progress.step and run.clock.may_generate(progress, run.total_steps)):
+    if progress.ending or (progress.step and run.clock.may_generate(progress, run.total_steps)):
         _generate_for_report(run, samples[:2])
 
 

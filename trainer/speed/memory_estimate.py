@@ -33,6 +33,7 @@ class Workload:
     teacher: LMConfig | None = None
     has_flash: bool = True
     has_critic: bool = False
+    has_reference: bool = False  # DPO's, as a second model
     longest_prompt: int | None = None  # in RL, if it is known to be under --max_seq_len
 
 
@@ -65,6 +66,7 @@ def estimate_training(work: Workload, plan: Plan) -> dict[str, float]:
             "optimizer": 16 * trained - 4 * muon,
         }
         kept += _activations(work, replace(plan, compiled=False))[0] + 8 * tokens * width
+    lasting["weights"] += 4 * total * work.has_reference
     if config.max_gen_len:
         lasting["weights"] += _copies_for_rl(work)
         cache = _cache_for_rl(work, plan)
@@ -225,6 +227,11 @@ def estimate_inference(model: LMConfig, weight_bytes: int, streams: int, length:
         "activations": cache + length * per_token * weight_bytes,
         "loss": 0,
     }
+
+
+def can_fit(work: Workload, longest_sample: int, limit: float) -> bool:
+    leanest = Plan(longest_sample, work.config.use_checkpoint or "block")
+    return limit == math.inf or MARGIN * sum(estimate_training(work, leanest).values()) <= limit
 
 
 def fit_plan(work: Workload, fastest: Plan, smallest_budget: int, limit: int) -> Plan:

@@ -31,7 +31,7 @@ def log_start(run: Run, token_limit: float) -> None:
     if leaked:
         say(
             f"WARNING: {leaked:,} of the {held_out:,} held-out records are in the training data too, so the "
-            "held-out figures will flatter the model. --dedup exact takes them out of training."
+            "held-out figures will flatter the model. This run keeps them; a new one leaves them out."
         )
     if config.drop_last and not config.data_weights and (left_out := len(files.train) % files.step_size):
         say(f"--drop_last drops {left_out:,} samples from each epoch.")

@@ -1,6 +1,5 @@
 """--preset auto: from the data's size and this device's speed to a shape, once for each run."""
 
-import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -18,8 +17,7 @@ from pocketmind.trainer import scaling
 from pocketmind.trainer.config import TrainConfig
 from pocketmind.trainer.recipes import STEP_SCALE
 from pocketmind.trainer.speed.execution import memory_limit
-from pocketmind.trainer.speed.memory_estimate import Workload, fit_plan
-from pocketmind.trainer.speed.plan import Plan
+from pocketmind.trainer.speed.memory_estimate import Workload, can_fit
 from pocketmind.trainer.speed.probe import tokens_in_time
 from pocketmind.trainer.speed.processes import Processes
 from pocketmind.trainer.stage import Stage
@@ -30,7 +28,7 @@ _ROUNDS = 4  # of timing the shapes in turn: a shared machine can be slow for ju
 
 
 def with_auto_shape(
-    stage: Stage, config: TrainConfig, dtype: torch.dtype, processes: Processes
+    stage: Stage, config: TrainConfig, dtype: torch.dtype, processes: Processes, choose_again: bool
 ) -> TrainConfig:
     """The choice goes into `shape`, and so into config.yaml, where a resume finds it."""
     if config.preset != "auto" or config.has_base or config.shape.keys() >= {*_CHOSEN}:
@@ -39,7 +37,7 @@ def with_auto_shape(
         raise InputError(f"--preset auto chooses {given[0]} itself. Leave out one of the two flags.")
     assert config.save_weight is not None
     folder, name = inputs.out_dir(config), config.save_weight
-    earlier = None if config.restart else processes.from_main(lambda: earlier_choice(folder, name))
+    earlier = None if choose_again else processes.from_main(lambda: earlier_choice(folder, name))
     return replace(config, shape={**config.shape, **(earlier or _choose(stage, config, dtype, processes))})
 
 
@@ -74,10 +72,7 @@ def _choose(stage: Stage, config: TrainConfig, dtype: torch.dtype, processes: Pr
         limit = min(processes.gather(memory_limit(config, processes.device)))
         for index, width in enumerate(scaling.SHAPES):
             work = Workload(shape(width), config, processes.device.type, dtype.itemsize, processes.count)
-            try:
-                if index and limit < math.inf:  # if the smallest cannot fit, the run itself says so
-                    fit_plan(work, Plan(longest), longest, int(limit))
-            except InputError:
+            if index and not can_fit(work, longest, limit):  # if the smallest cannot, the run itself says so
                 return
             yield width
 

@@ -40,6 +40,7 @@ from pocketmind.trainer.start import extension, inputs
 from pocketmind.trainer.start.compare import Verdict
 from pocketmind.trainer.start.own_objective import check_objective, objective_hash
 from pocketmind.trainer.start.resolve import Setup
+from pocketmind.trainer.start.source_code import code_hash
 
 
 def build(
@@ -140,13 +141,19 @@ def _record(
     given = {RESULT_SETTINGS.get(name, name) for name in config.given & {*RESULT_SETTINGS, *SHAPE}}
     if not stored:
         began = {"identity": setup.identity, "given": sorted(given), "preset": config.preset}
-        return began | {"id": secrets.token_hex(8), "optimizers": optimizers}
-    if stored["optimizer"] and not {*optimizers} <= {*stored.get("optimizers", ("AdamW", "Muon"))}:
+        return began | {
+            "id": secrets.token_hex(8),
+            "optimizers": optimizers,
+            "code": code_hash(setup.stage, config),
+        }
+    if stored["optimizer"] and not {*optimizers} <= {*stored["optimizers"]}:
         raise InputError(
             f"This run did not begin with {' and '.join(optimizers)}, which trainer/optimizers.py now has. "
             "Nothing was changed. To go on with it, undo that edit. Otherwise give a new --save_weight."
         )
-    record = {key: stored[key] for key in ("identity", "given", "preset", "id")} | {"optimizers": optimizers}
+    record = {key: stored[key] for key in ("identity", "given", "preset", "id", "code")} | {
+        "optimizers": optimizers
+    }
     if verdict is Verdict.EXTEND:
         record["identity"] = stored["identity"] | {name: setup.identity[name] for name in LENGTH_SETTINGS}
         record["given"] = sorted({*stored["given"]} - {*LENGTH_SETTINGS} | given & {*LENGTH_SETTINGS})
@@ -162,6 +169,7 @@ def _choose_plan(
     work = Workload(shape, config, device.type, dtype.itemsize, processes.count, teacher, flash)
     longest = max(int(part.lengths.max(initial=0)) for part in (setup.files.train, setup.files.validation))
     work = replace(work, has_critic=bool(setup.stage.critic), longest_prompt=longest)
+    work = replace(work, has_reference=setup.stage.extends_from_base and bool(config.max_minutes))
     planner, kept = Planner(work, setup.files, setup.total_steps, processes), None
     # While the flags are the same so is the plan, and with it the rounding. But one that cut sequences
     # was a last resort, and the memory may well be there now.
@@ -183,10 +191,12 @@ def _origin(setup: Setup, folder: RunFolder) -> dict[str, Any]:
         "run": folder.name,
         "stage": setup.stage.name,
         "data": [path.name for path in setup.files.train.files[:20]],
+        "files": len(setup.files.train.files),
+        "step_size": min(setup.files.step_size, len(setup.files.train)),
         "settings": result_settings(setup.config),
         "from_weight": Path(setup.config.from_weight).name,
         **base,
         "thinks": setup.stage.makes_chat_model
         and inputs.has_thoughts(setup.files.train, setup.start.weights.tokenizer),
-        "parent": setup.start.weights.origin,
+        "parent": {key: value for key, value in setup.start.weights.origin.items() if key != "record"},
     }

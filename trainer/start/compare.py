@@ -1,28 +1,31 @@
 """Compare: set a command beside what its run's folder holds. Nothing is written.
 
-the folder holds                      and the command       verdict
-no checkpoint, or --restart is given                        new
-weights, but no checkpoint                                  refuse
-a finished run                        is the same           done
-an unfinished run                     is the same           resume
-a run that has made no step           differs               new
-any other run                         is longer: --extend   extend
-any other run                         differs               refuse
+the folder holds                 and the command               verdict
+nothing                                                        new
+weights of no run that it knows                                refuse; with --restart, new
+an unfinished run                is the same                   resume; with --restart, if the code is too
+a finished run                   is the same                   done; with --restart, new
+a run that has made no step      differs                       new
+any other run                    is longer, and has --extend   extend
+any other run                    differs                       refuse; with --restart, new
 """
 
-from contextlib import ExitStack
+from contextlib import suppress
 from dataclasses import asdict
 from enum import Enum, auto
 from typing import Any
 
-from pocketmind.errors import InputError
+from pocketmind.errors import DamagedFile, InputError
 from pocketmind.model.behaviour import OVERRIDE, changed_model_error, has_changed, is_overridden
 from pocketmind.model.config import LMConfig
+from pocketmind.model.weights import read_description
+from pocketmind.storage import load_tensors
 from pocketmind.trainer.config import LENGTH_SETTINGS, TrainConfig, result_settings
 from pocketmind.trainer.run.folder import RunFolder
 from pocketmind.trainer.start import extension
 from pocketmind.trainer.start.own_objective import objective_hash
 from pocketmind.trainer.start.resolve import Setup
+from pocketmind.trainer.start.source_code import code_hash
 
 _CONTENTS = {
     "tokenizer": "the tokenizer",
@@ -41,21 +44,38 @@ class Verdict(Enum):
     DONE = auto()
 
 
-def read_checkpoint(config: TrainConfig, folder: RunFolder, held: ExitStack) -> dict[str, Any] | None:
-    """Lock the folder for as long as `held`. What needs no data to refuse is refused here, at once."""
+def read_stored_run(config: TrainConfig, folder: RunFolder) -> dict[str, Any] | None:
+    """Its checkpoint, or what its finished weights tell. What needs no data to refuse is refused here."""
     if config.extend and not folder.checkpoints():
         raise InputError(
-            f"There is no run to extend in {folder.path}. Give the flags that it began with, or leave "
-            "--extend out to start one."
+            f"There is no run to extend in {folder.path}, or no checkpoint. Give the flags that it began "
+            "with, or leave --extend out to start one, perhaps with its weights as --from_weight."
         )
-    held.enter_context(folder.locked())
-    stored = None if config.restart else folder.load()
-    if not stored and not config.restart and folder.weights_path.exists():
-        raise InputError(
-            f"{folder.weights_path} exists, and there is no checkpoint of its run to resume. To keep it, "
-            "give a new --save_weight or --out_dir. To replace it, add --restart."
-        )
-    return stored
+    if config.restart:
+        with suppress(InputError):
+            stored = folder.load()
+            return stored if stored and not stored["progress"]["finished"] else None
+        return None
+    try:
+        stored = folder.load()
+    except DamagedFile:
+        if config.extend or not (stored := _in_finished_weights(folder)):
+            raise
+    if (stored := stored or _in_finished_weights(folder)) or not folder.weights_path.exists():
+        return stored
+    raise InputError(
+        f"{folder.weights_path} exists, and there is no checkpoint of its run to resume. To keep it, "
+        "give a new --save_weight or --out_dir. To replace it, add --restart."
+    )
+
+
+def _in_finished_weights(folder: RunFolder) -> dict[str, Any] | None:
+    with suppress(InputError):
+        about = read_description(load_tensors(folder.weights_path), folder.weights_path)
+        if about and (origin := about["origin"]).get("ending", "unfinished") != "unfinished":
+            progress = {"step": origin["step"], "tokens": origin["tokens"], "elapsed": 1, "finished": True}
+            return {**origin["record"], "model": about, "progress": progress}
+    return None
 
 
 def compare(setup: Setup, folder: RunFolder, stored: dict[str, Any] | None) -> Verdict:
@@ -63,11 +83,17 @@ def compare(setup: Setup, folder: RunFolder, stored: dict[str, Any] | None) -> V
     if not stored:
         return Verdict.NEW
     config, changes = setup.config, differences(stored["identity"], setup.identity)
+    if config.restart:  # to start over would only repeat an unfinished run that is the same in every way
+        numbers = all(stored["execution"][name] == getattr(config, name) for name in ("dtype", "int8"))
+        is_same = numbers and not changes and stored["code"] == code_hash(setup.stage, config)
+        return (
+            Verdict.RESUME if is_same and not has_changed(stored["model"].get("behaviour")) else Verdict.NEW
+        )
     if code_changed := has_changed(stored["model"].get("behaviour")):
         changes["code"] = "the model's code"
     if stored.get("objective_hash") not in (None, objective_hash(setup.stage)) and not is_overridden():
         changes["objective"] = f"its objective's code (if that was only a fix, set {OVERRIDE}=1)"
-    base_is_gone = config.has_base and not setup.start.weights.tensors  # only the checkpoint has it then
+    base_is_gone = setup.start.base_is_gone
     if not changes:
         return Verdict.DONE if stored["progress"]["finished"] else Verdict.RESUME
     if not stored["progress"]["step"] and not base_is_gone:
@@ -110,5 +136,5 @@ def _refusal(folder: RunFolder, changes: dict[str, str]) -> InputError:
     return InputError(
         f"{folder.path} holds a run that differs from this command in {', '.join(changes.values())}. "
         f"Nothing was changed. To go on with it, {way_back}. To keep it and train another, give a new "
-        "--save_weight or --out_dir. To discard it, add --restart."
+        "--save_weight or --out_dir. To start over, add --restart."
     )

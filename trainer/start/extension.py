@@ -46,7 +46,8 @@ def extended(
     time_used = progress.elapsed / (60 * (before.max_minutes or math.inf))
     fraction = lr_schedule(before, progress.step, _total_steps(before, steps_per_epoch), time_used)
     fraction = min(fraction, progress.lr_ceiling(config.warmup_steps))
-    return replace(progress, extended=(progress.step, fraction), finished=False, validations_without_gain=0)
+    goes_on = replace(progress, ending=None, finished=False, validations_without_gain=0)
+    return replace(goes_on, extended=(progress.step, fraction))
 
 
 def spare_the_embeddings(optimizer: Optimizer, config: TrainConfig, progress: Progress) -> None:

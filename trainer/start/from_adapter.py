@@ -10,25 +10,28 @@ import yaml
 from pocketmind.errors import InputError
 from pocketmind.model.lora import Adapter
 from pocketmind.storage import checksum
-from pocketmind.trainer.cli.weight_flags import find_weights
+from pocketmind.trainer.cli.weight_flags import find_base_of, find_weights
 from pocketmind.trainer.config import TrainConfig
 from pocketmind.trainer.start import inputs
 
 
 def find_base(config: TrainConfig, path: Path) -> Path:
     """The weights that the adapter at `path` was trained on."""
-    named = re.search(r"_(\d+)(_moe)?$", path.stem)
-    shape = {"d_model": int(named[1]), "use_moe": bool(named[2])} if named else inputs.expected_shape(config)
+    width = re.search(r"_(\d+)(_moe)?$", path.stem)
+    shape = {"d_model": int(width[1]), "use_moe": bool(width[2])} if width else inputs.expected_shape(config)
     if config.base_weight:
         return find_weights(config.base_weight, inputs.out_dir(config), shape)
-    name = Adapter.load(path).base_name or "full_sft"  # MiniMind's adapters do not say
+    adapter, named = Adapter.load(path), None
+    name = adapter.base_name or "full_sft"  # MiniMind's adapters do not say
     places = [(name, path.parent), (name, inputs.out_dir(config))]
     with suppress(OSError, yaml.YAMLError, RecursionError, AttributeError):  # its run knows the whole path
         settings = yaml.safe_load((path.with_suffix("") / "config.yaml").read_bytes())
         places.insert(0, (str(settings.get("base_weight") or settings.get("from_weight")), path.parent))
     for name_or_path, folder in places:
         with suppress(InputError):
-            return find_weights(name_or_path, folder, shape)
+            named = named or find_weights(name_or_path, folder, shape)
+    if found := find_base_of(adapter, path, named, inputs.out_dir(config)):
+        return found
     raise InputError(
         f"{path} is an adapter for the weights {name!r}, which are not in {inputs.out_dir(config)}. "
         "Give their path with --base_weight."

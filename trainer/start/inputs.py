@@ -8,8 +8,6 @@ from typing import Any
 
 import torch
 
-from pocketmind.console import say
-from pocketmind.dataset.bpe import train_tokenizer
 from pocketmind.dataset.mixing import Samples
 from pocketmind.dataset.preparing import Request, check_weights, prepare
 from pocketmind.dataset.read.reader import ReadOptions, find_files
@@ -24,11 +22,12 @@ from pocketmind.model.lora import Adapter, add_lora, target_names
 from pocketmind.model.tokenizer import Tokenizer
 from pocketmind.model.transformer import Transformer
 from pocketmind.model.weights import Weights
-from pocketmind.trainer.cli.weight_flags import check_shape, find_weights, shape_of
+from pocketmind.trainer.cli.weight_flags import check_shape, find_weights, shape_of, tell_state
 from pocketmind.trainer.config import ADDED_TO_SHAPE, TrainConfig
 from pocketmind.trainer.speed.allocator import unless_out_of_memory
 from pocketmind.trainer.speed.processes import Processes
 from pocketmind.trainer.stage import Stage
+from pocketmind.trainer.start.own_tokenizer import tokenizer_for
 
 _MAY_CHANGE = ("rope_theta", "yarn_factor", *ADDED_TO_SHAPE)  # of a trained model's shape
 
@@ -42,6 +41,7 @@ class Start:
     base_path: Path | None = None
     adapter: Adapter | None = None  # one that is to be trained further
     adapter_hash: str | None = None
+    base_is_gone: bool = False  # only the run's own folder has the model
 
 
 def out_dir(config: TrainConfig) -> Path:
@@ -83,25 +83,7 @@ def new_shape(config: TrainConfig, vocab_size: int = 6400) -> LMConfig:
 
 def blank_weights(config: TrainConfig, known: Tokenizer | None) -> Weights:
     """A model still to be initialised. `known` is the tokenizer of the run being resumed."""
-    path, size = tokenizer_path(config) or out_dir(config) / "tokenizer.json", config.shape.get("vocab_size")
-    if config.tokenizer_path or (path.exists() and not known):
-        tokenizer = Tokenizer.load(path)
-        if size not in (None, tokenizer.vocab_size):
-            raise InputError(
-                f"--vocab_size is {size}, but {path} has {tokenizer.vocab_size} entries. Leave the flag out, "
-                "or train another tokenizer with trainer/train_tokenizer.py."
-            )
-    elif known:
-        tokenizer = known
-    else:
-        say(f"There is no tokenizer at {path} yet, so one is trained first, on the same data.")
-        tokenizer = train_tokenizer(
-            config.data_path,
-            out_dir(config),
-            size or 6400,
-            options=read_options(config),
-            weights=config.data_weights,
-        )
+    tokenizer = known if known and not config.tokenizer_path else tokenizer_for(config, read_options(config))
     chat_format = MINIMIND3 if (config.preset or "").startswith("minimind3") else MINIMIND2
     return Weights({}, new_shape(config, tokenizer.vocab_size), tokenizer, chat_format, is_chat=False)
 
@@ -187,11 +169,11 @@ def make_model(start: Start, config: TrainConfig, length: int, processes: Proces
     return model
 
 
-def read_data(stage: Stage, config: TrainConfig, start: Weights) -> tuple[Samples, Samples]:
-    """The samples to train on, and those held out."""
+def read_data(stage: Stage, config: TrainConfig, start: Weights, **choices: Any) -> tuple[Samples, Samples]:
+    """The samples to train on, and those held out. `choices` go to `prepare`."""
     request = Request(**{field.name: getattr(config, field.name) for field in fields(Request)})
     reading = start.tokenizer, start.chat_format, out_dir(config) / "cache", read_options(config)
-    data = prepare(request, stage.encoder, *reading, stage.most_held_out)
+    data = prepare(request, stage.encoder, *reading, stage.most_held_out, **choices)
     return data.train, data.validation
 
 
@@ -203,11 +185,13 @@ def find_teacher(config: TrainConfig) -> Path | None:
     return find_weights(name, out_dir(config), config.teacher_shape, flags)
 
 
-def read_teacher(config: TrainConfig, student: Weights) -> Weights | None:
+def read_teacher(config: TrainConfig, student: Weights, is_new: bool) -> Weights | None:
     if (path := find_teacher(config)) is None:
         return None
     teacher = read_weights(path, tokenizer_path(config))
     check_shape(path, teacher.config, config.teacher_shape)
+    if is_new:
+        tell_state(teacher.origin, config.from_teacher_weight or "full_sft", path, must_be_finished=True)
     same_ids = teacher.tokenizer.fingerprint == student.tokenizer.fingerprint
     if not same_ids or teacher.config.vocab_size != student.config.vocab_size:
         raise InputError(

@@ -1,11 +1,14 @@
 """From a command's settings to a Run: resolve, compare, build. Only then is a file touched."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from pocketmind.errors import DamagedFile, InputError, RunError
 from pocketmind.files import atomic_write
@@ -15,7 +18,7 @@ from pocketmind.trainer.cli.flags import config_yaml
 from pocketmind.trainer.config import TrainConfig
 from pocketmind.trainer.report.live import LiveReport
 from pocketmind.trainer.run.best import keep_if_best
-from pocketmind.trainer.run.checkpoints import save_checkpoint, write_weights
+from pocketmind.trainer.run.checkpoints import save_checkpoint, write_runs_weights
 from pocketmind.trainer.run.divergence import DivergedForGood
 from pocketmind.trainer.run.folder import RunFolder
 from pocketmind.trainer.run.state import Diverged, Run
@@ -39,7 +42,7 @@ def open_run(stage: Stage, config: TrainConfig) -> Iterator[tuple[RunFolder, Run
     inputs.check_flags(stage, config)
     with join_processes(config.device) as processes, ExitStack() as held:
         try:
-            yield _start(stage, config, processes, held)
+            yield _start(stage, config, processes, choose_dtype(config, processes), held)
         except (RuntimeError, MemoryError) as error:
             if isinstance(error, RunError) or not is_out_of_memory(error):
                 raise
@@ -50,16 +53,22 @@ def open_run(stage: Stage, config: TrainConfig) -> Iterator[tuple[RunFolder, Run
 
 
 def _start(
-    stage: Stage, config: TrainConfig, processes: Processes, held: ExitStack
+    stage: Stage,
+    asked: TrainConfig,
+    processes: Processes,
+    dtype: torch.dtype,
+    held: ExitStack,
+    is_new: bool = False,
 ) -> tuple[RunFolder, Run | None]:
-    dtype = choose_dtype(config, processes)
-    config = with_auto_shape(stage, config, dtype, processes)
-    folder, start, stored = processes.from_main(lambda: find_start(config, held))
+    config = with_auto_shape(stage, asked, dtype, processes, choose_again=is_new and asked.restart)
+    folder, start, stored = processes.from_main(lambda: find_start(config, held, is_new))
 
     setup = resolve(stage, config, start, stored, processes, dtype)
     verdict = compare(setup, folder, stored)
-    if stored and verdict is Verdict.NEW:  # it keeps nothing of the run that it replaces
-        setup, stored = resolve(stage, config, start, None, processes, dtype), None
+    if verdict is Verdict.NEW and not is_new and (stored or (asked.restart and asked.preset == "auto")):
+        held.close()  # and begin again, since a new run keeps no choice of the one that it replaces
+        del start, stored, setup
+        return _start(stage, asked, processes, dtype, held, is_new=True)
     for note in setup.notes:
         processes.say(note)
     if stored and verdict is Verdict.DONE:
@@ -72,13 +81,22 @@ def _start(
     run = build(setup, verdict, folder, stored, processes, dtype)
 
     was_finished = bool(stored and stored["progress"]["finished"])
-    base_path, token_limit = start.base_path, setup.token_limit
-    del stored, start, setup  # the run has its own copies of their tensors
+    # From here on the folder is this run's.
     held.callback(run.reporter.close)
     held.callback(run.saver.close)
+    if verdict is Verdict.NEW or was_finished:
+        processes.from_main(folder.set_weights_aside)
+        run.saver.best = (math.inf, 0)
     if was_finished and run.progress.val_loss is not None:  # it is extended: the loss rises before it falls
         keep_if_best(run, run.progress.val_loss)
     try:
+        if verdict is not Verdict.RESUME:  # something to roll back to, and a record of what was asked
+            save_checkpoint(run)
+        processes.from_main(
+            partial(folder.keep_base, start.weights if config.lora_rank else None, start.base_hash)
+        )
+        base_path, token_limit = start.base_path, setup.token_limit
+        del stored, start, setup  # the run has its own copies of their tensors
         _begin(run, verdict, base_path, token_limit, held)
     except Diverged:
         what = f"The weights in {config.from_weight} are" if config.has_base else "This new model's loss is"
@@ -87,9 +105,6 @@ def _start(
 
 
 def _begin(run: Run, verdict: Verdict, base_path: Path | None, token_limit: float, held: ExitStack) -> None:
-    """From here on the folder is this run's."""
-    if verdict is not Verdict.RESUME:  # something to roll back to, and a record of what was asked
-        save_checkpoint(run)
     if verdict is Verdict.NEW:
         run.processes.from_main(run.folder.forget_earlier_run)
     run.processes.from_main(partial(_write_config, run, base_path))
@@ -98,6 +113,10 @@ def _begin(run: Run, verdict: Verdict, base_path: Path | None, token_limit: floa
     if run.processes.is_main:
         held.enter_context(_reported(run))
     log_start(run, token_limit)
+    if verdict is Verdict.RESUME and run.config.restart:
+        run.reporter.say(
+            "--restart would only repeat this run, since nothing has changed. It goes on instead."
+        )
     if verdict is Verdict.EXTEND:
         message = f"Extended at step {run.progress.step}. The learning rate warms up again."
         run.reporter.event(run.progress.step, "extend", message)
@@ -105,6 +124,8 @@ def _begin(run: Run, verdict: Verdict, base_path: Path | None, token_limit: floa
         run.stage.validate(run)
     held.enter_context(run.stop)
     run.clock.start(run.progress, run.config.max_minutes)
+    run.saver.saved_at = run.progress.elapsed
+    held.enter_context(run.clock)
 
 
 @contextmanager
@@ -134,7 +155,7 @@ def _repair_weights(stored: dict[str, Any], folder: RunFolder, processes: Proces
         processes.say(f"{path} was damaged, and is written again from the run's checkpoint.")
     except InputError:
         return
-    write_weights(stored, path)
+    write_runs_weights(stored, folder)
 
 
 def _write_config(run: Run, base_path: Path | None) -> None:

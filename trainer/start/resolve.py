@@ -2,23 +2,38 @@
 
 import math
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from pocketmind.dataset.batches import FileSource
+from pocketmind.dataset.held_out import SPLIT_VERSION
 from pocketmind.dataset.mixed_source import MixedSource
 from pocketmind.dataset.mixing import Mixture, Samples
+from pocketmind.dataset.preparing import parts_of
 from pocketmind.errors import InputError
 from pocketmind.model.config import LMConfig
 from pocketmind.model.weights import Weights
-from pocketmind.trainer.config import LENGTH_SETTINGS, RESULT_SETTINGS, SHAPE, TrainConfig, result_settings
-from pocketmind.trainer.recipes import DERIVED, derive_settings, with_gentle_lr
+from pocketmind.trainer.config import (
+    LENGTH_SETTINGS,
+    LONGEST_UNASKED,
+    MOST_PASSES,
+    RESULT_SETTINGS,
+    SHAPE,
+    TrainConfig,
+    result_settings,
+)
+from pocketmind.trainer.recipes import DERIVED, derive_settings, with_enough_steps, with_gentle_lr
+from pocketmind.trainer.speed.execution import memory_limit
+from pocketmind.trainer.speed.memory_estimate import Workload, can_fit
 from pocketmind.trainer.speed.probe import tokens_in_time
 from pocketmind.trainer.speed.processes import Processes
 from pocketmind.trainer.stage import Stage
 from pocketmind.trainer.start import inputs
 from pocketmind.trainer.start.from_adapter import with_adapters_settings
+
+_BATCH = {"batch_size", "accumulation_steps"}
 
 
 @dataclass(frozen=True)
@@ -55,25 +70,54 @@ def resolve(
     if stored:
         config, shape = _with_stored_settings(config, stored), _with_stored_shape(shape, config, stored)
 
-    data = inputs.read_data(stage, config, start.weights)
+    is_open = not (stored or "max_seq_len" in config.given or config.max_gen_len)
+    may_lengthen = partial(_allowed_length, stage, config, shape, processes, dtype) if is_open else None
+    split = stored["identity"]["split"] if stored else SPLIT_VERSION
+    data = inputs.read_data(stage, config, start.weights, may_lengthen=may_lengthen, split_version=split)
+    config = replace(config, max_seq_len=parts_of(data[0])[0].max_seq_len)
     fingerprints = [part.fingerprint for part in data]
     if any(other != fingerprints for other in processes.gather(fingerprints)):
         raise InputError("The machines of this run hold different data. Copy the same files to each.")
     shape = inputs.with_trained_length(replace(shape, dropout=config.dropout), data[0], not config.has_base)
     start = replace(start, weights=replace(start.weights, config=shape))
-    teacher = inputs.read_teacher(config, start.weights)
+    teacher = inputs.read_teacher(config, start.weights, is_new=not stored)
 
     limit = _token_limit(config, shape, stored, processes, dtype)
-    config = derive_settings(config, stage, shape, data[0].epoch_lengths, processes.count, limit)
+    lengths = data[0].epoch_lengths
+    if not stored:
+        config = with_enough_steps(config, lengths, processes.count, limit)
+    config = derive_settings(config, stage, shape, lengths, processes.count, limit)
     shuffle = stored["identity"]["shuffle"] if stored else inputs.shuffle_after(stage, config, start.weights)
-    identity = _identity(config, start, data, teacher, processes.count, shuffle)
+    identity = _identity(config, start, data, teacher, processes.count) | {"shuffle": shuffle, "split": split}
     step_size = (stored["identity"] if stored else identity)["step_size"]
     train, validation = data
     if isinstance(train, Mixture):
+        if not stored and config.given & _BATCH and step_size > MOST_PASSES * len(lengths):
+            raise InputError(
+                f"A step of {step_size:,} samples would go over all {len(lengths):,} of them more than "
+                f"{MOST_PASSES} times. Lower --batch_size or --accumulation_steps."
+            )
         files: FileSource = MixedSource(train, validation, step_size, config.seed, shuffle)
     else:
         files = FileSource(*data, step_size, config.seed, config.drop_last, config.curriculum, shuffle)
     return Setup(stage, config, start, teacher, files, identity, limit, _notes(asked, config, gentle))
+
+
+def _allowed_length(
+    stage: Stage, config: TrainConfig, shape: LMConfig, processes: Processes, dtype: torch.dtype, wanted: int
+) -> int:
+    """As much of it as the model's positions and the memory allow. Training stretches a model's context,
+    unless YaRN already has."""
+    length = min(
+        wanted, shape.context_len if shape.yarn_factor > 1 else max(shape.context_len, LONGEST_UNASKED)
+    )
+    limit = min(processes.gather(memory_limit(config, processes.device)))
+    while length > config.max_seq_len:
+        work = Workload(shape, replace(config, max_seq_len=length), processes.device.type, dtype.itemsize)
+        if can_fit(work, length * stage.encoder.sequences_per_sample, limit):
+            break
+        length = length * 3 // 4 // 64 * 64
+    return length
 
 
 def _token_limit(
@@ -93,9 +137,10 @@ def _token_limit(
 
 def _notes(asked: TrainConfig, config: TrainConfig, gentle: bool) -> list[str]:
     notes = []
-    if kept := [
-        name for name in RESULT_SETTINGS if getattr(asked, name) not in (None, getattr(config, name))
-    ]:
+    names = [
+        name for name in RESULT_SETTINGS if name not in {*_BATCH, "max_seq_len"}
+    ]  # those follow the data
+    if kept := [name for name in names if getattr(asked, name) not in (None, getattr(config, name))]:
         values = ", ".join(f"{name} {getattr(config, name)}" for name in kept)
         notes.append(f"This run keeps the settings that it began with: {values}.")
     if gentle and config.learning_rate == asked.learning_rate:
@@ -112,7 +157,6 @@ def _identity(
     data: tuple[Samples, Samples],
     teacher: Weights | None,
     processes: int,
-    shuffle: int,
 ) -> dict[str, Any]:
     """Everything that decides the result. Files count by their content, wherever they are."""
     assert config.batch_size and config.accumulation_steps
@@ -120,7 +164,6 @@ def _identity(
         **asdict(start.weights.config),
         **result_settings(config),
         "step_size": config.batch_size * config.accumulation_steps * processes,
-        "shuffle": shuffle,
         "tokenizer": start.weights.tokenizer.fingerprint,
         "data": data[0].fingerprint,
         "validation": data[1].fingerprint if config.val_path else None,

@@ -64,7 +64,9 @@ def test_the_reward_rises_and_the_report_shows_how(train, stage, flags):
         "no_spread",
     }
     page = (done.folder / "report.html").read_text(encoding="utf-8")
-    assert "beat its start: held-out reward" in page and "worst: " in page and "cat cat" in page
+    replies = (done.folder / "samples.html").read_text(encoding="utf-8")
+    assert "beat its start: held-out reward" in page and "cat cat" not in page
+    assert "worst: " in replies and "cat cat" in replies
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="uses gloo on loopback")
