@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from pocketmind.model.generation.guided import Guided
 from pocketmind.scripts.server.api_error import ApiError
@@ -74,6 +74,12 @@ class Body(_Strict):
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     logit_bias: dict[_TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=1024)
+
+    @field_validator("max_tokens", "max_completion_tokens", mode="before")
+    @classmethod
+    def _no_limit(cls, value: object) -> object:
+        """llama.cpp's clients say -1 for no limit. A reply ends with the context in any case."""
+        return 2**31 if value == -1 else value
 
     def sampling(self, context: int, choice: int = 0) -> Guided:
         return Guided(

@@ -85,6 +85,15 @@ def test_length_and_loops(server):
     assert (endless.choices[0].finish_reason, endless.usage.total_tokens) == ("length", 256)
 
 
+@pytest.mark.parametrize("field", ["max_tokens", "max_completion_tokens"])
+def test_minus_one_is_no_limit(server, field):
+    endless = {field: -1, "stop_loops": False}
+    assert ask(server, "Echo", extra_body=endless).usage.total_tokens == 256
+    prompt = prompt_ids(server, chat("Echo"))
+    text = server.client.completions.create(model="any", prompt=prompt, temperature=0, extra_body=endless)
+    assert text.usage.total_tokens == 256
+
+
 def test_a_seed_repeats_and_choices_differ(server):
     def texts(**options):
         reply = ask(server, "?", temperature=2, top_p=1, max_tokens=24, **options)
@@ -182,6 +191,7 @@ BAD_FIELDS = [
     ("temperature", "hot"),
     ("top_p", 1.5),
     ("max_tokens", 0),
+    ("max_tokens", -2),
     ("max_tokens", True),
     ("n", 0),
     ("n", 1000),
