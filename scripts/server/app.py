@@ -25,8 +25,7 @@ MAX_BODY_BYTES = 1 << 20
 _PAGE = {
     "/": ("chat.html", "text/html"),
     "/chat.css": ("chat.css", "text/css"),
-    "/chats.js": ("chats.js", "text/javascript"),
-    "/chat.js": ("chat.js", "text/javascript"),
+    **{f"/{file.name}": (file.name, "text/javascript") for file in Path(__file__).parent.glob("*.js")},
 }
 # The browser itself then refuses outside assets, and any script that a reply might smuggle in.
 _PAGE_POLICY = "default-src 'self'; img-src data:; frame-ancestors 'none'"

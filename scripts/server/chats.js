@@ -37,7 +37,10 @@ function loadChat(id) {
 }
 
 function deleteChat(id) {
-  for (const message of load(id)?.messages ?? []) if (message.id) save(`reply.${message.id}`, null);
+  for (const message of load(id)?.messages?.filter((message) => message.id) ?? []) {
+    save(`reply.${message.id}`, null);
+    markWriting(message.id, false);
+  }
   save(id, null);
 }
 
@@ -51,6 +54,12 @@ function savedChats() {
 }
 
 const newId = () => `${Date.now()}.${Math.random().toString(36).slice(2, 8)}`;
+const newChatId = () => `chat.${newId()}`;
+
+// The tab that writes a reply keeps noting the time, so that others can tell it from one that broke off.
+// A tab that crashed cannot remove its note. A hidden one may get to renew it only once a minute.
+const markWriting = (replyId, writing) => save(`writing.${replyId}`, writing ? Date.now() : null);
+const isBeingWritten = (replyId) => Date.now() - (load(`writing.${replyId}`) ?? 0) < 90_000;
 
 function addTurn(chatId, question, reply) {
   save(chatId, { id: chatId, messages: [...(load(chatId)?.messages ?? []), question, reply] });

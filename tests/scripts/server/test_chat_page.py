@@ -132,7 +132,7 @@ def shows(page, *texts):
     expect(page.locator("article .content")).to_have_text(list(texts))
 
 
-@pytest.mark.parametrize("chat", ["v1", "v2"], indirect=True)
+@pytest.mark.parametrize("chat", ["v1", "v2", "v3"], indirect=True)
 def test_a_reload_keeps_the_question_and_the_reply_so_far(chat):
     page = chat.tab()
     shows(page, "你好", GREETING)
@@ -169,7 +169,7 @@ def test_undo_keeps_what_another_tab_has_written_since(chat):
     send(one, "html")
     shows(one, "html", MARKUP)
     other.click("#undo")
-    expect(one.locator("#history .open")).to_have_text(["你好", "html"])
+    expect(one.locator("#history .open")).to_have_text(["html", "你好"])  # the newest first
 
 
 def test_reloading_before_the_first_token_keeps_the_question(chat):
@@ -279,7 +279,9 @@ def test_forgotten_turns_are_marked_and_the_view_stays_where_it_is(chat):
     page.set_viewport_size({"width": 360, "height": 360})
     chat.generator.gated = True
     send(page, "ab\n" * 50)
-    expect(page.locator("article.user + .forgot, article.assistant + .forgot + .user")).to_have_count(1)
+    mark = page.locator("article.assistant:last-child .forgot")
+    expect(mark).to_contain_text("Turns left out: 1.")
+    expect(mark).to_be_in_viewport(ratio=0.9)
     page.evaluate("document.getElementById('messages').scrollTop = 0")
     chat.generator.gated = False
     expect(page.locator("#send")).to_be_visible()
@@ -305,3 +307,168 @@ def test_on_a_phone_in_chinese_each_problem_is_seen_for_what_it_is(browser):
         expect(page.locator("#error")).to_contain_text("系统提示词超出")
         assert page.evaluate("Object.keys(TEXTS.en).sort().join() === Object.keys(TEXTS.zh).sort().join()")
     assert not surprises
+
+
+def asked(page, text):
+    """Send a message, and return the texts that the model is given."""
+    with page.expect_request("**/completions") as request:
+        send(page, text)
+    return [message["content"] for message in request.value.post_data_json["messages"]]
+
+
+def start_greeting(chat, page):
+    """In a new chat, a reply that is held after its first words."""
+    page.click("#new")
+    chat.generator.gated = True
+    send(page, "你好")
+    chat.generator.permits.release(len(chat.loaded.tokenizer.encode("你好！")) - 1)
+    shows(page, "你好", "你好！")
+
+
+def test_a_reply_that_never_left_its_thought_stays_in_later_requests(chat):
+    page = chat.tab()
+    page.click("#new")
+    page.get_by_label("Think first").check()
+    page.get_by_label("Longest reply").fill("3")
+    send(page, "Why?")
+    expect(page.locator(".assistant .note")).to_contain_text("Cut at the length limit")
+    shows(page, "Why?", "")
+    thought = page.locator(".assistant .reasoning").text_content()
+    assert thought
+    assert asked(page, "And?") == ["Why?", thought, "And?"]
+
+
+def test_a_question_with_no_reply_stays_in_later_requests(chat):
+    page = chat.tab()
+    page.route("**/completions", lambda route: None)
+    send(page, "unanswered")
+    page.reload()
+    assert asked(page, "Well?") == ["你好", GREETING, "unanswered", "Well?"]
+
+
+def test_a_reply_goes_on_while_other_chats_are_opened_deleted_and_brought_back(chat):
+    page = chat.tab()
+    start_greeting(chat, page)
+    page.locator("#history .remove").last.click()
+    page.click("#undo")
+    shows(page, "你好", GREETING)
+    page.click("#new")
+    send(page, "html")
+    expect(page.locator("#history .running")).to_have_count(2)
+    page.click("#stop")  # only the one on the screen
+    expect(page.locator("#history .running")).to_have_count(1)
+    chat.generator.gated = False
+    expect(page.locator("#history .running")).to_have_count(0)
+    page.locator("#history .open").nth(-2).click()
+    shows(page, "你好", GREETING)
+    expect(page.locator(".assistant .note")).to_contain_text("tokens/s")
+
+
+def test_a_failure_is_shown_in_its_own_chat(chat):
+    page, held = chat.tab(), []
+    page.route("**/completions", lambda route: held.append(route))
+    send(page, "And?")
+    page.click("#new")
+    eventually(lambda: page.title() and held)  # Playwright hands over events only while it is called
+    held[0].abort()
+    expect(page.locator("#history .running")).to_have_count(0)
+    expect(page.locator("#error")).to_be_hidden()
+    page.click("#history .open")
+    expect(page.locator("#error")).to_contain_text("Cannot reach the server")
+    shows(page, "你好", GREETING, "And?", "")
+
+
+@pytest.mark.parametrize("emptied_by", ["#new", "#history .remove"])
+def test_two_empty_tabs_start_two_chats(chat, emptied_by):
+    one = chat.tab()
+    one.click(emptied_by)
+    other = chat.tab()
+    shows(other)
+    send(one, "html")
+    expect(other.locator("#history .open").first).to_have_text("html")
+    other.reload()
+    assert asked(other, "你好") == ["你好"]
+    shows(one, "html", MARKUP)
+    shows(other, "你好", GREETING)
+
+
+def test_tabs_share_settings_and_language(chat):
+    one, other = chat.tab(), chat.tab()
+    one.get_by_label("Think first").check()
+    one.get_by_label("System prompt").fill("Be brief.")
+    expect(other.get_by_label("System prompt")).to_have_value("Be brief.")
+    expect(other.get_by_label("Think first")).to_be_checked()
+    assert asked(other, "And?")[0] == "Be brief."
+    other.click("#language")
+    expect(one.locator("#send")).to_have_text("发送")
+
+
+def test_another_tabs_reply_is_broken_only_once_that_tab_has_gone(chat):
+    one = chat.tab()
+    start_greeting(chat, one)
+    other = chat.tab()
+    shows(other, "你好", "你好！")
+    expect(other.locator(".assistant .note")).to_have_text("Being written in another tab…")
+    one.goto("about:blank")
+    expect(other.locator(".assistant .note")).to_have_text("The reply broke off")
+
+
+@pytest.mark.parametrize("chat", ["v3"], indirect=True)
+def test_the_reply_of_a_tab_that_crashed_is_broken_after_a_while(chat):
+    page = chat.tab()
+    noted = page.evaluate("Object.entries(localStorage).find(([key]) => key.includes('writing.'))[1]")
+    page.clock.install(time=int(noted) / 1000)
+    page.reload()
+    expect(page.locator(".assistant .note")).to_have_text("Being written in another tab…")
+    page.clock.fast_forward("02:00")
+    expect(page.locator(".assistant .note")).to_have_text("The reply broke off")
+
+
+@pytest.mark.parametrize("width", [1280, 360])
+def test_the_first_click_after_typing_the_key_counts(browser, width):
+    page, _, surprises = watched_page(browser, locale="en-US", viewport={"width": width, "height": 720})
+    with local_server(api_key="secret") as server:
+        page.goto(server.url)
+        expect(page.locator("#error")).to_contain_text("API key")
+        page.fill("#input", "你好")
+        if width < 700:
+            page.click("#menu")
+        expect(page.locator("#key")).to_be_in_viewport()
+        page.get_by_label("Temperature").fill("0")
+        page.locator("#key").press_sequentially("secret")
+        places = [page.locator(name).bounding_box() for name in ("#send", "#key")]
+        page.hover("#send", position={"x": 20, "y": 4})
+        page.mouse.down()  # which leaves the field, so the key is tried and the error goes
+        expect(page.locator("#error")).to_be_hidden()
+        assert [page.locator(name).bounding_box() for name in ("#send", "#key")] == places
+        page.mouse.up()
+        shows(page, "你好", GREETING)
+    assert not surprises
+
+
+def test_a_click_and_a_selection_outlast_another_tabs_writes(chat):
+    one, other = chat.tab(), chat.tab()
+    one.evaluate("getSelection().selectAllChildren(document.querySelector('.assistant .content'))")
+    other.click("#new")
+    send(other, "html")
+    expect(one.locator("#history .open")).to_have_text(["html", "你好"])
+    assert one.evaluate("getSelection().toString()") == GREETING
+    one.locator("#history .open").first.hover()
+    one.mouse.down()
+    other.get_by_label("Seed").fill("7")
+    expect(one.get_by_label("Seed")).to_have_value("7")
+    one.mouse.up()
+    shows(one, "html", MARKUP)
+
+
+def test_tokens_that_come_together_are_laid_out_together(chat):
+    page, words = chat.tab(), [f" <b>{number}" for number in range(2000)]
+    chunks = [json.dumps({"choices": [{"delta": {"content": word}}]}) for word in words]
+    stream = "".join(f"data: {chunk}\n\n" for chunk in [*chunks, "[DONE]"])
+    page.route("**/completions", lambda route: route.fulfill(body=stream))
+    tools = page.context.new_cdp_session(page)
+    tools.send("Performance.enable")
+    send(page, "Count.")
+    shows(page, "你好", GREETING, "Count.", "".join(words))
+    counts = {metric["name"]: metric["value"] for metric in tools.send("Performance.getMetrics")["metrics"]}
+    assert 0 < counts["LayoutCount"] < len(words) / 10
