@@ -47,6 +47,8 @@ def parse_flags(argv: Sequence[str] | None = None) -> argparse.Namespace:
         help="auto drops old turns, then tools, until a chat fits",
     )
     add("--cors_origin", nargs="+", action="extend", metavar="URL", help="web pages that may call it, or *")
+    names = "other host names that it answers to without a key, such as a reverse proxy's, or *"
+    add("--allowed_host", nargs="+", action="extend", metavar="NAME", help=names)
     add("--max_batch_size", type=int, default=8, help="replies generated at once")
     add("--max_queue", type=int, default=64, help="replies that may wait; past it, a request gets 429")
     parser.add_switch("--use_compile", help="on a CPU: compile at the start, for a faster lone reply")
@@ -65,6 +67,9 @@ def parse_flags(argv: Sequence[str] | None = None) -> argparse.Namespace:
         raise InputError(
             f"--cors_origin takes a scheme and a host, such as http://localhost:3000; not {origin}."
         )
+    args.allowed_host = [name.lower().removesuffix(".") for name in args.allowed_host or ()]
+    for name in (n for n in args.allowed_host if not re.fullmatch(r"\*|[\w.-]+", n, re.ASCII)):
+        raise InputError(f"--allowed_host must be a name alone, such as chat.example.com; not {name}.")
     if not 0 <= args.port <= 65535:
         raise InputError(f"--port must be from 0 to 65535, not {args.port}.")
     for flag, least in (("max_seq_len", 2), ("max_batch_size", 1), ("max_queue", 0)):
@@ -103,10 +108,11 @@ def main() -> None:
         import_extra(package, "Serving")
     name = find_model(args, args.weight).resolve().name.removesuffix(".pth")
 
-    from pocketmind.scripts.server.listener import Server, exposure_warning, listen, url_of
+    from pocketmind.scripts.server.listener import Server, exposure_warning, host_names, listen, url_of
 
     listener = listen(args.host, args.port)  # first, so that a port in use is reported at once
-    if warning := exposure_warning(listener.getsockname()[0], args.api_key):
+    address = listener.getsockname()[0]
+    if warning := exposure_warning(address, args.api_key):
         say(warning)
 
     from pocketmind.scripts.server.app import MAX_BODY_BYTES, create_app
@@ -119,9 +125,9 @@ def main() -> None:
         loaded, generator = loader.submit(_load, args).result()
     trained, context = loaded.model.config.context_len, generator.length
     engine = Engine(generator, args.max_queue)
-    app = create_app(
-        engine, Prompts(loaded, context, args.truncation), name, args.api_key, cors_origins=args.cors_origin
-    )
+    prompts = Prompts(loaded, context, args.truncation)
+    hosts = host_names(address, [args.host.lower(), *args.allowed_host])
+    app = create_app(engine, prompts, name, args.api_key, cors_origins=args.cors_origin, allowed_hosts=hosts)
 
     say(f"{name}: {loaded.runs_as}")
     if context > trained:

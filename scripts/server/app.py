@@ -16,6 +16,7 @@ from starlette.requests import ClientDisconnect
 
 from pocketmind.scripts.server.api_error import ApiError
 from pocketmind.scripts.server.bodies import Body, ChatBody, TextBody, parse_body
+from pocketmind.scripts.server.callers import CheckCaller
 from pocketmind.scripts.server.completion import ChatCompletion, Completion, Json, to_json
 from pocketmind.scripts.server.engine import Engine, Job
 from pocketmind.scripts.server.prompts import Prompts
@@ -38,6 +39,7 @@ def create_app(
     api_key: str | None,
     body_seconds: float = 30,
     cors_origins: Sequence[str] = (),
+    allowed_hosts: Sequence[str] = (),
 ) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -65,6 +67,8 @@ def create_app(
         app.add_middleware(
             CORSMiddleware, allow_origins=cors_origins, allow_methods=["GET", "POST"], allow_headers=["*"]
         )
+    # Added last, so it runs first. A key already keeps out a page that has taken this machine's address.
+    app.add_middleware(CheckCaller, origins=cors_origins, hosts=["*"] if api_key else allowed_hosts)
     for path, (file, media_type) in _PAGE.items():
         app.get(path)(_page_file(file, media_type))
     for kind in (ApiError, HTTPException, Exception):

@@ -2,7 +2,7 @@
 
 import ipaddress
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import uvicorn
 from fastapi import FastAPI
@@ -18,6 +18,11 @@ def listen(host: str, port: int) -> socket.socket:
         raise InputError(f"Cannot listen on {host} port {port}: {error}. Change --host or --port.") from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # send each token as it comes
     return listener
+
+
+def host_names(address: str, named: Sequence[str]) -> Sequence[str]:
+    """The names to answer to. On a network, we cannot know what others call this machine."""
+    return named if ipaddress.ip_address(address).is_loopback else ["*"]
 
 
 def exposure_warning(address: str, api_key: str | None) -> str | None:

@@ -9,13 +9,14 @@ import socket
 import subprocess
 import sys
 
+import httpx
 import openai
 import pytest
 
 from pocketmind.errors import InputError
 from pocketmind.scripts.benchmarks.serving import endure, running_server
 from pocketmind.scripts.serve_openai_api import parse_flags
-from pocketmind.scripts.server.listener import exposure_warning
+from pocketmind.scripts.server.listener import exposure_warning, host_names
 from tests.dataset.corpora import chat
 from tests.helpers import command, run
 from tests.scripts.parrot import GREETING, parrot
@@ -70,6 +71,12 @@ def test_mixed_requests_leave_it_answering(out_dir):
         assert result["memory_mb_at_100_percent"] < result["memory_mb_at_40_percent"] + 10
 
 
+def test_the_command_answers_only_to_the_names_it_is_given(out_dir):
+    with running_server("--out_dir", str(out_dir), "--allowed_host", "Chat.Example") as (_, port):
+        for name, status in (("chat.example", 200), ("other.example", 403)):
+            assert httpx.get(f"http://127.0.0.1:{port}/", headers={"Host": name}).status_code == status
+
+
 def test_the_benchmark_runs_at_the_26m_shape(tmp_path):
     (tmp_path / "tokenizer.json").write_text(parrot().tokenizer.json, encoding="utf-8")
     flags = ["--tokenizer_path", tmp_path, "--device", "cpu", "--reply_tokens", 2, "--requests", 10, "--json"]
@@ -91,6 +98,7 @@ def test_it_is_private_by_default_and_warns_when_not():
     for address in ("0.0.0.0", "::", "192.0.2.1"):
         assert "--api_key" in exposure_warning(address, None)
         assert exposure_warning(address, "secret") is None
+        assert host_names(address, []) == ["*"]
     assert exposure_warning("127.0.0.1", None) is exposure_warning("::1", None) is None
 
 
@@ -100,6 +108,8 @@ def test_it_is_private_by_default_and_warns_when_not():
         "--api_key=",
         "--api_key=密钥",
         "--port=70000",
+        "--allowed_host=http://chat.example",
+        "--allowed_host=chat.example:80",
         "--max_batch_size=0",
         "--max_queue=-1",
         "--max_seq_len=1",

@@ -24,7 +24,8 @@ def reply_to(server, question, **options):
 def open_request(server, body, declared=None):
     """A connection that has sent `body`, and reads nothing."""
     connection = socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), timeout=60)
-    head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {declared or len(body)}\r\n\r\n"
+    size = declared or len(body)
+    head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {size}\r\n\r\n"
     connection.sendall(head.encode() + body)
     return connection
 
