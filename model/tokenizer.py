@@ -16,8 +16,7 @@ from numpy.typing import NDArray
 from pocketmind.errors import InputError
 
 PAD_TOKEN, START_TOKEN, END_TOKEN = "<|endoftext|>", "<|im_start|>", "<|im_end|>"
-_SEPARATOR = "\uffff"  # Unicode reserves it for a program's own use
-_JOINED_CHARS = 512  # much longer strings are slower again
+_HARD_TEXTS = ("It's  12345.6\u3000元，<think>\n\n好😀</think>", " e\u0301 Ａ\r\n\t", "")
 
 
 def without_surrogates(text: str) -> str:
@@ -90,28 +89,23 @@ class Tokenizer:
 
     def encode_flat(self, texts: Sequence[str]) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
         """The ids of all the texts end to end [tokens], and how many each text has [texts]."""
-        if self._joining_backend is None or _SEPARATOR in "".join(texts):
-            each = self.encode_batch(texts)
-            return np.fromiter(chain.from_iterable(each), np.uint32), np.fromiter(map(len, each), np.int64)
-        # The library's cost for each text rivals that of a chat message's words, so it gets them joined.
-        groups = [""]
-        for text in texts:
-            if len(groups[-1]) > _JOINED_CHARS:
-                groups.append("")
-            groups[-1] += text + _SEPARATOR
-        joined = _encode_batch(self._joining_backend, groups)
-        ids = np.fromiter(chain.from_iterable(joined), np.uint32, sum(map(len, joined)))
-        is_separator = ids == self.vocab_size
-        return ids[~is_separator], np.diff(np.flatnonzero(is_separator), prepend=-1) - 1
+        if self._fast_backend is not None:
+            return _encode_flat(self._fast_backend, list(texts))
+        each = self.encode_batch(texts)
+        return np.fromiter(chain.from_iterable(each), np.uint32), np.fromiter(map(len, each), np.int64)
 
     @cached_property
-    def _joining_backend(self) -> Any:
-        """A copy in which the separator is a token, or None if joining texts would change their ids."""
-        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
-        backend.encode_special_tokens = True
-        backend.add_tokens([tokenizers.AddedToken(_SEPARATOR, normalized=False)])
-        apart = [*self.encode("one "), self.vocab_size, *self.encode("two")]
-        return backend if _encode_batch(backend, [f"one {_SEPARATOR}two"]) == [apart] else None
+    def _fast_backend(self) -> Any:
+        """fastokens encodes ten times as fast. None for a kind of tokenizer that it lacks, or gets wrong."""
+        try:
+            import fastokens  # type: ignore[import-untyped]
+
+            backend = fastokens.Tokenizer.from_json_str(self._backend.to_str())
+            texts = [*_HARD_TEXTS, f"a{self.start_token} {self.end_token}\n"]
+            found = _encode_flat(backend, texts)[0].tolist()
+        except (ImportError, ValueError):
+            return None
+        return backend if found == list(chain.from_iterable(self.encode_batch(texts))) else None
 
     def decode(self, ids: Iterable[int], skip_markers: bool = False) -> str:
         text: str = self._backend.decode([int(i) for i in ids], skip_special_tokens=skip_markers)
@@ -186,6 +180,14 @@ def _encode_batch(backend: Any, texts: list[str]) -> list[list[int]]:
     except (TypeError, UnicodeError):  # how the library reports a lone surrogate
         encodings = backend.encode_batch_fast(list(map(without_surrogates, texts)), add_special_tokens=False)
     return [encoding.ids for encoding in encodings]
+
+
+def _encode_flat(backend: Any, texts: list[str]) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
+    try:
+        ids, ends = backend.encode_batch_flat(texts, split_special_tokens=True)
+    except UnicodeError:  # a lone surrogate
+        ids, ends = backend.encode_batch_flat(list(map(without_surrogates, texts)), split_special_tokens=True)
+    return np.frombuffer(ids, "<u4"), np.diff(np.frombuffer(ends, "<i8"))
 
 
 def _without_defaults(value: Any) -> Any:

@@ -1,5 +1,7 @@
 import json
 import pickle
+import random
+from itertools import chain
 
 import pytest
 import tokenizers
@@ -10,6 +12,7 @@ from pocketmind.errors import InputError
 from pocketmind.model.tokenizer import Tokenizer
 from tests.dataset.corpora import TEXTS, small_tokenizer
 from tests.helpers import reference_file
+from tests.model.formats.models import smollm2
 
 seeded = settings(derandomize=True, database=None, deadline=None)
 
@@ -25,17 +28,56 @@ def test_any_text_round_trips_and_holds_no_marker(text):
     assert tokenizer.token_bytes()[[1, *ids, 2]].sum() == len(text.encode())
 
 
-@seeded
-@given(
-    st.lists(
-        st.text(max_size=5) | st.sampled_from(["", " ", "\n", "<|im_end|>", "a\uffff", "\ud800"]), max_size=40
-    )
-)
-def test_flat_encoding_equals_encoding_each_text(texts):
-    for some in (texts, [text for text in texts if "\uffff" not in text]):
-        each = [small_tokenizer().encode(text) for text in some]
-        ids, sizes = small_tokenizer().encode_flat(some)
-        assert (ids.tolist(), sizes.tolist()) == (sum(each, []), list(map(len, each)))
+HARD = [
+    "",
+    " ",
+    "   ",
+    "\n\n",
+    "\r\n",
+    "\t",
+    "\u3000",
+    "<|im_end|>",
+    "<|endoftext|>",
+    "<think>",
+    "</tool_call>",
+]
+HARD += [
+    "👩‍👩‍👧",
+    "😀",
+    "1234567",
+    "３.14",
+    "It's",
+    "'LL",
+    "e\u0301",
+    "床前明月光，",
+    "\uffff",
+    "\ud800",
+    "\0",
+]
+TOKENIZERS = {
+    "ours": small_tokenizer,
+    "minimind2": lambda: Tokenizer.load(reference_file("minimind/minimind2")),
+    "minimind3": lambda: Tokenizer.load(reference_file("minimind/minimind3")),
+    "smollm2": lambda: Tokenizer.load(smollm2()),
+}
+
+
+@pytest.mark.parametrize("name", TOKENIZERS)
+def test_bulk_encoding_is_the_fast_library_s_and_equals_the_reference(name):
+    tokenizer, draw = TOKENIZERS[name](), random.Random(0)
+    assert tokenizer._fast_backend is not None
+    parts = HARD * 20 + [chr(draw.randrange(0x20000)) for _ in range(200)]
+    texts = ["".join(draw.choices(parts, k=draw.randrange(12))) for _ in range(1500)] + TEXTS
+    each = [tokenizer.encode(text) for text in texts]
+    ids, sizes = tokenizer.encode_flat(texts)
+    assert (ids.tolist(), sizes.tolist()) == (list(chain.from_iterable(each)), list(map(len, each)))
+
+
+def test_bulk_encoding_serves_a_kind_of_tokenizer_that_the_fast_library_lacks():
+    backend = tokenizers.BertWordPieceTokenizer()
+    backend.train_from_iterator(TEXTS, show_progress=False)
+    tokenizer = Tokenizer(backend.to_str(), start_token="[CLS]", end_token="[SEP]")
+    assert tokenizer.encode_flat(TEXTS)[0].tolist() == sum(map(tokenizer.encode, TEXTS), [])
 
 
 def test_half_a_character_becomes_a_replacement_character():
