@@ -8,7 +8,8 @@ from typing import Any
 
 from pocketmind.dataset.corpus import Corpus
 from pocketmind.dataset.encoding import Encoder, Rendered, first_question
-from pocketmind.dataset.read.fields import Fields, as_fields
+from pocketmind.dataset.read.fields import Fields
+from pocketmind.dataset.read.named_fields import with_named_fields
 from pocketmind.dataset.read.problems import EmptyRecord
 from pocketmind.dataset.read.reader import ReadOptions
 from pocketmind.dataset.read.records import as_messages
@@ -39,8 +40,9 @@ class Prompt:
 def as_prompt(fields: Fields, options: ReadOptions, place: str = "") -> Prompt:
     """A conversation without its last answer. Where tools may be called, without that answer's calls too."""
     record = fields.original if isinstance(fields.original, dict) else dict(fields)
-    if isinstance(fields.get("answer"), list | dict):  # several wordings, or whatever a user's reward needs
-        fields["answer"] = ""
+    for key in ("answer", "solution"):  # several wordings, or whatever a user's reward needs
+        if isinstance(fields.get(key), list | dict):
+            fields[key] = ""
     fields.pop("label", None)  # that judges the record's own answer, which is not learned here
     messages = as_messages(fields, options.text_key)
     fields.used.update(fields)  # they all reach the reward
@@ -96,5 +98,5 @@ PROMPTS = Encoder("prompts", can_split=False, sequences_per_sample=1, render=_re
 
 
 def read_prompt(corpus: Corpus, record: int, options: ReadOptions) -> Prompt:
-    fields = as_fields(json.loads(corpus.original(record)), options.text_key)
+    fields = with_named_fields(json.loads(corpus.original(record)), options.text_key, options.fields)
     return as_prompt(fields, options, corpus.place(record))

@@ -37,10 +37,10 @@ def nearest(word: str, known: Iterable[str]) -> str:
     return f" Did you mean {matches[0]}?" if matches else ""
 
 
-def import_extra(module: str, needed_for: str) -> ModuleType:
+def import_extra(module: str, needed_for: str, package: str = "") -> ModuleType:
     """Import an optional dependency, or give the line that installs it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        package = module.split(".")[0]
+        package = package or module.split(".")[0]
         raise InputError(f"{needed_for} needs {package}. Install it with: pip install {package}") from error

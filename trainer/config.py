@@ -68,6 +68,7 @@ class TrainConfig:
     from_weight: str = _input("Files", "none", str, "weights to start from: a name, a path, or none")
     base_weight: str | None = _input("Files", None, str, "if that is an adapter, its base (default: the one that it names)")
     text_key: str = _input("Files", "text", str, "the field that holds a document's text")
+    fields: tuple[str, ...] = _input("Files", (), str, "which keys hold what, such as question=ask answer=reply", many=True)
     encoding: str | None = _input("Files", None, str, "of the files, such as gb18030 (default: detected)")
     skip_bad_records: bool = _input("Files", False, switch, "count and list bad records, and go on")
 

@@ -1,43 +1,30 @@
-"""Telling from a file's content how it holds its records, and reading plain text."""
+"""Telling from a file's content how it holds its records."""
 
 import codecs
 import gzip
 import io
 import json
 import re
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Collection
 from functools import partial
-from itertools import filterfalse, islice
 from pathlib import Path
 from typing import IO, TextIO, cast
 
+from pocketmind.dataset.read.documents import AS_THEY_ARE, CONVERTED, read_converted, read_prose
 from pocketmind.dataset.read.json_stream import Rows, read_json_lines, read_json_values
-from pocketmind.dataset.read.lines import UNDECODABLE, open_text, read_lines, undecodable
+from pocketmind.dataset.read.lines import UNDECODABLE, open_text, undecodable
 from pocketmind.dataset.read.parquet import read_parquet
-from pocketmind.dataset.read.problems import BadRecord
+from pocketmind.dataset.read.problems import MAX_RECORD_CHARS, too_large
 from pocketmind.dataset.read.tables import find_header, no_header, read_table
 from pocketmind.errors import InputError
 
-TEXT_DOCUMENT_CHARS = 32_000  # a longer text file is cut into documents of about this size
 _HEAD_BYTES = 1 << 16
-_SAMPLE_BYTES = 4096  # few, because one damaged byte among them makes UTF-8 pass for something else
-_MOST_ASCII_BLOCKS = (
-    4096  # the size of the head. If nothing else has come by then, the file is taken for UTF-8
-)
-# The last four are seldom met, but without them such a file would pass for garbled Chinese.
-_ENCODINGS = [
-    "ascii",
-    "utf-8",
-    "utf-8-sig",
-    "utf-16",
-    "utf-16-le",
-    "utf-16-be",
-    "utf-32",
-    "gb18030",
-    "big5hkscs",
-]
-_ENCODINGS += ["cp1252", "cp1251", "cp932", "cp949", "euc_jis_2004"]
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_UNICODE = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+# The last three are seldom met, but without them such a file would pass for garbled Chinese.
+_MULTI_BYTE = ["gb18030", "big5hkscs", "cp932", "cp949", "euc_jis_2004"]
+_SINGLE_BYTE = ["cp1252", "cp1251"]  # any bytes decode in these, also those of damaged UTF-8
+_LEAST_CONFIDENCE = 0.01  # chardet is less sure than this when only a stray byte speaks for an encoding
 _ARCHIVES = {
     b"PK\x03\x04": "a zip archive or an Office file. Unpack it, or save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "an Office file. Save it as CSV or as text",
@@ -46,7 +33,7 @@ _ARCHIVES = {
     b"BZh91AY": "compressed with bzip2. Unpack it first",
     b"7z\xbc\xaf": "a 7z archive. Unpack it first",
     b"Rar!\x1a": "a RAR archive. Unpack it first",
-    b"%PDF-": "a PDF. Save its text as a .txt file",
+    b"%PDF-": "a PDF. Give it a name that ends in .pdf",
 }
 _JSON_OBJECT = r"""\{\s*(?:["'}]|\Z)"""
 # A [ and then an object, a list of them, a string or the end. Markdown's [link](...) is none of these.
@@ -56,49 +43,51 @@ _JSON_ARRAY = re.compile(
 
 
 def open_container(
-    path: Path, raw: IO[bytes], text_key: str, asked_encoding: str | None
+    path: Path, raw: IO[bytes], text_key: str, asked_encoding: str | None, named: Collection[str] = ()
 ) -> tuple[str, str, Rows]:
-    """The name of the file's format, its encoding, and its records as JSON values."""
+    """The name of the file's format, its encoding, and its records as JSON values.
+
+    `named` are the keys of --fields, by which a table's header is known too.
+    """
     compressed = _peek(raw).startswith(b"\x1f\x8b")
     file = cast(IO[bytes], gzip.GzipFile(fileobj=raw)) if compressed else raw
     head, zipped = _peek(file), ", gzip" if compressed else ""
     if head.startswith(b"PAR1\x15"):
         return "Parquet" + zipped, "utf-8", read_parquet(path, file)
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix in (".docx", ".pdf"):
+        return suffix[1:].upper() + zipped, "utf-8", read_converted(path, file, suffix)
     for magic, explanation in _ARCHIVES.items():
         if head.startswith(magic):
             raise InputError(f"{path} is {explanation}.")
 
-    encoding = codecs.lookup(asked_encoding).name if asked_encoding else _detect_encoding(file, head)
+    encoding = codecs.lookup(asked_encoding).name if asked_encoding else _detect_encoding(head, suffix)
     try:
         start = open_text(io.BytesIO(head), encoding).read().lstrip("\ufeff")
     except UnicodeError:  # UTF-16 with no byte-order mark, for which Python's codec has no default
         encoding += "-le"
         start = open_text(io.BytesIO(head), encoding).read()
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     _refuse_what_is_not_data(path, start, suffix, is_whole=len(head) < _HEAD_BYTES)
-    name, read = _choose_reader(path, start, suffix, text_key)
+    name, read = _choose_reader(path, start, suffix, text_key, named)
     return f"{name}, {encoding.upper()}{zipped}", encoding, read(open_text(file, encoding))
 
 
-def _detect_encoding(file: IO[bytes], head: bytes) -> str:
-    """ASCII looks the same in most encodings, so the sample starts just before the first byte that is not."""
+def _detect_encoding(head: bytes, suffix: str) -> str:
+    """Where chardet cannot tell, strict decoding gives an error that names the line and --encoding."""
     import chardet
 
-    blocks, sample = iter(partial(file.read, _HEAD_BYTES), b""), head
-    with suppress(EOFError):  # a cut gzip file: the reader will say on which line
-        for block in islice(filterfalse(bytes.isascii, islice(blocks, _MOST_ASCII_BLOCKS)), 1):
-            first = len(block) - len(block.lstrip(bytes(range(128))))
-            sample = block[max(0, first // 4 * 4 - 256) :] + next(blocks, b"")
-    file.seek(0)
-    found = chardet.detect(
-        sample,
-        include_encodings=_ENCODINGS,
-        no_match_encoding="utf-8",
-        compat_names=False,
-        max_bytes=_SAMPLE_BYTES,
+    is_json = suffix in _JSON_SUFFIXES or re.match(rb'\s*\[?\s*\{\s*"', head)  # Unicode, by its specification
+    choices = _UNICODE + _MULTI_BYTE + ([] if is_json else _SINGLE_BYTE)
+    found = chardet.detect(head, include_encodings=choices, no_match_encoding="utf-8", compat_names=False)
+    # chardet rules UTF-8 out for one stray byte, however many characters speak for it.
+    text = head.decode("utf-8", "replace")
+    is_damaged = 0 < 2 * text.count("\ufffd") <= len(text) - len(text.encode("ascii", "ignore"))
+    is_doubtful = found["confidence"] < _LEAST_CONFIDENCE or is_damaged and b"\0" not in head
+    return (
+        "utf-8"
+        if is_doubtful or found["encoding"] in (None, "ascii", "utf-8-sig")
+        else str(found["encoding"])
     )
-    # Where it cannot tell, strict decoding gives an error that names --encoding.
-    return "utf-8" if found["encoding"] in (None, "ascii", "utf-8-sig") else str(found["encoding"])
 
 
 def _peek(file: IO[bytes]) -> bytes:
@@ -115,17 +104,21 @@ def _peek(file: IO[bytes]) -> bytes:
 
 def _refuse_what_is_not_data(path: Path, start: str, suffix: str, is_whole: bool) -> None:
     opening = start.lstrip()[:200].lower()
-    if not opening and is_whole:
+    if not opening and is_whole and suffix not in (".txt", ".md", *AS_THEY_ARE, *CONVERTED):
         raise InputError(f"{path} is empty. If it is a download, fetch it again; otherwise leave it out.")
     if opening.startswith("version https://git-lfs"):
         raise InputError(
             f"{path}, line 1: this is a Git LFS pointer, not the data. Run `git lfs pull` in its repository, "
             "or fetch the file with scripts/download_data.py."
         )
-    if opening.startswith(("<!doctype html", "<html")) or (opening.startswith("<?xml") and suffix != ".txt"):
+    is_page = (
+        opening.startswith(("<!doctype html", "<html")) or opening.startswith("<?xml") and suffix != ".txt"
+    )
+    if is_page and suffix not in (*AS_THEY_ARE, *CONVERTED):
         raise InputError(
             f"{path}, line 1: this is an HTML or XML page, not data: a download saved a web page or an "
-            "error. Download it again from the raw file's link, or with scripts/download_data.py."
+            "error. Download it again from the raw file's link, or with scripts/download_data.py. "
+            "To train on a page's text, give it a name that ends in .html."
         )
     unprintable = start.count("\0") + start.count(UNDECODABLE)
     if "\0" in start and unprintable > len(start) / 50 and not re.match(rf"\s*\[?\s*{_JSON_OBJECT}", start):
@@ -136,9 +129,13 @@ def _refuse_what_is_not_data(path: Path, start: str, suffix: str, is_whole: bool
 
 
 def _choose_reader(
-    path: Path, start: str, suffix: str, text_key: str
+    path: Path, start: str, suffix: str, text_key: str, named: Collection[str]
 ) -> tuple[str, Callable[[TextIO], Rows]]:
-    """The content decides. The name only keeps a broken data file from passing as prose."""
+    """The content decides. The name tells a document, and keeps a broken data file from passing as prose."""
+    if suffix in AS_THEY_ARE:
+        return "plain text", partial(read_prose, separator=None)
+    if suffix in CONVERTED:
+        return "HTML", partial(_read_page, path, suffix)
     lines = [line for line in start.split("\n") if line.strip()][:20]
     whole_objects = sum(map(_is_json_object, lines))
     if _JSON_ARRAY.match(start):
@@ -152,17 +149,25 @@ def _choose_reader(
         return "JSONL", read_json_lines
 
     named_table = suffix in (".csv", ".tsv")
-    if header := find_header(start.split("\n")[: 10 if named_table else 1], text_key, named_table):
-        return "TSV" if header[1] == "\t" else "CSV", partial(read_table, *header)
+    for column in (*named, text_key):
+        if header := find_header(start.split("\n")[: 10 if named_table else 1], column, named_table):
+            return "TSV" if header[1] == "\t" else "CSV", partial(read_table, *header)
     if named_table and lines:
-        raise InputError(
-            f"{path}, line 1: {undecodable() if UNDECODABLE in start else no_header(lines, text_key)}"
-        )
-    if suffix in (".jsonl", ".ndjson", ".json") or not lines:
+        problem = undecodable() if UNDECODABLE in start else no_header(lines, [*named, text_key][0])
+        raise InputError(f"{path}, line 1: {problem}")
+    if suffix in _JSON_SUFFIXES or not lines and suffix not in (".txt", ".md"):
         return "JSONL", read_json_lines
     if suffix == ".parquet":
         raise InputError(f"{path} is not a Parquet file (it starts {start[:40]!r}). Download it again.")
-    return "plain text", _read_prose
+    return "plain text", read_prose
+
+
+def _read_page(path: Path, suffix: str, text: TextIO) -> Rows:
+    page = text.read(MAX_RECORD_CHARS + 1)
+    if UNDECODABLE in page or len(page) > MAX_RECORD_CHARS:
+        yield 1, undecodable() if UNDECODABLE in page else too_large()
+    else:
+        yield from read_converted(path, io.BytesIO(page.encode()), suffix)
 
 
 def _is_json_object(line: str) -> bool:
@@ -170,22 +175,3 @@ def _is_json_object(line: str) -> bool:
         return isinstance(json.loads(line.rstrip(", ")), dict)
     except (ValueError, RecursionError):
         return False
-
-
-def _read_prose(text: TextIO) -> Rows:
-    """The file as one document, or, if it is long, as several that end where a paragraph does."""
-    lines: list[str] = []
-    first_line = chars = 0
-    for number, line in read_lines(text):
-        if isinstance(line, BadRecord) or UNDECODABLE in line:
-            yield number, line if isinstance(line, BadRecord) else undecodable()
-            continue
-        if lines or line.strip():
-            first_line = first_line if lines else number
-            lines.append(line.removeprefix("\ufeff"))
-            chars += len(line)
-        if chars > TEXT_DOCUMENT_CHARS * (1 if line.isspace() else 2):
-            yield first_line, "".join(lines).rstrip("\n")
-            lines, chars = [], 0
-    if lines:
-        yield first_line, "".join(lines).rstrip("\n")

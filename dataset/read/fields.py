@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from pocketmind.dataset.read.layouts import Layout, find_layout
+from pocketmind.dataset.read.layouts import READ, Layout, find_layout
 from pocketmind.dataset.read.problems import BadRecord
 
 # What the usual tools write, on a turn or on a record, to keep it from being learned.
@@ -48,7 +48,29 @@ def as_fields(value: Any, text_key: str) -> Fields:
         raise BadRecord("a record is not a JSON object", 'Write it like {"text": ...}.', found)
     fields = Fields(tidy(value) if isinstance(value, dict) else {text_key.lower(): value})
     fields.original, fields.used, fields.remarks = value, set(), ()
+    if len(fields) < len(value) and isinstance(value, dict):
+        _check_spellings(fields, text_key)
     return fields
+
+
+def _check_spellings(fields: Fields, text_key: str) -> None:
+    """Two keys that differ only in case have become one. If they say different things, that loses one."""
+    filled: dict[str, str] = {}
+    for key, value in fields.original.items():
+        name = key.strip().lower()
+        is_chosen_by_flag = text_key != "text" and text_key in fields.original and name == text_key.lower()
+        if value is None or value == "" or is_chosen_by_flag and key != text_key:
+            continue
+        first = filled.setdefault(name, key)
+        if first == key:
+            fields[name] = value
+        elif value != fields.original[first] and name in READ:
+            remedy = f"Say which is meant, with --fields ROLE={key} or ROLE={first}. Or remove the other."
+            raise BadRecord(
+                "two keys differ only in case, and hold different values", remedy, f"{first!r}, {key!r}"
+            )
+        elif value != fields.original[first] and has_text(value):
+            fields.remarks += (is_ignored(key),)
 
 
 def tidy(fields: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Which fields of a record hold what. To read another layout, add a row to LAYOUTS.
+"""Which fields of a record hold what. --fields reads any other layout.
 
 Field names are in lower case here, whatever the file's are. The first row that a record matches is used.
 """
@@ -42,10 +42,12 @@ LAYOUTS = (
     Layout("questions and answers", question=ASKING, answer="answer"),
     Layout("questions and answers", question=ASKING, answer="target"),  # Firefly
     Layout("questions and answers", question=ASKING, answer="solution"),
+    Layout("questions and answers", question=ASKING, answer="answers"),  # xLAM
     Layout("questions and answers", question=("inputs",), answer="targets"),  # FLAN, Aya
     Layout("questions and answers", question=("q",), answer="a"),  # MedicalGPT
     Layout("questions and answers", question=("ask",), answer="answer"),
     Layout("questions and answers", question=("human", "user"), answer="assistant"),
+    Layout("questions and answers", question=("human",), answer="moss"),
     Layout("questions and answers", question=("问题",), answer="答案"),
     Layout("questions and answers", question=("问题",), answer="回答"),
     Layout("conversations", turns="dialog"),
@@ -53,6 +55,35 @@ LAYOUTS = (
 )
 # fmt: on
 PROMPT_ONLY = Layout("prompts", question=ASKING)
+
+BEFORE_QUESTION = ("passage", "body")
+OPTIONS = ("options", "choices", "选项")
+REASONING: tuple[str, ...] = (
+    "reasoning_content",
+    "reasoning",
+    "thinking",
+    "think",
+    "thought",
+    "thoughts",
+    "rationale",
+)
+REASONING += ("complex_cot", "long_cot", "cot", "chain_of_thought", "reasoning_trace", "思考", "思考过程")
+# Where RL finds what a right reply says, if that is not the record's own answer. The first comes first.
+EXPECTED: tuple[str, ...] = (
+    "gt",
+    "ground_truth",
+    "reward_model",
+    "final_answer",
+    "expected_answer",
+    "golden_answers",
+)
+EXPECTED += ("answerkey", "correct_answer")
+
+QUESTIONS = {key for layout in LAYOUTS for key in layout.question}
+TURNS = {layout.turns for layout in LAYOUTS if layout.turns}
+ANSWERS = {layout.answer for layout in LAYOUTS if layout.answer}
+SIDES = {side for layout in LAYOUTS for side in (layout.chosen, layout.rejected) if side}
+READ = {"text", "system", *QUESTIONS, *TURNS, *ANSWERS, *SIDES, *REASONING, *EXPECTED, *OPTIONS}
 
 
 @lru_cache(maxsize=256)

@@ -14,15 +14,20 @@ from typing import Any, TypeVar
 
 from pocketmind.console import say, say_once
 from pocketmind.dataset.read.containers import open_container
+from pocketmind.dataset.read.documents import AS_THEY_ARE, CONVERTED
 from pocketmind.dataset.read.fields import Fields, as_fields
+from pocketmind.dataset.read.named_fields import parse_fields, with_named_fields
 from pocketmind.dataset.read.problems import BadRecord, EmptyRecord, Remark, Tally, cut_short
 from pocketmind.dataset.read.records import convention
 from pocketmind.errors import InputError
+from pocketmind.hub_paths import hub_data, is_hub_path
 from pocketmind.progress_bar import ProgressBar
 
 T = TypeVar("T")
 
 _DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".txt", ".md", ".csv", ".tsv", ".parquet", ".gz", "")
+_OF_A_DATA_SET = {".jsonl", ".ndjson", ".json", ".parquet", ".gz"}
+_OUR_FOLDER = Path(__file__).resolve().parents[1]  # users' data lies there, beside our source
 _MOST_REMARKS = 40
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.|$)", re.IGNORECASE)
 
@@ -33,8 +38,11 @@ class ReadOptions:
     encoding: str | None = None
     skip_bad_records: bool = False
     tools: tuple[str, ...] | None = None  # for prompts: the schemas of the tools at hand, if calls are wanted
+    fields: tuple[str, ...] = ()  # each is ROLE=KEY
 
     def __post_init__(self) -> None:
+        if parse_fields(self.fields) and self.text_key != "text":
+            raise InputError("--text_key KEY means --fields text=KEY. Give one of the two flags.")
         try:
             "".encode(self.encoding or "utf-8")
         except (LookupError, ValueError):
@@ -44,7 +52,7 @@ class ReadOptions:
 
     @classmethod
     def from_flags(cls, args: argparse.Namespace) -> "ReadOptions":
-        return cls(args.text_key, args.encoding, args.skip_bad_records)
+        return cls(args.text_key, args.encoding, args.skip_bad_records, fields=tuple(args.fields or ()))
 
 
 DEFAULT_OPTIONS = ReadOptions()
@@ -53,6 +61,12 @@ DEFAULT_OPTIONS = ReadOptions()
 def add_read_flags(parser: Any) -> None:
     """Add the flags of ReadOptions to a trainer.cli.command.Parser."""
     parser.add_argument("--text_key", default="text", help="the field or column that holds a document's text")
+    parser.add_argument(
+        "--fields",
+        nargs="+",
+        metavar="ROLE=KEY",
+        help="which keys hold what, such as question=ask answer=reply",
+    )
     parser.add_argument("--encoding", help="of the files, such as gb18030 or big5 (default: detected)")
     parser.add_switch(
         "--skip_bad_records", help="count and list bad records, instead of stopping at the first"
@@ -63,7 +77,8 @@ def find_files(paths: Sequence[str]) -> list[Path]:
     """The files that these files, folders and patterns name: each once, in the same order everywhere."""
     found: dict[Path, Path] = {}
     for given in map(str, paths):
-        path = Path(os.path.expanduser(given))  # noqa: PTH111 - Path's raises for an unknown user
+        local = hub_data(given) if is_hub_path(given) else given
+        path = Path(os.path.expanduser(local))  # noqa: PTH111 - Path's raises for an unknown user
         if given and os.path.exists(path):  # noqa: PTH110 - Path's raises for a name that is too long
             matches = [path]
         else:  # Windows' shells leave patterns to the program
@@ -71,7 +86,8 @@ def find_files(paths: Sequence[str]) -> list[Path]:
         if not given or not matches:
             raise InputError(
                 f"Data file {given!r} not found (the current folder is {Path.cwd()}). Check the path, "
-                "or fetch MiniMind's data with scripts/download_data.py."
+                "or fetch MiniMind's data with scripts/download_data.py. Other data on Hugging Face is "
+                "written hf://datasets/OWNER/NAME/PATTERN."
             )
         for match in matches:
             for file in _data_files_in(match) if match.is_dir() else [match]:
@@ -81,20 +97,27 @@ def find_files(paths: Sequence[str]) -> list[Path]:
     if not found:
         raise InputError(
             f"No data files in {', '.join(map(str, paths)) or '--data_path'}. In a folder, these are read: "
-            f"{' '.join(_DATA_SUFFIXES[:-1])}. Name any other file directly."
+            f"{' '.join(_DATA_SUFFIXES[:-1])}, documents and source code. Name any other file directly."
         )
     return list(found.values())
 
 
 def _data_files_in(folder: Path) -> list[Path]:
+    """Beside JSON or Parquet, a script or a paper is about the data. In any other folder it is the data."""
     files: list[Path] = []
     left_out: list[Path] = []
-    for file in sorted(_walk(folder, {folder.resolve()}), key=Path.as_posix):
-        is_data = file.suffix.lower() in _DATA_SUFFIXES and not _ABOUT_THE_DATA.match(file.name)
+    held = sorted(_walk(folder, {folder.resolve()}), key=Path.as_posix)
+    is_data_set = folder.resolve() == _OUR_FOLDER or any(f.suffix.lower() in _OF_A_DATA_SET for f in held)
+    suffixes = {*_DATA_SUFFIXES} if is_data_set else {*_DATA_SUFFIXES, *AS_THEY_ARE, *CONVERTED}
+    for file in held:
+        is_data = file.suffix.lower() in suffixes and not _ABOUT_THE_DATA.match(file.name)
         (files if is_data else left_out).append(file)
     if left_out:
         names = ", ".join(file.name for file in left_out[:5]) + (", ..." if len(left_out) > 5 else "")
-        say_once(f"In {folder}, {len(left_out)} files do not look like data and are not read: {names}")
+        say_once(
+            f"In {folder}, {len(left_out)} files do not look like data and are not read: {names}. "
+            f'To read some, add a pattern such as "{folder.as_posix()}/**/*{left_out[-1].suffix}".'
+        )
     return files
 
 
@@ -104,7 +127,7 @@ def _walk(folder: Path, roots: set[Path]) -> Iterator[Path]:
         entries = sorted(folder.iterdir())
     except OSError as error:
         raise unreadable(folder, error) from error
-    for entry in (entry for entry in entries if not entry.name.startswith((".", "__"))):
+    for entry in (entry for entry in entries if not entry.name.startswith((".", "__", "~$"))):
         if not entry.is_dir():
             yield entry
         elif not entry.is_symlink():
@@ -148,9 +171,13 @@ class Reader:
         self, file_index: int, convert: Callable[[Fields], T], advance: Callable[[int], Any]
     ) -> Iterator[T]:
         path, text_key, line, done = self.files[file_index], self.options.text_key, 1, 0
+        named = self.options.fields
+        columns = [key.partition(".")[0] for keys in parse_fields(named).values() for key in keys]
         try:
             with path.open("rb") as raw:
-                container, encoding, rows = open_container(path, raw, text_key, self.options.encoding)
+                container, encoding, rows = open_container(
+                    path, raw, text_key, self.options.encoding, columns
+                )
                 if encoding != "utf-8":
                     remark = f"the text is read as {encoding}. If it is in another encoding, give --encoding"
                     self.skipped.remarks.setdefault(remark, (file_index, 1))
@@ -162,9 +189,11 @@ class Reader:
                         advance(raw.tell() - done)
                         done = raw.tell()
                     try:
-                        if isinstance(value, BadRecord):
+                        if isinstance(value, Exception):
                             raise value
-                        fields = as_fields(value, text_key)
+                        fields = (
+                            with_named_fields(value, text_key, named) if named else as_fields(value, text_key)
+                        )
                         fields.place = file_index, line
                         record = convert(fields)
                     except EmptyRecord as empty:
@@ -193,10 +222,11 @@ class Reader:
 
     def _skip_or_stop(self, problem: BadRecord, file_index: int, line: int) -> None:
         message = f"{self.files[file_index]}, line {line}: {problem}"
+        message += "" if message.endswith("\n") else " "  # a flag to copy has a line to itself
         if not problem.skippable:
-            raise InputError(f"{message} The file cannot be read past this point.") from None
+            raise InputError(f"{message}The file cannot be read past this point.") from None
         if not self.options.skip_bad_records:
-            raise InputError(f"{message} To leave such records out, add --skip_bad_records.") from None
+            raise InputError(f"{message}To leave such records out, add --skip_bad_records.") from None
         self.skipped.add(problem.cause, file_index, line)
         self._first_problem = self._first_problem or message
 

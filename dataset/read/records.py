@@ -6,9 +6,20 @@ from typing import Any
 
 from pocketmind.dataset.read import advice
 from pocketmind.dataset.read.fields import SWITCHES, Fields, as_text, is_switched_off
-from pocketmind.dataset.read.layouts import ASKING, PROMPT_ONLY, Layout
+from pocketmind.dataset.read.layouts import PROMPT_ONLY, Layout
 from pocketmind.dataset.read.problems import BadRecord, EmptyRecord
-from pocketmind.dataset.read.turns import clean_tools, read_turns, said, turns_in
+from pocketmind.dataset.read.questions import as_letter, whole_question
+from pocketmind.dataset.read.turns import (
+    calls_in,
+    clean_tools,
+    open_transcript,
+    read_turns,
+    reasoning_in,
+    rest_of_transcript,
+    said,
+    turns_in,
+    with_calls_in_json,
+)
 from pocketmind.errors import InputError
 from pocketmind.model.chat import Message, parse_messages
 from pocketmind.model.tokenizer import END_TOKEN, START_TOKEN
@@ -63,13 +74,23 @@ def _unmark(text: str) -> list[str]:
 
 
 def as_conversation(fields: Fields, text_key: str) -> list[Message]:
-    if not fields.layout() and convention(fields, "text") in (None, "text"):
+    if not (layout := fields.layout()) and convention(fields, "text") in (None, "text"):
         raise advice.no_conversation(fields, text_key)
     _obey_switch(fields)
-    messages = _conversation(fields)
+    messages = _conversation(fields, layout)
     if not any(map(_is_answer, messages)):
         raise EmptyRecord("the conversation has no answer to learn")
+    check_questions(messages)
     return messages
+
+
+def check_questions(messages: list[Message]) -> None:
+    """An answer to a blank question teaches a model to say that for no reason."""
+    is_blank = False
+    for message in messages:
+        if is_blank and message.role == "assistant" and message.trained:
+            raise EmptyRecord("a question is blank")
+        is_blank = message.role == "user" and not message.content.strip()
 
 
 def as_messages(fields: Fields, text_key: str) -> list[Message]:
@@ -79,7 +100,7 @@ def as_messages(fields: Fields, text_key: str) -> list[Message]:
     if found == "text" and (text_key != "text" or not asks):
         return [Message("user", as_text(fields[text_key.lower()], text_key))]
     if not found and not asks:
-        raise advice.refusal(fields, "a record has no prompt", 'Write it like {"prompt": ..., "gt": ...}.')
+        raise advice.no_prompt(fields)
     return _conversation(fields)
 
 
@@ -107,6 +128,7 @@ def as_pair(fields: Fields) -> tuple[list[Message], list[Message], int]:
         remedy = "Make them the same up to an answer from the assistant."
         raise BadRecord("the two sides of the pair have different prompts", remedy, f"message {shared + 1}")
     chosen[:shared] = rejected[:shared] = [replace(message, trained=False) for message in chosen[:shared]]
+    check_questions(chosen)
     return chosen, rejected, shared
 
 
@@ -134,19 +156,37 @@ def _is_answer(message: Message) -> bool:
     return message.role == "assistant" and message.trained and bool(has_text)
 
 
-def _conversation(fields: Fields) -> list[Message]:
+def _conversation(fields: Fields, layout: Layout | None = None) -> list[Message]:
     """Of a preference pair, that is the chosen side, unless it has an answer of its own as well."""
-    layout, pair = fields.layout() or PROMPT_ONLY, fields.layout(pair=True)
+    layout = layout or fields.layout() or PROMPT_ONLY
+    pair = fields.layout(pair=True) if len(fields) > 1 else None
     chosen = pair.chosen if pair else "chosen" if "chosen" in fields else None
     if chosen and not (layout.answer and fields[layout.answer] != ""):
         return _side(fields, chosen)
     turns = _opening(fields, layout)
     if layout.answer:
-        turns += _answer(fields, layout.answer)
+        turns += _answer(fields, layout.answer, after_transcript=_is_transcript(fields, layout))
     elif turns and turns[-1].get("role") == "user":  # the answer may stand beside a list of turns
         for key in [key for key in ("output", "response", "completion") if fields.get(key)][:1]:
             turns = _as_prompt(turns) + _answer(fields, key)
-    return _parse(fields, turns)
+    messages = _parse(fields, turns)
+    return messages if pair or len(fields) == 1 else _with_reasoning(fields, messages)
+
+
+def _is_transcript(fields: Fields, layout: Layout) -> bool:
+    return any(
+        isinstance(fields.get(key), str) and open_transcript(fields[key], key) for key in layout.question
+    )
+
+
+def _with_reasoning(fields: Fields, messages: list[Message]) -> list[Message]:
+    """Reasoning in a field of its own is the last answer's, unless that has some already."""
+    (key, thought), last = reasoning_in(fields), messages[-1]
+    if thought and last.role == "assistant" and not last.reasoning and "</think>" not in last.content:
+        fields.take(key)
+        if thought not in last.content:
+            messages[-1] = replace(last, reasoning=thought)
+    return messages
 
 
 def _side(fields: Fields, key: str) -> list[Message]:
@@ -158,13 +198,19 @@ def _side(fields: Fields, key: str) -> list[Message]:
         ):  # which this side takes the place of
             prompt.pop()
         if not prompt:
-            raise advice.refusal(fields, "an answer has no prompt", 'Add a "prompt" to the record.')
+            raise advice.no_pair(fields, "an answer has no prompt")
         turns = prompt + turns
     return _parse(fields, turns)
 
 
-def _answer(fields: Fields, key: str) -> list[Any]:
-    value = fields.take(key)
+def _answer(fields: Fields, key: str, after_transcript: bool = False) -> list[Any]:
+    value = as_letter(fields, fields.take(key))
+    if after_transcript and isinstance(value, str):
+        return rest_of_transcript(value)
+    if (fields.get("tools") or fields.get("functions")) and (calls := calls_in(value)) is not None:
+        return [{**said("assistant", ""), "tool_calls": calls}]
+    if key == "answers" and (isinstance(value, dict) or isinstance(value, list) and len(value) != 1):
+        raise advice.no_conversation(fields, "text")
     if (turns := turns_in(value, key, fields)) is not None:
         return turns
     if isinstance(value, list) and len(value) > 1:
@@ -182,23 +228,24 @@ def _opening(fields: Fields, layout: Layout) -> list[Any]:
     keys = [key for key in keys if fields[key] not in ("", [])] or keys[:1]
     if keys[:2] == ["instruction", "prompt"]:  # that is the same again, inside a template
         keys.remove("prompt")
-    texts: list[str] = []
+    texts: dict[str, str] = {}
     for key in keys:
-        if (given := turns_in(fields[key], key, fields)) is not None:
+        given = turns_in(fields[key], key, fields)
+        if given is None and isinstance(fields[key], str):
+            given = open_transcript(fields[key], key)
+        if given is not None:
             fields.take(key)
             while given and given[-1] == said("assistant", ""):  # a transcript ends with the speaker's name
                 given.pop()
-            turns += [said("system", "\n".join(texts))] * bool(texts) + _as_prompt(given)  # said of them all
-            texts = []
+            turns += [said("system", "\n".join(texts.values()))] * bool(texts) + _as_prompt(
+                given
+            )  # said of them all
+            texts = {}
             if given and given[-1].get("role") in ("user", "tool"):  # it has asked: the rest only repeat it
                 return turns
             continue
-        text = as_text(fields.take(key), key)
-        if not (
-            keys[0] == "prompt" and key not in ASKING[-2:] and texts and len(text) > 10 and text in texts[0]
-        ):
-            texts.append(text)
-    return turns + [said("user", "\n".join(texts))] if texts else turns
+        texts[key] = as_text(fields.take(key), key)
+    return turns + [said("user", whole_question(fields, texts))] if texts else turns
 
 
 def _as_prompt(turns: list[Any]) -> list[Any]:
@@ -226,6 +273,8 @@ def _with_calls_together(messages: list[Message]) -> list[Message]:
     """Some tools give each call a turn of its own. A model makes them all in one, after any words."""
     joined: list[Message] = []
     for message in messages:
+        if message.role == "assistant" and "<tool_call>" in message.content:
+            message = with_calls_in_json(message)
         only_calls = message.tool_calls and not message.content and not message.reasoning
         if only_calls and joined and joined[-1].role == message.role == "assistant":
             if joined[-1].content and joined[-1].trained != message.trained:  # one turn could not obey both

@@ -6,16 +6,13 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import TextIO
 
+from pocketmind.dataset.read.advice import likely_fields
+from pocketmind.dataset.read.fields import as_fields
 from pocketmind.dataset.read.json_stream import Rows
-from pocketmind.dataset.read.layouts import ASKING, LAYOUTS, is_known
+from pocketmind.dataset.read.layouts import READ, is_known
 from pocketmind.dataset.read.lines import UNDECODABLE, read_lines, undecodable
 from pocketmind.dataset.read.problems import MAX_RECORD_CHARS, BadRecord, Remark, cut_short, too_large
 
-_READ = {
-    "text",
-    *ASKING,
-    *(name for row in LAYOUTS for name in (row.turns, row.answer, row.chosen, row.rejected, *row.question)),
-}
 _ONE_COLUMN = "\x1f"  # as the separator: no comma in such a table separates anything
 
 
@@ -87,10 +84,12 @@ def _names_a_field(cells: list[str], text_key: str) -> bool:
 
 
 def no_header(lines: list[str], text_key: str) -> str:
+    names, *rows = csv.reader((line[:1000] for line in lines[:5]), delimiter=max(",;\t", key=lines[0].count))
+    record = {name.strip(): " ".join(cells) for name, *cells in zip(names, *rows, strict=False)}
     return (
-        f'no "{text_key}" column in the header {lines[0][:100]!r}. Name the text\'s column with --text_key, '
-        "call the columns instruction, input and output, or add a header if that line is none."
-    )
+        f'no "{text_key}" column in the header {lines[0][:100]!r}. If that line is none, add a header. '
+        + likely_fields(as_fields(record, text_key), text_key)
+    ).rstrip()
 
 
 def read_table(lines_before_header: int, separator: str, text: TextIO) -> Rows:
@@ -139,7 +138,7 @@ def read_table(lines_before_header: int, separator: str, text: TextIO) -> Rows:
         elif not header:
             header = cells
             names = [name.strip().lower() for name in header]
-            if twice := [n for n in names if names.count(n) > 1 and n in _READ]:
+            if twice := [n for n in names if names.count(n) > 1 and n in READ]:
                 yield number, BadRecord("two columns have one name", "Rename one.", twice[0], skippable=False)
         elif any(header[len(cells) :]) or any(cells[len(header) :]):
             remedy = "Put double quotes around a field that holds the delimiter or a line break."

@@ -1,8 +1,10 @@
 """Turns, in whichever tool's spelling -> OpenAI's. parse_messages then says what is wrong with one."""
 
+import ast
 import json
 import re
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from pocketmind.dataset.read.fields import (
@@ -15,9 +17,9 @@ from pocketmind.dataset.read.fields import (
     is_switched_off,
     tidy,
 )
-from pocketmind.dataset.read.layouts import find_layout
+from pocketmind.dataset.read.layouts import REASONING, find_layout
 from pocketmind.dataset.read.problems import BadRecord
-from pocketmind.model.messages import ROLES
+from pocketmind.model.messages import ROLES, Message, parse_messages
 
 _CALL = "tool_call"
 _ROLES = {
@@ -29,8 +31,12 @@ _ROLES = {
 }
 _ROLE_KEYS, _CONTENT_KEYS = ("role", "from", "speaker"), ("content", "value", "text", "message")
 _READ = {"reasoning_content", "reasoning", "tool_calls", "function_call", "tools", "functions", *SWITCHES}
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
 _NOT_TEXT = {"id", "name", "type", "tool_call_id"}
-_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
+_ASKER, _ANSWERER = "Human|User|USER|用户", "Assistant|ASSISTANT|助手"
+_HH_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
+_SPEAKER = re.compile(rf"(?:\A|\n)\s{{0,9}}(?:### ?)?({_ASKER}|{_ANSWERER})[:：] ?")
+_WRAPPED_TURN = re.compile(r"\A<\|\w+\|>: (.*)<eo[hm]>\s*\Z", re.DOTALL)  # MOSS
 _WRITTEN_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 _WRAPPED_RESULT = re.compile(r"<tool_response>\s*(.*?)\s*</tool_response>\s*", re.DOTALL)
 
@@ -38,6 +44,8 @@ _WRAPPED_RESULT = re.compile(r"<tool_response>\s*(.*?)\s*</tool_response>\s*", r
 def read_turns(items: Any, key: str, record: Fields) -> list[Any]:
     """A list of messages; of exchanges, as objects or as pairs; or of texts that take turns."""
     turns: list[Any] = []
+    if isinstance(items, dict) and all(name[-1:].isdigit() for name in items):  # turn_1, turn_2, ...
+        items = [items[name] for name in sorted(items, key=lambda name: (len(name), name))]
     for number, item in enumerate(as_list(items, key)):
         if isinstance(item, dict):
             plain = len(item) == 2 and item.get("role") in ROLES[:3] and isinstance(item.get("content"), str)
@@ -71,11 +79,78 @@ def turns_in(value: Any, key: str, record: Fields) -> list[Any] | None:
     if isinstance(value, list) and not (value and all(isinstance(line, str) for line in value)):
         return read_turns(value, key, record)
     if isinstance(value, str) and key in ("prompt", "chosen", "rejected") and "\n\nAssistant:" in value:
-        before, *parts = _SPEAKER.split(value)  # a transcript, as in Anthropic's HH-RLHF
+        before, *parts = _HH_SPEAKER.split(value)  # a transcript, as in Anthropic's HH-RLHF
         if not before and parts[0] == "Human":
-            roles = ("user" if speaker == "Human" else "assistant" for speaker in parts[0::2])
-            return list(map(said, roles, parts[1::2]))
+            return _spoken(parts)
     return None
+
+
+def open_transcript(text: str, key: str) -> list[Any] | None:
+    """The turns of a question that is a chat written out, up to where the assistant is to speak.
+
+    One that ends with the assistant's words is a text to be worked on, such as a chat to sum up.
+    """
+    before, *parts = _SPEAKER.split(text)
+    turns = [{**turn, "content": turn["content"].strip()} for turn in _spoken(parts)]
+    if len(turns) < 2 or turns[0]["role"] != "user":
+        return None
+    if turns[-1] == said("assistant", ""):
+        return [said("system", before.strip())] * bool(before.strip()) + turns
+    takes_turns = [turn["role"] for turn in turns[-2:]] == ["assistant", "user"]
+    return turns if takes_turns and not before and key not in ("input", "context") else None
+
+
+def rest_of_transcript(answer: str) -> list[Any]:
+    """The answer to an open transcript, which may go on for more turns."""
+    return _spoken(_SPEAKER.split(answer if _SPEAKER.match(answer) else f"Assistant:{answer}")[1:])
+
+
+def _spoken(parts: list[str]) -> list[Any]:
+    """From a speaker, the words, a speaker, the words..."""
+    roles = ("user" if re.fullmatch(_ASKER, speaker) else "assistant" for speaker in parts[0::2])
+    return list(map(said, roles, parts[1::2]))
+
+
+def reasoning_in(fields: dict[str, Any]) -> tuple[str, str]:
+    """The key that holds reasoning, and its text. A single word, such as "on" or "high", is a setting."""
+    for key in REASONING:
+        if isinstance(text := fields.get(key), str) and not re.fullmatch(r"[A-Za-z\s]?[A-Za-z]*", text):
+            return key, text.strip().removeprefix("<think>").removesuffix("</think>").strip()
+    return "", ""
+
+
+def calls_in(value: Any) -> list[Any] | None:
+    """If that is all that it holds."""
+    calls = _objects(value, lambda call: call)
+    are_calls = isinstance(calls, list) and all(
+        isinstance(call, dict) and ("function" in call or "name" in call and call.keys() & {*_ARGUMENTS})
+        for call in calls
+    )
+    return [_clean_call(call) for call in calls] if are_calls else None
+
+
+def with_calls_in_json(message: Message) -> Message:
+    """A call that is written out in Python's quoting would teach the model calls that nothing can run."""
+    written = [
+        text.strip().removeprefix("\\n").removesuffix("\\n")
+        for text in _WRITTEN_CALL.findall(message.content)
+    ]
+    if all(not text.startswith("{") or _is_json(text) for text in written):
+        return message
+    if (calls := calls_in(written)) is None:
+        remedy = 'Write it like {"name": ..., "arguments": {...}}.'
+        raise BadRecord("a <tool_call> is neither JSON nor a Python dict", remedy)
+    (parsed,) = parse_messages([{"role": "assistant", "tool_calls": calls}])
+    words = _WRITTEN_CALL.sub("", message.content).strip()
+    return replace(message, content=words, tool_calls=parsed.tool_calls + message.tool_calls)
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def _from_object(turn: dict[str, Any], key: str, record: Fields) -> list[Any]:
@@ -85,10 +160,15 @@ def _from_object(turn: dict[str, Any], key: str, record: Fields) -> list[Any]:
         turns = [said("system", as_text(turn["system"], "system"))] if turn.get("system") else []
         turns.append(said("user", "\n".join(as_text(turn[name], name) for name in asking)))
         turns.append(said("assistant", as_text(turn[layout.answer], layout.answer)))
+        turns = [{**each, "content": _WRAPPED_TURN.sub(r"\1", each["content"])} for each in turns]
         read = {"system", *asking, layout.answer, *SWITCHES}
     else:
         turns = _from_message(turn, turn.get(role_key), turn.get(content_key))
         read = {role_key, content_key, *_READ, *_NOT_TEXT}
+    thought_key, thought = reasoning_in(turn)
+    if thought and turns[-1]["role"] == "assistant" and not turns[-1].keys() & {*REASONING}:
+        turns[-1]["reasoning"] = thought
+        read.add(thought_key)
     record.remarks += tuple(
         is_ignored(f"{key}[].{name}") for name in turn.keys() - read if has_text(turn[name])
     )
@@ -165,10 +245,9 @@ def _clean_call(call: dict[str, Any]) -> dict[str, Any]:
     function = _decoded(call.get("function") or call)
     if not isinstance(function, dict):
         return call
-    arguments = next(
-        (function[key] for key in ("arguments", "parameters", "args", "input") if key in function), None
-    )
-    if isinstance(arguments, str) and arguments.lstrip().startswith('"'):  # encoded twice, or more
+    arguments = next((function[key] for key in _ARGUMENTS if key in function), None)
+    # They were encoded twice, or more, or by Python's str().
+    if isinstance(arguments, str) and (arguments.lstrip().startswith('"') or not _is_json(arguments)):
         decoded = _decoded(arguments)
         arguments = decoded if isinstance(decoded, dict) else arguments
     return {"name": function.get("name"), "arguments": arguments}
@@ -178,6 +257,11 @@ def _decoded(value: Any) -> Any:
     with suppress(ValueError, RecursionError):
         while isinstance(value, str):
             value = json.loads(value)
+    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return json.loads(
+                json.dumps(ast.literal_eval(value.strip()))
+            )  # it reads values, and runs nothing
     return value
 
 

@@ -51,7 +51,7 @@ def out_dir(config: TrainConfig) -> Path:
 
 def read_options(config: TrainConfig) -> ReadOptions:
     tools = Toolbox(config.tools).schemas if config.tools else None
-    return ReadOptions(config.text_key, config.encoding, config.skip_bad_records, tools)
+    return ReadOptions(config.text_key, config.encoding, config.skip_bad_records, tools, config.fields)
 
 
 def tokenizer_path(config: TrainConfig) -> Path | None:
@@ -61,6 +61,7 @@ def tokenizer_path(config: TrainConfig) -> Path | None:
 def check_flags(stage: Stage, config: TrainConfig) -> None:
     """Refuse what can be refused before any file is made."""
     stage.check(config)
+    ReadOptions(config.text_key, config.encoding, fields=config.fields)
     if config.overlong == "split" and not stage.encoder.can_split:
         raise InputError("--overlong split would part answers from their questions. Use truncate or drop.")
     if config.extend and config.restart:

@@ -4,7 +4,6 @@ import io
 import json
 import sys
 import tracemalloc
-from collections import deque
 
 import pyarrow
 import pyarrow.parquet
@@ -12,10 +11,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pocketmind.dataset.read.containers import TEXT_DOCUMENT_CHARS
+from pocketmind.dataset.read.documents import TEXT_DOCUMENT_CHARS
 from pocketmind.dataset.read.json_stream import read_json_values
 from pocketmind.dataset.read.problems import MAX_NESTING, MAX_RECORD_CHARS
-from pocketmind.dataset.read.reader import Reader, ReadOptions, find_files
+from pocketmind.dataset.read.reader import ReadOptions, find_files
 from pocketmind.errors import InputError
 from tests.dataset.corpora import TEXTS, read
 
@@ -205,26 +204,30 @@ def test_a_long_text_file_is_cut_between_paragraphs_and_loses_nothing(tmp_path):
     ],
 )
 def test_an_encoding_is_detected_and_said_or_else_means_what_it_says(tmp_path, encoding, text):
-    path = saved(tmp_path, jsonl([{"text": text}] * 3).encode(encoding))
+    path = saved(tmp_path, table([{"text": text}] * 3).encode(encoding), "a.csv")
     records, reader = read(path)
     assert records == read(path, encoding=encoding)[0] == [{"text": text}] * 3
     assert "the text is read as" in reader.skipped.describe_remarks([path])[0]
-    with pytest.raises(InputError, match="line 1: .*--encoding"):
+    with pytest.raises(InputError, match="line 2: .*--encoding"):
         read(path, encoding="utf-8")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "gb18030"])
-def test_detection_sees_past_a_head_of_ascii_in_little_memory(tmp_path, encoding):
-    path = saved(
-        tmp_path, (jsonl([{"text": "plain words " * 900}]) * 2000 + jsonl(RECORDS[:1])).encode(encoding)
-    )
-    read(saved(tmp_path, jsonl(RECORDS).encode(encoding), "small.jsonl"))  # chardet loads its tables once
-    tracemalloc.start()
-    try:
-        (last,) = deque(Reader([path], ReadOptions()).records(dict), maxlen=1)
-        assert last == RECORDS[0] and tracemalloc.get_traced_memory()[1] < path.stat().st_size * 2 / 3
-    finally:
-        tracemalloc.stop()
+def test_another_encoding_after_a_long_head_of_ascii_asks_for_the_flag(tmp_path):
+    records = [{"text": "plain words " * 900}] * 20 + RECORDS[:1]
+    assert read(saved(tmp_path, jsonl(records)))[0] == records
+    path = saved(tmp_path, jsonl(records).encode("gb18030"))
+    with pytest.raises(InputError, match="line 21: .*--encoding"):
+        read(path)
+    assert read(path, encoding="gb18030")[0] == records
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "unnamed"])
+@pytest.mark.parametrize("text", ["plain words", "the model’s résumé", "it’s Tom’s", "你好", TEXTS[0]])
+def test_one_stray_byte_in_json_is_an_error_that_names_its_line(tmp_path, text, name):
+    for stray in (b"caf\xe9", b"it\x92s", b"r\xe9sum", b"a\xa0b", b"\xff"):
+        path = saved(tmp_path, jsonl([{"text": text}] * 3).encode() + b'{"text": "%s"}\n' % stray, name)
+        with pytest.raises(InputError, match="line 4: .*--encoding"):
+            read(path)
 
 
 def test_chinese_utf16_with_no_mark_asks_for_the_flag(tmp_path):

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pocketmind.dataset.encoding import CONVERSATIONS, DOCUMENTS, PAIRS, detect_encoder, encode_records
+from pocketmind.dataset.prompts import PROMPTS
 from pocketmind.dataset.read.fields import as_fields
 from pocketmind.dataset.read.layouts import ASKING
 from pocketmind.dataset.read.problems import BadRecord, EmptyRecord
@@ -271,14 +272,14 @@ def test_json_in_an_answer_stays_text_and_an_instruction_stays_before_turns(buil
 
 def test_a_prompts_fields_are_all_used_and_any_other_text_is_named_once(build, capsys):
     record = {key: key for key in ("context", "input", "query", "question", "instruction", "answer", "note")}
-    records = [{**record, "id": 7}] * 2 + [{"messages": [user("q"), assistant("a", thought="hm")]}]
+    records = [{**record, "id": 7}] * 2 + [{"messages": [user("q"), assistant("a", remark="hm")]}]
     assert (
         "user\ninstruction\nquestion\nquery\ninput\ncontext<|im_end|>"
         in decoded(build(records, CONVERSATIONS))[0]
     )
     assert re.findall("line (.): the field '(.*)' holds", capsys.readouterr().err) == [
         ("1", "note"),
-        ("3", "messages[].thought"),
+        ("3", "messages[].remark"),
     ]
 
 
@@ -292,8 +293,11 @@ def test_the_cases_that_were_once_misread(tmp_path, case):
 
     def arrays(name):
         path = Path(shutil.copy(FIXTURES / "cases" / name, tmp_path))
-        corpus = corpus_of(path, detect_encoder([str(path)], ReadOptions(**options)), **options)
-        assert (corpus.kind == "pairs") == ("--stage" in flags)
+        is_rl = flags.get("--stage") == "grpo"
+        corpus = corpus_of(
+            path, PROMPTS if is_rl else detect_encoder([str(path)], ReadOptions(**options)), **options
+        )
+        assert (corpus.kind == "pairs") == (flags.get("--stage") == "dpo")
         return corpus.tokens.tolist(), corpus.supervised.tolist()
 
     try:
@@ -365,16 +369,16 @@ def test_a_sheet_of_instructions_matches_its_json(tmp_path, build):
 @pytest.mark.parametrize(
     ("encoder", "record", "message"),
     [
-        (DOCUMENTS, {"content": "a"}, "no \"text\".*'content'.*--text_key"),
+        (DOCUMENTS, {"content": "a"}, "no \"text\".*'content'.*\n  --fields text=content(\n|$)"),
         (DOCUMENTS, {"text": None}, 'no "text"'),
         (DOCUMENTS, {"text": {"en": "a"}}, "not a string"),
         (CONVERSATIONS, {"text": "a"}, "plain text.*train_pretrain.py"),
         (CONVERSATIONS, {"instruction": "a"}, "no conversation"),
         (CONVERSATIONS, {"messages": [user("a"), {"role": "cat", "content": "b"}]}, "'cat', message 2"),
         (CONVERSATIONS, {"messages": "[{'role': 'user'}]"}, "json.dumps"),
-        (CONVERSATIONS, {"content": "a"}, "train_pretrain.py with --text_key content"),
-        (CONVERSATIONS, {"src": "a", "tgt": "b"}, 'the question "instruction"'),
-        (CONVERSATIONS, {"id": "x", "data": ["a", "b"]}, "'data' holds its turns"),
+        (CONVERSATIONS, {"content": "a"}, "train_pretrain.py.*\n  --fields text=content(\n|$)"),
+        (CONVERSATIONS, {"src": "a", "tgt": "b"}, "\n  --fields question=src answer=tgt(\n|$)"),
+        (CONVERSATIONS, {"id": "x", "data": ["a", "b"]}, "\n  --fields turns=data(\n|$)"),
         (CONVERSATIONS, {"input_ids": [1, 2]}, "another tokenizer"),
         (CONVERSATIONS, {"input": "q", "output": ["good", "bad"]}, "several texts.*DPO"),
         (
@@ -439,7 +443,7 @@ keys = st.sampled_from(
         "output",
         "answer",
     ]
-    + ["history", "system", "tools", "label"]
+    + ["history", "system", "tools", "label", "options", "body", "thinking", "answers", "Text"]
 )
 inner_keys = st.sampled_from(
     ["role", "content", "from", "value", "type", "text", "tool_calls", "name", "function", "weight"]
