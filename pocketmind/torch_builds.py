@@ -57,7 +57,7 @@ def remedy(card: Card | None, version: str) -> str:
         return "This is the right build for it. Check CUDA_VISIBLE_DEVICES, or restart after a driver update."
     if build:
         line = " ".join(_from_pytorch(build, version.partition("+")[0]))
-        return f"For the {card.name} with driver {card.driver}, run: pip install {line}"
+        return f"For the {card.name} with driver {card.driver}, upgrade pip and run: pip install {line}"
     drivers = [driver for _, driver, low, high in _BUILDS if low <= card.capability <= high]
     if not drivers:
         return f"No current torch supports the {card.name}. Use --device cpu."

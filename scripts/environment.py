@@ -14,6 +14,11 @@ from pocketmind.errors import RunError
 from pocketmind.torch_builds import find_card, pip_arguments
 from pocketmind.trainer.cli.command import ROOT
 
+_PIP_FAILED = (
+    "pip could not install the packages: see its message above. Run the command again to go on. "
+    "On a slow connection, first set PIP_INDEX_URL to a nearby mirror."
+)
+
 
 def requirements(dev: bool) -> list[str]:
     """The lines of requirements.txt, and with `dev` that extra of pyproject.toml."""
@@ -47,17 +52,15 @@ def prepare_venv(venv: Path, wanted: Sequence[str]) -> Path:
     install = [str(python), "-m", "pip", "install", *([] if sys.dont_write_bytecode else ["--no-compile"])]
     for version in (line.removeprefix("torch==") for line in wanted if line.startswith("torch==")):
         if for_this_card := pip_arguments(find_card(), version):  # the plain requirement is then met
+            # Python 3.10's own pip (23.0) rejects wheels on PyTorch's index, for a _ or a - in their names.
+            _run([*install, "pip>=24"], _PIP_FAILED)
             line = " ".join(for_this_card)
             _run(
                 [*install, *for_this_card],
                 f"This GPU needs `pip install {line}`, which failed. If that address cannot be "
                 "reached, install that build of torch from a mirror into your own Python, and add --no_venv.",
             )
-    _run(
-        [*install, *wanted],
-        "pip could not install the packages: see its message above. Run the command again to go on. "
-        "On a slow connection, first set PIP_INDEX_URL to a nearby mirror.",
-    )
+    _run([*install, *wanted], _PIP_FAILED)
     record.write_text("\n".join(wanted), encoding="utf-8")
     return python
 

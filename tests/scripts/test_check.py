@@ -139,6 +139,7 @@ def test_the_set_up_asks_for_the_build_that_suits_the_card(project, tmp_path):
     env = {"PATH": f"{tmp_path / 'bin'}:{os.environ['PATH']}", "PYTHONDONTWRITEBYTECODE": ""}
     run(project / "start.py", tmp_path / "venv", env=env)
     assert (tmp_path / "asked").read_text().splitlines()[1:] == [
+        "-m pip install --no-compile pip>=24",
         "-m pip install --no-compile torch==2.13.0+cu126 --index-url https://download.pytorch.org/whl/cu126",
         "-m pip install --no-compile torch==2.13.0 numpy",
     ]
