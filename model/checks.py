@@ -4,7 +4,8 @@ Each would give a loss that falls nicely, and a model that is no good.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,7 +25,19 @@ _REMEDY = (
 )
 
 
+@contextmanager
+def _in_true_float32() -> Iterator[None]:
+    """Many Docker images turn on TF32, whose matmuls round a thousand times more than float32's."""
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
+    with ExitStack() as undo:
+        for backend in backends:
+            undo.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+            backend.fp32_precision = "ieee"
+        yield
+
+
 @torch.no_grad()
+@_in_true_float32()
 def check_model(model: Transformer, length: int = _LENGTH, warn: bool = True) -> None:
     """`length` is that of the run's longest sample."""
     device, draw = model.lm_head.weight.device, torch.Generator().manual_seed(0)
@@ -35,7 +48,7 @@ def check_model(model: Transformer, length: int = _LENGTH, warn: bool = True) ->
         found: Tensor = model.lm_head(model.hidden_states(tokens, layout))
         return found
 
-    with _every_layer_awake(model.eval(), draw):
+    with every_layer_awake(model.eval()):
         alone = logits(sample, Packed([_LENGTH], device))
         if _differ(logits(row, Packed([_LENGTH] * 3, device))[_LENGTH : 2 * _LENGTH], alone):
             raise InputError(
@@ -66,6 +79,7 @@ def check_model(model: Transformer, length: int = _LENGTH, warn: bool = True) ->
 
 
 @torch.no_grad()
+@_in_true_float32()
 def check_decoding(model: Transformer, length: int = _LENGTH) -> None:
     """Chat and the server ask again: the code may have changed, and nobody may have seen the warning."""
     weight = model.lm_head.weight
@@ -91,9 +105,10 @@ def _differ(found: Tensor, expected: Tensor, tolerance: float = _TOLERANCE) -> b
 
 
 @contextmanager
-def _every_layer_awake(model: Transformer, draw: torch.Generator) -> Iterator[None]:
+def every_layer_awake(model: Transformer) -> Iterator[None]:
     """A layer that starts at zero would hide its fault until it had learned something."""
-    asleep = [(p, p.to("cpu", copy=True)) for p in model.parameters() if p.abs().max() < 0.01]
+    draw = torch.Generator().manual_seed(1)
+    asleep = [(p.data, p.data.to("cpu", copy=True)) for p in model.parameters() if p.abs().max() < 0.01]
     for parameter, _ in asleep:
         inputs = parameter[0].numel() if parameter.dim() > 1 else 1
         parameter.copy_(torch.randn(parameter.shape, generator=draw) * inputs**-0.5)

@@ -5,11 +5,13 @@ from contextlib import suppress
 import numpy as np
 import pytest
 import torch
+from torch._inductor import metrics
 
 from pocketmind.dataset.batches import Sample
 from pocketmind.model import LMConfig, Transformer
 from pocketmind.model.kernels.fast_attention import varlen_works
 from pocketmind.trainer.run.divergence import BadStep
+from pocketmind.trainer.speed import compiling
 from pocketmind.trainer.speed.plan import Plan
 from tests.pretend_gpu import compiler
 from tests.pretend_gpu.kernels import counting
@@ -19,6 +21,7 @@ from tests.trainer.one_step import one_step
 CUDA = torch.device("cuda:0")
 assert varlen_works(CUDA)  # while there are still values to test
 compiler.install()
+compiling.check_gradients = compiling.trial_pass  # there are no values to compare
 
 
 def attempt(run, samples):
@@ -48,4 +51,5 @@ def test_no_size_of_micro_batch_recompiles(int8, most_launches):
         len(counts.waits) == 2 and counts.launches["triton"] > 100 and counts.launches.total() < most_launches
     )
     assert counts.launches["_int_mm"] == 8 * 4 * 3 * int8
+    assert metrics.generated_kernel_count and not metrics.codegen_mix_order_reduction
     assert all(b"sm_86" in kernel.asm["cubin"] for kernel in compiler.BINARIES.values())

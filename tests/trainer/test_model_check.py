@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from pocketmind.model import InputError, LMConfig, Transformer
-from pocketmind.model.checks import check_model
+from pocketmind.model.checks import check_decoding, check_model
 from pocketmind.model.config import PRESETS
 from pocketmind.model.generation.kv_cache import Decode
 from pocketmind.model.transformer import FeedForward
@@ -60,6 +60,36 @@ def test_a_change_that_training_would_not_see_is_refused():
 
     with pytest.raises(InputError, match="training would leave that out"):
         check_model(Capped(LMConfig(50, 32, 2, 4)))
+
+
+@pytest.mark.parametrize("check", [check_model, check_decoding])
+def test_tf32_is_off_during_a_check_and_on_again_after_it(check):
+    def precisions():
+        return torch.backends.cuda.matmul.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision
+
+    seen = set()
+    torch.set_float32_matmul_precision("medium")
+    try:
+        check(with_layer(lambda x, layout: seen.add(precisions()) or x))
+        assert seen == {("ieee", "ieee")} and precisions() == ("tf32", "bf16")
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize("factor", [1, 0, 2, torch.nan])
+def test_a_compiler_that_gets_one_small_gradient_wrong_is_not_used(monkeypatch, factor):
+    """Its fault shows only on large inputs, and in a layer that a zero projection would hide."""
+    model = Transformer(LMConfig(50, 32, 2, 4))
+    model.zero_output_projections()
+    before, sizes = [p.clone() for p in model.parameters()], []
+    model.model.norm.register_forward_hook(lambda _, given, x: sizes.append(len(x)))
+    for block in model.model.layers:
+        block.input_layernorm.weight.register_hook(lambda right: right * (factor if sizes[-1] > 512 else 1))
+    monkeypatch.setattr(torch, "compile", lambda function, **options: function)
+    failure = compile_model(model, torch.float32, 2048)
+    assert failure is None if factor == 1 else "gradient for model.layers.N.input_layernorm" in failure
+    assert all(map(torch.equal, model.parameters(), before))
+    assert all(p.grad is None for p in model.parameters())
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")

@@ -1,5 +1,8 @@
 """torch.compile, which fuses the many small operations between the matmuls. No weight's name changes."""
 
+import math
+import re
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from importlib.util import find_spec
@@ -11,9 +14,15 @@ from torch import Tensor, nn
 from pocketmind.errors import first_line
 from pocketmind.hardware import mixed_precision
 from pocketmind.model.attention import Packed
+from pocketmind.model.checks import every_layer_awake
 from pocketmind.model.moe import MixtureOfExperts
 from pocketmind.model.transformer import Block, Transformer
 from pocketmind.trainer.speed.allocator import is_out_of_memory, release_memory
+
+# This fusion has given wrong gradients with no error (pytorch issues 190796 and 193061). It also makes
+# Inductor compile again, in mid-run, at the first micro-batch under 10,240 tokens.
+_OPTIONS: dict[str, Any] = {"triton.mix_order_reduction": False}
+_TOLERANCE = 0.3  # of a gradient, relative to its size. In bfloat16 or int8, rounding gives about 0.03.
 
 
 def compile_model(model: Transformer, dtype: torch.dtype, token_budget: int) -> str | None:
@@ -21,9 +30,8 @@ def compile_model(model: Transformer, dtype: torch.dtype, token_budget: int) -> 
     if model.lm_head.weight.is_cuda and not find_spec("triton"):  # the compiler would notice only at its end
         return "torch.compile cannot run here, so training goes on without it (Triton is not installed)."
     try:
-        _keep_one_version()
         _set_compiled(model, True)
-        trial_pass(model, dtype, token_budget)
+        check_gradients(model, dtype, token_budget)
         return None
     except Exception as error:  # the ways to lack a compiler are many, and differ by platform
         if is_out_of_memory(error):  # which the first step will recover from
@@ -44,8 +52,11 @@ def uncompiled(is_compiled: bool) -> AbstractContextManager[Any]:
     return torch.compiler.set_stance("force_eager") if is_compiled else nullcontext()
 
 
-def trial_pass(model: Transformer, dtype: torch.dtype, token_budget: int) -> None:
-    """Always the same batch, because the compiler tunes its kernels, and so their rounding, to it."""
+def trial_pass(model: Transformer, dtype: torch.dtype, token_budget: int) -> int:
+    """Always the same batch, because the compiler tunes its kernels, and so their rounding, to it.
+
+    Its rows are all alike. Returns how many there were.
+    """
     device, length = model.lm_head.weight.device, max(8, min(token_budget, 512) // 2)
     rows = 2 * max(1, token_budget // (2 * length))
     tokens = torch.arange(length, device=device).repeat(rows) % model.config.vocab_size
@@ -53,14 +64,33 @@ def trial_pass(model: Transformer, dtype: torch.dtype, token_budget: int) -> Non
         hidden = model.train().hidden_states(tokens, Packed([length] * rows, device))
         loss = model.lm_head.cross_entropy(hidden, tokens.roll(-1))
     loss.backward()
+    return rows
 
 
-def _keep_one_version() -> None:
-    """Otherwise Inductor compiles again, in mid-run, at the first micro-batch under 10,240 tokens."""
-    from torch._inductor import config
-
-    if hasattr(config.triton, "mix_order_reduction_non_strict_mode"):
-        config.triton.mix_order_reduction_non_strict_mode = True
+def check_gradients(model: Transformer, dtype: torch.dtype, token_budget: int) -> None:
+    """Compiled against plain PyTorch, at the run's real size, since the compiler picks kernels by size."""
+    if model.config.dropout:  # the two would draw different masks
+        trial_pass(model, dtype, token_budget)
+        return
+    with every_layer_awake(model):
+        model.zero_grad()
+        with uncompiled(True):  # it needs more memory, but two rows give the same gradient a row
+            rows = trial_pass(model, dtype, min(token_budget, 512))
+        expected = {name: p.grad.cpu() / rows for name, p in model.named_parameters() if p.grad is not None}
+        model.zero_grad()
+        rows = trial_pass(model, dtype, token_budget)
+    # All layers run the same code, so each kind of weight is judged over all of them. A norm's gradient is
+    # too small to show in the whole model's, and rounding can move one expert's by much.
+    errors: defaultdict[str, float] = defaultdict(float)
+    sizes: defaultdict[str, float] = defaultdict(float)
+    for name, right in expected.items():
+        kind, found = re.sub(r"\d+", "N", name), model.get_parameter(name).grad
+        errors[kind] += float((right if found is None else found.cpu() / rows - right).norm()) ** 2
+        sizes[kind] += float(right.norm()) ** 2
+    for kind, error in errors.items():
+        overflowed = dtype == torch.float16 and not math.isfinite(error)  # there is no loss scaling here
+        if not (error <= _TOLERANCE**2 * sizes[kind] or overflowed):
+            raise RuntimeError(f"its gradient for {kind} is wrong")
 
 
 def _compiler_works(device: torch.device) -> bool:
@@ -103,7 +133,7 @@ def _then_cast(norm: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
 
 def _for_any_length(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile for any number of tokens, which is every tensor's first dimension. The rest is fixed."""
-    compiled = torch.compile(function)
+    compiled = torch.compile(function, options=_OPTIONS)
 
     def call(*args: Any) -> Any:
         if len(args[0]) < 2:  # the compiler would make a version of its own for no rows, or for one

@@ -12,7 +12,7 @@ from pocketmind.model.kernels.int8 import int8_linear
 from pocketmind.model.transformer import Transformer
 from pocketmind.trainer.config import TrainConfig
 from pocketmind.trainer.speed.allocator import is_out_of_memory
-from pocketmind.trainer.speed.compiling import trial_pass
+from pocketmind.trainer.speed.compiling import check_gradients, trial_pass
 from pocketmind.trainer.speed.plan import Plan
 from pocketmind.trainer.speed.processes import Processes
 
@@ -51,6 +51,7 @@ def int8_pays(model: Transformer, plan: Plan, dtype: torch.dtype, processes: Pro
             if processes.device.type == "cuda":
                 torch.cuda.synchronize()
             best[int8] = min(best[int8], time.perf_counter() - start)
+        check_gradients(model, dtype, plan.token_budget)  # of the int8 version
         speed = best[False] / best[True]
     except Exception:  # out of memory, or the compiler: nobody asked for it, so it is simply not used
         speed = 0.0
