@@ -65,9 +65,13 @@ def plan_memory(argv: list[str]) -> tuple[dict[str, Any], bool]:
     from pocketmind.trainer.speed.memory_estimate import Workload, estimate_inference
     from pocketmind.trainer.start.inputs import with_lora_targets
 
-    # A GPU that is planned for need not be here. It is then taken to be Ampere or later.
-    device = "cuda" if config.device.startswith("cuda") else pick_device(config.device).type
-    native = config.device.startswith("cuda") or has_native_bfloat16(pick_device(config.device))
+    # A GPU that is planned for need not be here. An NVIDIA card is taken to be Ampere or later.
+    device = config.device.partition(":")[0]
+    if device not in ("cuda", "mps"):
+        device = pick_device(config.device).type
+    native = config.device.startswith("cuda") or (
+        device != "mps" and has_native_bfloat16(pick_device(config.device))
+    )
     model, teacher = _shapes(config, args)
     if args.stage == "inference":
         dtype = inference_dtype(config.dtype, device, native)

@@ -8,12 +8,17 @@ import pytest
 import torch
 
 from pocketmind.dataset.batches import Sample
-from pocketmind.hardware import has_flash_attention
+from pocketmind.hardware import has_flash_attention, has_native_bfloat16, training_dtype
 from pocketmind.model import LMConfig, Sampling, Transformer, generate, load_model
+from pocketmind.model.checks import check_model
+from pocketmind.model.config import PRESETS
+from pocketmind.model.generation.generator import Generator
 from pocketmind.model.generation.texts import generate_replies
 from pocketmind.model.kernels.fast_attention import varlen_works
 from pocketmind.trainer.config import TrainConfig
-from pocketmind.trainer.speed.plan import Plan
+from pocketmind.trainer.speed.allocator import within_the_card
+from pocketmind.trainer.speed.compiling import compile_model
+from pocketmind.trainer.speed.plan import MOST_TOKENS, Plan
 from tests.trainer.interference import stop_at
 from tests.trainer.one_step import bare_run, flat_gradient, one_step
 
@@ -57,6 +62,27 @@ def test_gradients_equal_the_cpus(dtype, plan, moe, tolerance):
     model = Transformer(LMConfig(500, 128, 2, 4, use_moe=moe))
     expected = gradient(model, "cpu", torch.float32, Plan(4096))
     assert (gradient(model, "cuda:0", dtype, plan) - expected).norm() / expected.norm() < tolerance
+
+
+@real_only
+@pytest.mark.parametrize("int8", [False, True])
+def test_the_26m_models_compiled_gradients_pass_their_self_test(int8):
+    torch._dynamo.reset()
+    model, plan = Transformer(LMConfig()).cuda(), Plan(MOST_TOKENS["cuda"] // 2, compiled=True, int8=int8)
+    plan.apply(model)
+    dtype = training_dtype("auto", "cuda", has_native_bfloat16(torch.device("cuda:0")))[0]
+    assert compile_model(model, dtype, plan.token_budget) is None
+
+
+@real_only
+def test_tf32_does_not_make_a_sound_model_fail_its_check(capsys):
+    torch.manual_seed(0)
+    torch.set_float32_matmul_precision("high")
+    try:
+        check_model(Transformer(LMConfig(**PRESETS["base"])).cuda(), 512)
+        assert torch.backends.cuda.matmul.allow_tf32 and not capsys.readouterr().err
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 def test_flash_attention_passes_its_self_test():
@@ -157,6 +183,40 @@ def test_a_real_allocation_failure_is_survived(train):
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert "out_of_memory" in [event["kind"] for event in tight.events]
     assert tight.losses == pytest.approx(free.losses, abs=0.02)
+
+
+def test_the_allocator_is_capped_during_a_run_and_not_after_it(train):
+    caps = []
+    watch = {1: lambda run: caps.append(torch.cuda.get_per_process_memory_fraction())}
+    train("pretrain", "a", *CUDA, "--max_steps", 1, before_step=watch)
+    assert 0 < caps[0] <= 0.95 and torch.cuda.get_per_process_memory_fraction() == 1
+
+
+@real_only
+def test_blocks_of_many_sizes_neither_fill_the_card_nor_spill_out_of_it():
+    device, (free, total) = torch.device("cuda:0"), torch.cuda.mem_get_info()
+    with within_the_card(device):
+        for percent in range(20, 60, 3):  # none fits in a block that was freed before it
+            torch.empty(free * percent // 100, dtype=torch.uint8, device=device)
+            assert torch.cuda.memory_reserved() <= 0.95 * total
+        with pytest.raises(torch.OutOfMemoryError):  # Windows would hand out system RAM
+            torch.empty(total, dtype=torch.uint8, device=device)
+    torch.cuda.empty_cache()
+
+
+def test_a_generator_outlives_another(toy, capsys):
+    loaded, greedy = load_model(toy.base, device="cuda"), Sampling(9, temperature=0)
+    first, second = Generator(loaded, 1, 64), Generator(loaded, 1, 64)
+    expected, reply = first.start([1, 60, 70], greedy), second.start([1, 60, 70], greedy)
+    while first.active:
+        first.step()
+    second.step()
+    del first
+    gc.collect()
+    torch.cuda.empty_cache()
+    while second.active:
+        second.step()
+    assert reply.tokens == expected.tokens and len(reply.tokens) > 2 and not capsys.readouterr().err
 
 
 def test_generation_equals_the_cpus(toy):

@@ -4,8 +4,9 @@ A small model's step is some 200 tiny operations, and starting each takes longer
 So on CUDA the step is recorded once as a graph, and each later token costs one replay.
 """
 
-from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -39,6 +40,7 @@ class Decoding:
         # By (rows, length), each a power of two, so that there are few. A graph's memory is fixed.
         self._graphs: dict[tuple[int, int], tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
         self._pool = torch.cuda.graph_pool_handle() if self.records else None  # one graph runs at a time
+        self._stream = torch.cuda.Stream(cache.device) if self.records else None
 
     def logits(self, tokens: Sequence[int], positions: Sequence[int]) -> Tensor:
         rows, length = len(tokens), max(positions) + 1
@@ -64,12 +66,12 @@ class Decoding:
         try:
             # Recorded on other tokens, and with its result wiped, it can agree only by really running.
             graph, its_inputs = torch.cuda.CUDAGraph(), torch.stack([torch.zeros_like(inputs[0]), inputs[1]])
-            # The outer two restore the device and the stream even if the capture fails, as torch's does not.
-            stream = _capture_stream(self.cache.device)
+            # The first two restore the device and the stream even if the capture fails, as torch's does not.
             with (
                 torch.cuda.device(self.cache.device),
-                torch.cuda.stream(stream),
-                torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"),
+                torch.cuda.stream(self._stream),
+                _with_its_own_workspace(),
+                torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
             ):
                 logits = decode(self.model, self.cache, its_inputs, length)
             its_inputs.copy_(inputs)
@@ -92,9 +94,15 @@ class Decoding:
             rows.copy_(values)
 
 
-@lru_cache  # one a device: cuBLAS keeps a workspace for each stream that it meets
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+@contextmanager
+def _with_its_own_workspace() -> Iterator[None]:
+    """Graphs would share cuBLAS's scratch memory, which torch frees with the first of them to be destroyed
+    (pytorch issue 193402). With none at hand, cuBLAS takes it from the pool of the graph being recorded."""
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
 
 
 def power_of_two(at_least: int) -> int:

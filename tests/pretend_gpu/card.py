@@ -62,7 +62,7 @@ def strict_attention(q, k, v, attn_mask=None, *args, sdpa=F.scaled_dot_product_a
 CUDA = {
     **{name: always(None) for name in ("_lazy_init", "set_device", "empty_cache", "set_rng_state")},
     **{name: always(0) for name in ("current_device", "_exchange_device", "_maybe_exchange_device")},
-    "graph_pool_handle": always(None),
+    "graph_pool_handle": kernels.Pool,
     "is_available": always(True),
     "device_count": always(1),
     "get_device_name": always(NAME),
@@ -76,8 +76,12 @@ CUDA = {
     "memory_reserved": lambda device=None: pretend.bytes_in_use(),
     "max_memory_allocated": lambda device=None: State.peak_bytes,
     "reset_peak_memory_stats": lambda device=None: setattr(State, "peak_bytes", pretend.bytes_in_use()),
-    "mem_get_info": lambda device=None: (TOTAL_BYTES - pretend.bytes_in_use(), TOTAL_BYTES),
-    "set_per_process_memory_fraction": lambda part: setattr(State, "most_bytes", part * TOTAL_BYTES),
+    "mem_get_info": lambda device=None: (
+        TOTAL_BYTES - State.others_bytes - pretend.bytes_in_use(),
+        TOTAL_BYTES,
+    ),
+    "set_per_process_memory_fraction": lambda part, _=None: setattr(State, "most_bytes", part * TOTAL_BYTES),
+    "get_per_process_memory_fraction": lambda device=None: State.most_bytes / TOTAL_BYTES,
     "is_current_stream_capturing": lambda: bool(State.capture),
     "Stream": type("Stream", (), {"__init__": always(None)}),
     "stream": nullcontext,
@@ -89,6 +93,7 @@ for name, stand_in in CUDA.items():
     setattr(torch.cuda, name, stand_in)
 torch.cuda.graphs.is_current_stream_capturing = torch.cuda.is_current_stream_capturing
 torch.backends.cuda.is_flash_attention_available = always(HAS_FLASH)
+torch._C._cuda_clearCublasWorkspaces = lambda: setattr(State, "workspace", None)
 torch.Tensor.pin_memory = torch.Tensor.clone
 F.scaled_dot_product_attention = strict_attention
 LIBRARIES = kernels.register()

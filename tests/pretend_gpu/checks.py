@@ -13,6 +13,7 @@ from pocketmind.model.generation.generator import Generator
 from pocketmind.model.generation.texts import generate_replies
 from pocketmind.model.loading import LoadedModel
 from pocketmind.scripts.chat.session import Session
+from pocketmind.trainer.speed.allocator import within_the_card
 from pocketmind.trainer.speed.plan import Plan
 from tests.pretend_gpu import card
 from tests.pretend_gpu.kernels import Graph, State, counting
@@ -75,6 +76,28 @@ def test_a_planted_tensor_on_the_wrong_device_is_an_error():
 def test_without_triton_training_goes_on_uncompiled(train, capsys):
     assert len(train("pretrain", "a", "--device", "cuda", "--use_compile").lines) == 6
     assert "torch.compile cannot run here" in capsys.readouterr().err
+
+
+def test_a_run_leaves_other_programs_their_memory(train, monkeypatch):
+    monkeypatch.setattr(State, "others_bytes", 6 << 30)
+    caps = []
+    watch = {1: lambda run: caps.append(State.most_bytes / 2**30)}
+    train("pretrain", "a", "--device", "cuda", "--max_steps", 1, before_step=watch)
+    assert caps == [pytest.approx(0.95 * 24 - 6)]
+
+
+@pytest.mark.parametrize("driver_can", [True, False])
+def test_segments_expand_during_a_run_if_the_driver_can(monkeypatch, driver_can):
+    def refuse(*args, **options):
+        raise RuntimeError("CUDA driver error: operation not supported")
+
+    settings = []
+    monkeypatch.setattr(torch._C, "_accelerator_setAllocatorSettings", settings.append)
+    monkeypatch.setattr("pocketmind.trainer.speed.allocator.may_expand_segments", card.always(True))
+    monkeypatch.setattr(torch, "empty", torch.empty if driver_can else refuse)
+    with within_the_card(CUDA):
+        assert settings[-1] == f"expandable_segments:{driver_can}"
+    assert settings[-1] == "expandable_segments:False"
 
 
 def loaded_on_card(toy, change=None, **shape):

@@ -1,5 +1,6 @@
 """The pretend card's kernels. Each is the CPU's, held to CUDA's rules, and counted."""
 
+import weakref
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -33,7 +34,9 @@ class Counts:
 class State:
     counts = Counts()
     peak_bytes, most_bytes = 0, 24 << 30
+    others_bytes = 0  # what other programs hold
     has_values = True
+    workspace = None  # a weak reference to the pool that cuBLAS took its scratch memory from
     capture = None  # the graph being captured
 
 
@@ -130,11 +133,15 @@ def launch(op, *args, kernel=None, **kwargs):
     return result
 
 
+class Pool:
+    """The memory of some graphs, which lasts as long as they do."""
+
+
 class Graph:
     """A capture notes each kernel with its memory, and changes none. A replay runs just those."""
 
     def __init__(self):
-        self.kernels, self.undo = [], []
+        self.kernels, self.undo, self.workspace = [], [], None
 
     def add(self, op, call):
         values = (
@@ -146,7 +153,9 @@ class Graph:
         return result
 
     @contextmanager
-    def capturing(self, *_, **__):
+    def capturing(self, pool=None, *_, **__):
+        self.pool = pool or Pool()
+        self.workspace = State.workspace = State.workspace or weakref.ref(self.pool)
         State.capture = self
         try:
             yield
@@ -158,6 +167,8 @@ class Graph:
 
     @below_autograd()
     def replay(self):
+        if self.kernels and self.workspace() is None:
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
         State.counts.replays += 1
         for call, result in self.kernels:
             for kept, new in zip(tensors_in(result), tensors_in(call()), strict=True):

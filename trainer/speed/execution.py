@@ -14,7 +14,8 @@ from pocketmind.hardware import has_native_bfloat16, training_dtype
 from pocketmind.model.transformer import Transformer
 from pocketmind.torch_builds import find_card, remedy
 from pocketmind.trainer.config import SETTINGS, TrainConfig, parse_memory
-from pocketmind.trainer.speed.memory_meter import MemoryMeter, gpu_room
+from pocketmind.trainer.speed.allocator import gpu_room
+from pocketmind.trainer.speed.memory_meter import MemoryMeter
 from pocketmind.trainer.speed.parallel import Parallel
 from pocketmind.trainer.speed.plan import Plan
 from pocketmind.trainer.speed.processes import Processes
@@ -84,4 +85,4 @@ def execution_flags(config: TrainConfig, processes: Processes) -> dict[str, Any]
 def memory_limit(config: TrainConfig, device: torch.device) -> float:
     if config.max_memory:
         return parse_memory(config.max_memory)
-    return gpu_room(device, config.memory_threshold) if device.type == "cuda" else math.inf
+    return math.inf if device.type == "cpu" else gpu_room(device, config.memory_threshold)

@@ -75,7 +75,7 @@ def estimate_training(work: Workload, plan: Plan) -> dict[str, float]:
     head_gradient = 0 if config.lora_rank else 4 * embedding
     # A lookup's gradient is made as a whole table, and then added to the one that is kept.
     table_gradient = 0 if config.lora_rank else 4 * max(added_tables(model), default=0)
-    final_norm = tokens * width * (8 if work.device_type == "cpu" else 4)
+    final_norm = tokens * width * (4 if work.device_type == "cuda" else 8)
     loss = head_gradient + _loss_scratch(work, plan)
     # The moments that can be the fullest: (activations, loss, the optimizer's scratch space).
     moments: list[tuple[float, float, float]] = [
@@ -132,11 +132,11 @@ def _activations(work: Workload, plan: Plan) -> tuple[float, float]:
     """What the forward pass keeps for the backward, and what checkpointing rebuilds at one time."""
     model, config, p, tokens = work.model, work.config, work.matmul_bytes, plan.token_budget
     width, queries, keys = model.d_model, model.n_heads * model.head_dim, model.kv_heads * model.head_dim
-    on_cpu, frozen = work.device_type == "cpu", bool(config.lora_rank)
+    on_cpu, on_cuda, frozen = work.device_type == "cpu", work.device_type == "cuda", bool(config.lora_rank)
     fused_ffn_norm = plan.compiled and not model.use_moe
 
-    def norm(compiled: bool) -> int:  # its input; and unfused on a CPU, the input rescaled
-        return 4 * width * (2 if on_cpu and not compiled and not frozen else 1)
+    def norm(compiled: bool) -> int:  # its input; and where it is not fused, the input rescaled
+        return 4 * width * (1 if on_cuda or compiled or frozen else 2)
 
     def inputs(size: int, compiled: bool, *names: str) -> int:  # a matrix keeps its input only if it learns
         copies = sum(name in config.lora_targets for name in names) if frozen else 1
@@ -151,9 +151,11 @@ def _activations(work: Workload, plan: Plan) -> tuple[float, float]:
     attention = norm(plan.compiled) + inputs(width, plan.compiled, "q_proj", "k_proj", "v_proj")
     attention += p * (2 * queries + 2 * keys if on_cpu or flash else 5 * queries)
     if model.qk_norm:
-        attention += (queries + keys) * (p if plan.compiled or not on_cpu else 8)
-    if config.dropout and on_cpu:  # no fused kernel, so every score is kept, three times over
+        attention += (queries + keys) * (p if plan.compiled or on_cuda else 8)
+    if config.dropout and not on_cuda:  # no fused kernel, so every score is kept, three times over
         attention += 12 * model.n_heads * min(longest, tokens) + 8 * queries
+    elif work.device_type == "mps":  # whose fused kernel has no backward pass
+        attention += 4 * model.n_heads * min(longest, tokens)
     elif on_cpu and p == 2 and longest <= LONGEST_IN_BLOCKS:  # which keeps its probabilities
         length = min(longest, tokens)
         keys_seen = length if length <= BLOCK else length - BLOCK + BLOCK * BLOCK // length  # on average
@@ -162,7 +164,7 @@ def _activations(work: Workload, plan: Plan) -> tuple[float, float]:
 
     one_ffn = inputs(width, plan.compiled, "gate_proj", "up_proj") + inputs(model.ffn_dim, True, "down_proj")
     one_ffn += model.ffn_dim * p * (2 if plan.compiled else 3)
-    ffn = norm(fused_ffn_norm) + attended + (8 * width if config.dropout and on_cpu else 0)
+    ffn = norm(fused_ffn_norm) + attended + (8 * width if config.dropout and not on_cuda else 0)
     if model.use_moe:
         ffn += one_ffn * (model.active_experts + model.shared_experts) + model.active_experts * width * p
     else:

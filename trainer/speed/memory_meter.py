@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pocketmind.dataset.batches import Batch
-from pocketmind.trainer.speed.allocator import return_freed_memory
+from pocketmind.trainer.speed.allocator import gpu_memory, return_freed_memory
 
 
 def tensor_bytes(tensors: Iterable[Tensor | None]) -> int:
@@ -29,12 +29,14 @@ class MemoryMeter:
         self.peak = self.recent_peak = 0  # bytes; whoever reads recent_peak resets it
         self.also_resident: dict[str, Sequence[Tensor]] = {}  # a source's own
         self._largest_watched: dict[str, int] = {}
+        self._mps_need = 0  # under the present plan
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
 
     def forget_sizes(self) -> None:
         """Call when the plan has changed, and work of a known size may need other memory."""
         self._largest_watched.clear()
+        self._mps_need = 0
 
     def watch_each(self, batches: Iterable[Batch]) -> Generator[Batch, None, None]:
         for batch in batches:
@@ -53,14 +55,23 @@ class MemoryMeter:
 
     @contextmanager
     def watch(self, kind: str, size: int = 1) -> Iterator[None]:
-        """Watching a CPU slows it, so only the largest work of each `kind` so far is watched."""
-        if self.device.type != "cpu" or size <= self._largest_watched.get(kind, 0):
+        """Watching slows a CPU or a Mac, so only the largest work of each `kind` so far is watched."""
+        largest = self._largest_watched.get(kind, 0)
+        self._largest_watched[kind] = max(size, largest)
+        if self.device.type == "mps" and (size > largest or _mps_is_half_full()):
+            # MPS keeps a freed buffer for each size that it meets, until the Mac swaps (pytorch PR 188045).
+            # It records no peak. But once emptied, what it keeps afterwards is what the work needed.
+            torch.mps.empty_cache()
             yield
-            if self.device.type == "mps":  # it keeps no peak, but its driver keeps what it was given
-                self.peak = max(self.peak, torch.mps.driver_allocated_memory())
-            return
+            self._mps_need = max(self._mps_need, torch.mps.driver_allocated_memory())
+            self.peak = max(self.peak, self._mps_need)
+        elif self.device.type == "cpu" and size > largest:
+            yield from self._follow_allocations()
+        else:
+            yield
+
+    def _follow_allocations(self) -> Iterator[None]:
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces itself on stderr
-        self._largest_watched[kind] = size
         before = tensor_bytes(chain(self.resident(), *self.also_resident.values()))
         with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profiler:
             # Allocations only: a record of every call is large.
@@ -81,22 +92,22 @@ class MemoryMeter:
         return self.peak
 
     def used_fraction(self) -> float:
-        """How full the device has been since the last call, other programs included."""
-        if self.device.type != "cuda":
-            used = _host_fraction() if self.device.type == "cpu" else 0.0
+        """How full the device has been since the last call. On CUDA, other programs count too."""
+        if self.device.type == "cpu":
+            used = _host_fraction()
             return_freed_memory()  # so that the next call sees the most in use since this one
             return used
+        total, others = gpu_memory(self.device)
+        if self.device.type == "mps":
+            return min(1.0, self._mps_need / total)  # a Mac can pass it, but over 1 means over --max_memory
         self.peak_bytes()
         ours = self.recent_peak = torch.cuda.max_memory_allocated(self.device)
         torch.cuda.reset_peak_memory_stats(self.device)
-        return 1 - (gpu_room(self.device, 1.0) - ours) / torch.cuda.mem_get_info(self.device)[1]
+        return (ours + others) / total
 
 
-def gpu_room(device: torch.device, threshold: float) -> int:
-    """The bytes that our tensors may take while the card as a whole stays under `threshold`."""
-    free, total = torch.cuda.mem_get_info(device)
-    others = total - free - torch.cuda.memory_reserved(device)
-    return int(threshold * total - others)
+def _mps_is_half_full() -> bool:
+    return torch.mps.driver_allocated_memory() > torch.mps.recommended_max_memory() / 2
 
 
 def _host_fraction() -> float:

@@ -10,7 +10,8 @@ from pocketmind.model.transformer import Transformer
 from pocketmind.trainer.config import TrainConfig
 from pocketmind.trainer.speed.flops import typical_flops
 
-CPU_TOKEN_BUDGET = 2048  # a compiled step gains 5% from twice that; an eager one, too little for the memory
+# Larger micro-batches gain a few percent at most, and the freed memory that allocators keep grows with them.
+MOST_TOKENS = {"cpu": 2048, "mps": 4096, "cuda": 32768}
 MUON_GROUP_ELEMENTS = 6_000_000  # matrices of one shape are stacked up to this: few kernels, bounded memory
 
 
@@ -86,8 +87,8 @@ def fastest_plan(config: TrainConfig, device_type: str, longest_sample: int, run
     compiled = config.use_compile
     if compiled is None:
         compiled = config.int8 or compile_pays(device_type, run_flops, config.max_minutes)
-    if device_type == "cpu":  # a GPU likes all it can get; a CPU only loses its cache
-        budget = min(budget, CPU_TOKEN_BUDGET * (2 if compiled else 1))
+    doubled = compiled and device_type == "cpu"  # which gains 5% there
+    budget = min(budget, MOST_TOKENS[device_type] * (2 if doubled else 1))
     return Plan(max(budget, longest_sample), config.use_checkpoint or "off", compiled, int8=bool(config.int8))
 
 

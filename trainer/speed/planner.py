@@ -9,11 +9,11 @@ from pocketmind.dataset.batches import FileSource
 from pocketmind.errors import InputError
 from pocketmind.model.transformer import Transformer
 from pocketmind.trainer.config import parse_memory
+from pocketmind.trainer.speed.allocator import gpu_room
 from pocketmind.trainer.speed.compiling import compile_model
 from pocketmind.trainer.speed.flops import flops_per_token
 from pocketmind.trainer.speed.int8_choice import choose_int8, int8_pays
 from pocketmind.trainer.speed.memory_estimate import Workload, estimate_training, fit_plan
-from pocketmind.trainer.speed.memory_meter import gpu_room
 from pocketmind.trainer.speed.plan import Plan, compile_pays, fastest_plan
 from pocketmind.trainer.speed.processes import Processes
 
@@ -91,10 +91,10 @@ def _plan_for(work: Workload, longest: int, flops: float, device: torch.device) 
         fastest = replace(fastest, int8=True)  # so that there is room for it; timing it has the last word
     if config.max_memory:
         return fit_plan(work, fastest, longest, parse_memory(config.max_memory))
-    if device.type != "cuda":
+    if device.type == "cpu":
         _refuse_what_cannot_fit(work, replace(fastest, token_budget=1))
         return fastest
     try:
         return fit_plan(work, fastest, longest, gpu_room(device, config.memory_threshold))
     except InputError:  # the threshold is a comfort; a run that fits only above it may still go
-        return fit_plan(work, fastest, longest, gpu_room(device, 1.0))
+        return fit_plan(work, fastest, longest, gpu_room(device))

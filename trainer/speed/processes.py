@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -15,6 +15,7 @@ from pocketmind.console import say
 from pocketmind.dataset.batches import Sample
 from pocketmind.errors import InputError, RunError
 from pocketmind.hardware import pick_device
+from pocketmind.trainer.speed.allocator import within_the_card
 
 T = TypeVar("T")
 Metrics = dict[str, Any]  # by name: numbers, or lists of them
@@ -106,9 +107,14 @@ def join_processes(device_name: str) -> Iterator[Processes]:
         device = pick_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if device.type == "cuda" else "cpu")
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    if count == 1:
-        yield Processes(device)
-        return
+    with within_the_card(device) if device.type == "cuda" else nullcontext():
+        if count == 1:
+            yield Processes(device)
+        else:
+            yield from _as_one_of_several(device, count)
+
+
+def _as_one_of_several(device: torch.device, count: int) -> Iterator[Processes]:
     dist.init_process_group("nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo")
     # The others wait on this while the main one trains a tokenizer. A process that dies is noticed at once.
     cpu_group = dist.new_group(backend="gloo", timeout=timedelta(hours=6))
