@@ -38,6 +38,34 @@ def test_shares_hold_throughout_and_a_step_follows_from_its_number(tmp_path, see
         assert max(times.values()) - min(times[i] for i in range(*mixture.starts[number : number + 2])) <= 1
 
 
+def source_of(lengths, weights):
+    parts = [np.rec.fromarrays([each], names="lengths") for each in lengths]
+    mixture = Mixture(parts, "abc", weights)
+    return MixedSource(mixture, mixture, 64, 5, 1)
+
+
+def test_the_order_is_that_of_merging_whole_streams_as_stored_runs_did():
+    draw = np.random.RandomState(0)
+    lengths = [draw.randint(1, 2000, count) for count in (900, 3, 50)]
+    source, due = source_of(lengths, [6, 1, 3]), []
+    for number, (own, share) in enumerate(zip(lengths, (0.6, 0.1, 0.3), strict=True)):
+        tokens, its_pass = 0, 0
+        while tokens < share * 4e6:
+            for index in np.random.RandomState([5, its_pass, 1, number]).permutation(len(own)):
+                due.append(((tokens + own[index] / 2) / share, source.train.starts[number] + index))
+                tokens += own[index]
+            its_pass += 1
+    expected = [index for _, index in sorted(due)][: 50 * 64]
+    assert [index for step in range(1, 51) for index in source.indices(step)] == expected
+    assert source.steps_per_epoch == -(-sum(time < sum(map(sum, lengths)) for time, _ in due) // 64)
+
+
+def test_a_tiny_source_is_shuffled_only_for_the_steps_that_are_taken():
+    source = source_of([np.full(10**5, 10**3), np.array([7, 9])], [9, 1])
+    source.indices(1), source.indices(source.steps_per_epoch)
+    assert source._streams[1].shuffled.cache_info().misses < 5000  # of an epoch's 625,000 passes
+
+
 @pytest.fixture
 def halves(toy, tmp_path):
     def split(stage):
