@@ -131,7 +131,7 @@ class Muon(torch.optim.Optimizer):
         weight_decay: float,
         matmul_dtype: torch.dtype,
     ) -> None:
-        self.dtype = torch.bfloat16 if matmul_dtype == torch.bfloat16 else torch.float32  # float16 overflows
+        self.dtype = matmul_dtype
         # A group is matrices of one shape, stacked for few kernels; but only so many, for little memory.
         by_shape: dict[torch.Size, list[Tensor]] = defaultdict(list)
         for weight in weights:
@@ -156,7 +156,7 @@ class Muon(torch.optim.Optimizer):
         gradients = [weight.grad for weight in weights if weight.grad is not None]
         # Nesterov momentum: the running mean as it would be after two more steps with this gradient.
         ahead = torch.stack([gathered(t) for t in torch._foreach_lerp(gradients, momenta, momentum**2)])
-        ahead = orthogonalize(ahead.to(self.dtype)).to(torch.float32, memory_format=torch.contiguous_format)
+        ahead = orthogonalize(ahead, self.dtype).to(torch.float32, memory_format=torch.contiguous_format)
         directions = [sharded_like(matrix, weight) for matrix, weight in zip(ahead, weights, strict=True)]
 
         torch._foreach_lerp_(momenta, gradients, 1 - momentum)
@@ -165,7 +165,7 @@ class Muon(torch.optim.Optimizer):
         torch._foreach_add_(weights, directions, alpha=-lr * 0.2 * max(weights[0].shape) ** 0.5)
 
 
-def orthogonalize(matrices: Tensor) -> Tensor:
+def orthogonalize(matrices: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """Push every singular value of matrices [count, rows, columns] towards 1, keeping the directions.
 
     A gradient is dominated by a few directions; this lets the rest learn as fast. Each Newton-Schulz
@@ -173,7 +173,7 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     """
     tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if tall else matrices  # so that x @ x.mT is the smaller square
-    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
+    x = (x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)).to(dtype)  # so scaled, it fits even float16
     for _ in range(5):
         square = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(square, square, square, beta=-4.775, alpha=2.0315), x, beta=3.4445)

@@ -184,6 +184,12 @@ def test_orthogonalize_keeps_the_directions_and_evens_their_sizes(shape):
     assert (found - found.diag().diag()).abs().max() < 1e-3
 
 
+@pytest.mark.parametrize("size", [1e-9, 1.0, 1e6])  # float16 holds from 6e-8 to 65,504
+def test_orthogonalize_in_float16_takes_gradients_of_any_size(size):
+    matrices = torch.stack([torch.randn(96, 256), torch.ones(96, 256) + torch.randn(96, 256) / 10]) * size
+    assert_same(orthogonalize(matrices, torch.float16).float(), orthogonalize(matrices), 2e-2)
+
+
 def test_muon_follows_torchs():
     model, config = make_model(), TrainConfig(optimizer="muon", learning_rate=0.01, weight_decay=0.1)
     weight = model.model.layers[1].mlp.up_proj.weight
