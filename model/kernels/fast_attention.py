@@ -32,7 +32,9 @@ def similar_lengths(lengths: Sequence[int], device_type: str) -> list[list[int]]
     groups: list[list[int]] = []
     for length in lengths:
         joined = [*groups[-1], length] if groups else [length]
-        alone = device_type == "cpu" and max(joined) >= 64  # there a call is cheap beside the work in it
+        alone = (
+            device_type == "cpu" and len(joined) * max(joined) ** 2 > 2**18
+        )  # scores would leave its cache
         if groups and not alone and len(joined) * max(joined) <= 1.25 * sum(joined):
             groups[-1] = joined
         else:
