@@ -21,6 +21,7 @@ from pocketmind.dataset.digests import FileStamp, file_digests
 from pocketmind.dataset.encoding import DOCUMENTS, Encoded, Encoder, Rendered, encode_records, token_dtype
 from pocketmind.dataset.read.reader import DEFAULT_OPTIONS, Reader, ReadOptions, find_files
 from pocketmind.errors import InputError, RunError
+from pocketmind.files import move_into_place
 from pocketmind.model.chat import ChatFormat
 from pocketmind.model.tokenizer import Tokenizer
 
@@ -66,7 +67,7 @@ def build_corpus(
                 for file, stamp in zip(files, stamps, strict=True):
                     if FileStamp.of(file) != stamp:
                         raise InputError(f"{file} changed while it was read. Wait until it is complete.")
-                partial.rename(folder)
+                move_into_place(partial, folder)
                 if not is_intact(folder):  # checked now, the next start need not read it
                     raise RunError(
                         f"The token cache {folder} does not read back as it was written. "

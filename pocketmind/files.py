@@ -21,7 +21,7 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        _replace(partial, path)
+        move_into_place(partial, path)
     except (OSError, RuntimeError) as error:
         # torch.save reports a failed write as a RuntimeError, with the OSError behind it.
         cause = error if isinstance(error, OSError) else error.__context__
@@ -36,8 +36,8 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
             partial.unlink()
 
 
-def _replace(partial: Path, path: Path) -> None:
-    """Windows refuses while another program, such as a virus scanner, has either file open."""
+def move_into_place(partial: Path, path: Path) -> None:
+    """Windows refuses while another program, such as a virus scanner, has either open, or a file inside."""
     for _ in range(20 if os.name == "nt" else 0):
         with suppress(PermissionError):
             partial.replace(path)
