@@ -15,9 +15,11 @@ from pocketmind.model.weights import Weights, read_description
 from pocketmind.storage import load_tensors
 from pocketmind.trainer.run.folder import RunFolder
 from pocketmind.trainer.run.state import Diverged, Run
+from pocketmind.trainer.run.stopwatch import STOPWATCH
 from pocketmind.trainer.speed.parallel import gathered, sharded_like
 
 
+@STOPWATCH.timing("saving")
 def save_checkpoint(run: Run) -> None:
     """Raises Diverged, and writes nothing, if the weights are not finite."""
     progress = run.progress

@@ -10,6 +10,7 @@ from pocketmind.trainer.config import MB, MOST_PASSES
 from pocketmind.trainer.report.status import Status
 from pocketmind.trainer.run.best import end_with_best
 from pocketmind.trainer.run.state import Run
+from pocketmind.trainer.run.stopwatch import STOPWATCH
 from pocketmind.trainer.speed.flops import device_peak_tflops
 from pocketmind.trainer.speed.processes import Metrics
 
@@ -49,6 +50,7 @@ def status_now(run: Run) -> Status:
 
 def log_ending(run: Run) -> None:
     """Once the last checkpoint is on the disk."""
+    STOPWATCH.switch_to("saving")
     run.saver.wait()
     progress = run.progress
     if not progress.finished:
@@ -62,6 +64,7 @@ def log_ending(run: Run) -> None:
             progress.rollbacks
         )
         run.reporter.say(f"{'Warning: this' if advice else 'This'} run {'; and '.join(notes)}.{advice}")
+    run.reporter.say(STOPWATCH.summary())
     run.reporter.say(
         f"Finished {progress.step} steps{skipped} in {progress.elapsed:.0f} s: {run.folder.weights_path}"
     )

@@ -21,6 +21,7 @@ from pocketmind.model.loading import LoadedModel
 from pocketmind.trainer.run.best import note_validation
 from pocketmind.trainer.run.divergence import is_spike
 from pocketmind.trainer.run.state import Diverged, Run
+from pocketmind.trainer.run.stopwatch import STOPWATCH
 from pocketmind.trainer.speed.allocator import release_memory, unless_out_of_memory
 from pocketmind.trainer.speed.compiling import uncompiled
 from pocketmind.trainer.speed.parallel import OutOfMemory
@@ -107,6 +108,7 @@ def _validate(run: Run) -> None:
         _generate_for_report(run, samples[:2])
 
 
+@STOPWATCH.timing("validation")
 def measure_held_out(
     run: Run, means_of: Callable[[list[Sample]], Means]
 ) -> tuple[list[Sample], Means, dict[str, Any]]:
@@ -135,6 +137,7 @@ def _means(run: Run, samples: Sequence[Sample]) -> Means:
     return run.processes.means(evaluate(run, samples, score), run.stage.count(samples))
 
 
+@STOPWATCH.timing("validation")
 def _generate_for_report(run: Run, samples: Sequence[Sample]) -> None:
     """Continue the samples' prompts. Sharded weights cannot generate on one process."""
     if run.execution.parallel.sharded or not run.processes.is_main:

@@ -26,6 +26,7 @@ from pocketmind.trainer.run.folder import RunFolder
 from pocketmind.trainer.run.progress import Progress
 from pocketmind.trainer.run.saver import Saver
 from pocketmind.trainer.run.state import Run
+from pocketmind.trainer.run.stopwatch import STOPWATCH
 from pocketmind.trainer.speed.allocator import tune_cpu_memory
 from pocketmind.trainer.speed.execution import Execution, execution_flags
 from pocketmind.trainer.speed.memory_estimate import Workload
@@ -67,7 +68,8 @@ def build(
         others["teacher"] = teacher.eval().requires_grad_(False)
     if critic := stage.critic(model).eval() if stage.critic else None:  # a copy, so before it is compiled
         others["critic"] = critic
-    planner.try_on(model, dtype)
+    with STOPWATCH.timing("compiling"):
+        planner.try_on(model, dtype)
     parallel = Parallel(model, processes, config.use_fsdp, critic)
     optimizer = _make_optimizer(model, critic, config, dtype, progress)
 

@@ -22,6 +22,7 @@ from pocketmind.trainer.run.checkpoints import save_checkpoint, write_runs_weigh
 from pocketmind.trainer.run.divergence import DivergedForGood
 from pocketmind.trainer.run.folder import RunFolder
 from pocketmind.trainer.run.state import Diverged, Run
+from pocketmind.trainer.run.stopwatch import STOPWATCH
 from pocketmind.trainer.run.summary import status_now
 from pocketmind.trainer.speed.allocator import is_out_of_memory, release_memory
 from pocketmind.trainer.speed.execution import choose_dtype
@@ -39,6 +40,7 @@ from pocketmind.trainer.start.resolve import resolve
 @contextmanager
 def open_run(stage: Stage, config: TrainConfig) -> Iterator[tuple[RunFolder, Run | None]]:
     """The folder, locked meanwhile, and a run that is ready for its next step, or None if it has finished."""
+    STOPWATCH.reset()
     inputs.check_flags(stage, config)
     with join_processes(config.device) as processes, ExitStack() as held:
         try:
@@ -122,6 +124,7 @@ def _begin(run: Run, verdict: Verdict, base_path: Path | None, token_limit: floa
         run.reporter.event(run.progress.step, "extend", message)
     if not run.progress.step:
         run.stage.validate(run)
+    STOPWATCH.switch_to("steps")
     held.enter_context(run.stop)
     run.clock.start(run.progress, run.config.max_minutes)
     run.saver.saved_at = run.progress.elapsed

@@ -12,8 +12,10 @@ from pocketmind.errors import InputError
 from pocketmind.files import atomic_write
 from pocketmind.model.tokenizer import Tokenizer
 from pocketmind.trainer.config import TrainConfig
+from pocketmind.trainer.run.stopwatch import STOPWATCH
 
 
+@STOPWATCH.timing("tokenizer")
 def tokenizer_for(config: TrainConfig, options: ReadOptions) -> Tokenizer:
     assert config.out_dir is not None
     folder, size = Path(config.out_dir), config.shape.get("vocab_size")

@@ -25,6 +25,7 @@ from pocketmind.trainer.config import (
     result_settings,
 )
 from pocketmind.trainer.recipes import DERIVED, derive_settings, with_enough_steps, with_gentle_lr
+from pocketmind.trainer.run.stopwatch import STOPWATCH
 from pocketmind.trainer.speed.execution import memory_limit
 from pocketmind.trainer.speed.memory_estimate import Workload, can_fit
 from pocketmind.trainer.speed.probe import tokens_in_time
@@ -73,7 +74,8 @@ def resolve(
     is_open = not (stored or "max_seq_len" in config.given or config.max_gen_len)
     may_lengthen = partial(_allowed_length, stage, config, shape, processes, dtype) if is_open else None
     split = stored["identity"]["split"] if stored else SPLIT_VERSION
-    data = inputs.read_data(stage, config, start.weights, may_lengthen=may_lengthen, split_version=split)
+    with STOPWATCH.timing("data"):
+        data = inputs.read_data(stage, config, start.weights, may_lengthen=may_lengthen, split_version=split)
     config = replace(config, max_seq_len=parts_of(data[0])[0].max_seq_len)
     fingerprints = [part.fingerprint for part in data]
     if any(other != fingerprints for other in processes.gather(fingerprints)):
