@@ -34,7 +34,7 @@ def similar_lengths(lengths: Sequence[int], device_type: str) -> list[list[int]]
         joined = [*groups[-1], length] if groups else [length]
         alone = (
             device_type == "cpu" and len(joined) * max(joined) ** 2 > 2**18
-        )  # scores would leave its cache
+        )  # too large to cache
         if groups and not alone and len(joined) * max(joined) <= 1.25 * sum(joined):
             groups[-1] = joined
         else:
