@@ -2,14 +2,12 @@
 
 import hashlib
 import json
-import os
 import re
 import shutil
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -18,15 +16,17 @@ from pocketmind.console import say, say_once
 from pocketmind.dataset.code_version import code_version
 from pocketmind.dataset.corpus import Corpus, is_intact, write_corpus
 from pocketmind.dataset.digests import FileStamp, file_digests
-from pocketmind.dataset.encoding import DOCUMENTS, Encoded, Encoder, Rendered, encode_records, token_dtype
+from pocketmind.dataset.encoding import DOCUMENTS, Encoder, Rendered, encode_records, token_dtype
+from pocketmind.dataset.read.fields import Fields
 from pocketmind.dataset.read.reader import DEFAULT_OPTIONS, Reader, ReadOptions, find_files
 from pocketmind.errors import InputError, RunError
 from pocketmind.files import move_into_place
 from pocketmind.model.chat import ChatFormat
 from pocketmind.model.tokenizer import Tokenizer
+from pocketmind.workers import usable_cores
 
-_BATCH_CHARS = 1 << 17
-_MAX_THREADS = 16  # one thread reads, and cannot feed more than these
+_BYTES_PER_PROCESS = 16_000_000  # less would not pay for starting one
+_MOST_PROCESSES = 16  # one process reads, and cannot feed more than these
 
 
 def build_corpus(
@@ -38,7 +38,7 @@ def build_corpus(
     options: ReadOptions = DEFAULT_OPTIONS,
     num_workers: int = 0,
 ) -> Corpus:
-    """Open the cached tokens of these files, or make them with `num_workers` threads (0: one a core)."""
+    """Open the cached tokens of these files, or make them with `num_workers` processes (0: one a core)."""
     files = find_files(paths)
     stamps = [FileStamp.of(file) for file in files]
     recipe = [
@@ -52,22 +52,22 @@ def build_corpus(
     folder = cache_dir / f"{encoder.name}-{key}-{version}"
 
     if not is_intact(folder):
-        with _building(folder) as partial:
+        with _building(folder) as unfinished:
             if not is_intact(folder):  # or another process built it while we waited
                 if folder.exists():
                     say(f"The token cache {folder} is damaged, so it is made again.")
                     shutil.rmtree(folder)
                 _remove_outdated(cache_dir, encoder, version)
                 reader = Reader(files, options)
-                records = reader.records(
-                    lambda f: Rendered(*encoder.render(f, options, chat_format)[:-1], f.place), "Tokenizing"
-                )
-                batches = _encode_in_threads(tokenizer, records, num_workers)
-                write_corpus(partial, batches, encoder, reader, token_dtype(tokenizer))
+                render = partial(_render, encoder, options, chat_format)
+                processes = _process_count(encoder, files, num_workers)
+                batches = reader.batches(render, partial(encode_records, tokenizer), processes, "Tokenizing")
+                with closing(batches):
+                    write_corpus(unfinished, batches, encoder, reader, token_dtype(tokenizer))
                 for file, stamp in zip(files, stamps, strict=True):
                     if FileStamp.of(file) != stamp:
                         raise InputError(f"{file} changed while it was read. Wait until it is complete.")
-                move_into_place(partial, folder)
+                move_into_place(unfinished, folder)
                 if not is_intact(folder):  # checked now, the next start need not read it
                     raise RunError(
                         f"The token cache {folder} does not read back as it was written. "
@@ -100,7 +100,7 @@ def _remove_outdated(cache_dir: Path, encoder: Encoder, version: str) -> None:
 @contextmanager
 def _building(folder: Path) -> Iterator[Path]:
     """Wait to be the only builder of `folder`, and yield an empty folder that can be renamed to it."""
-    partial = folder.with_suffix(".partial")
+    unfinished = folder.with_suffix(".partial")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         # The system frees a killed process's lock, so a partial folder whose lock is free is a leftover.
@@ -108,11 +108,11 @@ def _building(folder: Path) -> Iterator[Path]:
             with suppress(Timeout), FileLock(leftover.with_suffix(".lock"), timeout=0):
                 shutil.rmtree(leftover, ignore_errors=True)
         with FileLock(folder.with_suffix(".lock")):
-            partial.mkdir(exist_ok=True)
+            unfinished.mkdir(exist_ok=True)
             try:
-                yield partial
+                yield unfinished
             finally:
-                shutil.rmtree(partial, ignore_errors=True)
+                shutil.rmtree(unfinished, ignore_errors=True)
     except OSError as error:
         raise RunError(
             f"Could not write the token cache in {folder.parent}: {error.strerror or error}. It needs about "
@@ -120,40 +120,12 @@ def _building(folder: Path) -> Iterator[Path]:
         ) from error
 
 
-def _encode_in_threads(tokenizer: Tokenizer, records: Iterable[Rendered], threads: int) -> Iterator[Encoded]:
-    """Encode in order. The library lets go of Python's lock as it works, so threads fill the cores."""
-    threads = min(threads or usable_cores(), _MAX_THREADS)
-    pending: deque[Future[Encoded]] = deque()
-    before = os.environ.get("TOKENIZERS_PARALLELISM")
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its own pool would ignore --num_workers
-    try:
-        with ThreadPoolExecutor(threads) as pool:
-            for batch in _batches(records):
-                pending.append(pool.submit(encode_records, tokenizer, batch))
-                if len(pending) > 2 * threads:  # reading waits for encoding, so memory stays flat
-                    yield pending.popleft().result()
-            while pending:
-                yield pending.popleft().result()
-    finally:
-        if before is None:
-            os.environ.pop("TOKENIZERS_PARALLELISM", None)
-        else:
-            os.environ["TOKENIZERS_PARALLELISM"] = before
+def _render(encoder: Encoder, options: ReadOptions, chat_format: ChatFormat, fields: Fields) -> Rendered:
+    return Rendered(*encoder.render(fields, options, chat_format)[:-1], fields.place)
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _batches(records: Iterable[Rendered]) -> Iterator[list[Rendered]]:
-    batch: list[Rendered] = []
-    chars = 0
-    for record in records:
-        batch.append(record)
-        for sequence in record.sequences:
-            chars += sum([len(content) for content, _ in sequence if isinstance(content, str)]) + 32
-        if chars >= _BATCH_CHARS:
-            yield batch
-            batch, chars = [], 0
-    if batch:
-        yield batch
+def _process_count(encoder: Encoder, files: Sequence[Path], asked: int) -> int:
+    if not encoder.render.__module__.startswith("pocketmind."):  # no other process can import a user's script
+        return 1
+    worthwhile = sum(file.stat().st_size for file in files) // _BYTES_PER_PROCESS
+    return min(asked or _MOST_PROCESSES, usable_cores(), worthwhile)

@@ -161,7 +161,7 @@ class TrainConfig:
     memory_threshold: float = _execution("Execution", 0.8, float, "fraction of the device to stay under", above=0, most=1)
     max_batch_size: int | None = _execution("Execution", None, int, "most samples in a micro-batch", least=1)
     use_fsdp: bool = _execution("Execution", False, switch, "under torchrun, shard the model over the processes")
-    num_workers: int = _free("Execution", 0, int, "tokenizing threads; 0 is one a core", least=0)
+    num_workers: int = _free("Execution", 0, int, "tokenizing processes; 0 is one a core", least=0)
 
     log_interval: int = _free("Reporting", 10, int, "steps between training lines", least=1)
     eval_interval: int | None = _free("Reporting", None, int, "(default: 100, or more if it would cost over 5%)", least=1)

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import IO, TextIO, cast
 
 from pocketmind.dataset.read.documents import AS_THEY_ARE, CONVERTED, read_converted, read_prose
-from pocketmind.dataset.read.json_stream import Rows, read_json_lines, read_json_values
-from pocketmind.dataset.read.lines import UNDECODABLE, open_text, undecodable
+from pocketmind.dataset.read.json_stream import Rows, read_json_values
+from pocketmind.dataset.read.lines import UNDECODABLE, open_text, read_lines, undecodable
 from pocketmind.dataset.read.parquet import read_parquet
 from pocketmind.dataset.read.problems import MAX_RECORD_CHARS, too_large
 from pocketmind.dataset.read.tables import find_header, no_header, read_table
@@ -47,6 +47,7 @@ def open_container(
 ) -> tuple[str, str, Rows]:
     """The name of the file's format, its encoding, and its records as JSON values.
 
+    JSONL's lines come unparsed, so that other processes can share that work.
     `named` are the keys of --fields, by which a table's header is known too.
     """
     compressed = _peek(raw).startswith(b"\x1f\x8b")
@@ -143,10 +144,10 @@ def _choose_reader(
     if re.match(rf"\s*{_JSON_OBJECT}", start):
         opens_a_block = lines[0].strip() == "{" or (len(lines) > 1 and lines[1][0] in ' \t"')
         if _is_json_object(lines[0]) or (len(lines) > 1 and not opens_a_block):
-            return "JSONL", read_json_lines
+            return "JSONL", read_lines
         return "JSON objects", read_json_values
     if whole_objects > len(lines) / 2:
-        return "JSONL", read_json_lines
+        return "JSONL", read_lines
 
     named_table = suffix in (".csv", ".tsv")
     for column in (*named, text_key):
@@ -156,7 +157,7 @@ def _choose_reader(
         problem = undecodable() if UNDECODABLE in start else no_header(lines, [*named, text_key][0])
         raise InputError(f"{path}, line 1: {problem}")
     if suffix in _JSON_SUFFIXES or not lines and suffix not in (".txt", ".md"):
-        return "JSONL", read_json_lines
+        return "JSONL", read_lines
     if suffix == ".parquet":
         raise InputError(f"{path} is not a Parquet file (it starts {start[:40]!r}). Download it again.")
     return "plain text", read_prose

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from pocketmind.dataset.read.lines import CHUNK_CHARS, UNDECODABLE, read_lines, undecodable
+from pocketmind.dataset.read.lines import CHUNK_CHARS, UNDECODABLE, undecodable
 from pocketmind.dataset.read.problems import (
     MAX_NESTING,
     MAX_RECORD_CHARS,
@@ -21,30 +21,21 @@ _DECODER = json.JSONDecoder(parse_constant=lambda _: None)  # pandas writes a mi
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff\x1a\x1e]*")  # a byte-order mark is left where files were joined
 
 
-def read_json_lines(text: TextIO) -> Rows:
-    for number, line in read_lines(text):
-        if isinstance(line, BadRecord):
-            yield number, line
-            continue
-        position = _skip_separators(line, 0)
+def parse_json_line(line: str) -> Iterator[Any]:
+    """Its records, of which there is usually one, up to the first BadRecord."""
+    position = _skip_separators(line, 0)
+    try:
         while position < len(line):
-            try:
-                value, end = _decode(line, position)
-            except json.JSONDecodeError as error:
-                is_cut = not line.endswith("\n") and _ran_out(error)
-                yield number, cut_short() if is_cut else _invalid(error, line, f"column {error.pos + 1}")
-                break
-            except BadRecord as problem:
-                yield number, problem
-                break
+            value, end = _decode(line, position)
             position = _skip_separators(line, end)
             if position < len(line) and line[position] != "{":
-                yield (
-                    number,
-                    BadRecord("not valid JSON", _JSON_REMEDY, f"extra text at column {position + 1}"),
-                )
-                break
-            yield number, value
+                raise BadRecord("not valid JSON", _JSON_REMEDY, f"extra text at column {position + 1}")
+            yield value
+    except json.JSONDecodeError as error:
+        is_cut = not line.endswith("\n") and _ran_out(error)
+        yield cut_short() if is_cut else _invalid(error, line, f"column {error.pos + 1}")
+    except BadRecord as problem:
+        yield problem
 
 
 def read_json_values(text: TextIO) -> Rows:

@@ -7,14 +7,19 @@ from pathlib import Path
 MAX_RECORD_CHARS = 32_000_000  # ten times War and Peace
 MAX_NESTING = 100  # a tool's schema reaches about 10
 _PLACES_LISTED = 20  # for each cause
+_MOST_REMARKS = 40
 
 
 class BadRecord(Exception):
     """A record that cannot be used. `cause` is the same for all of a kind, so they can be counted."""
 
     def __init__(self, cause: str, remedy: str, detail: str = "", skippable: bool = True) -> None:
-        super().__init__(f"{cause} ({detail}). {remedy}" if detail else f"{cause}. {remedy}")
+        super().__init__(cause, remedy, detail)  # from these, another process can make it again
         self.cause, self.skippable = cause, skippable
+
+    def __str__(self) -> str:
+        cause, remedy, detail = self.args
+        return f"{cause} ({detail}). {remedy}" if detail else f"{cause}. {remedy}"
 
 
 class EmptyRecord(Exception):
@@ -51,6 +56,17 @@ class Tally:
         self.counts[cause] = self.counts.get(cause, 0) + 1
         if self.counts[cause] <= _PLACES_LISTED:
             self.places.setdefault(cause, []).append((file_index, line))
+
+    def extend(self, later: "Tally") -> None:
+        for cause, count in later.counts.items():
+            self.counts[cause] = self.counts.get(cause, 0) + count
+            self.places[cause] = (self.places.get(cause, []) + later.places[cause])[:_PLACES_LISTED]
+        for remark, place in later.remarks.items():
+            self.remark(remark, place)
+
+    def remark(self, remark: str, place: tuple[int, int]) -> None:
+        if len(self.remarks) < _MOST_REMARKS:
+            self.remarks.setdefault(remark, place)
 
     @property
     def total(self) -> int:

@@ -7,8 +7,10 @@ import os
 import re
 import sys
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,19 +18,23 @@ from pocketmind.console import say, say_once
 from pocketmind.dataset.read.containers import open_container
 from pocketmind.dataset.read.documents import AS_THEY_ARE, CONVERTED
 from pocketmind.dataset.read.fields import Fields, as_fields
+from pocketmind.dataset.read.json_stream import parse_json_line
 from pocketmind.dataset.read.named_fields import parse_fields, with_named_fields
 from pocketmind.dataset.read.problems import BadRecord, EmptyRecord, Remark, Tally, cut_short
 from pocketmind.dataset.read.records import convention
 from pocketmind.errors import InputError
 from pocketmind.hub_paths import hub_data, is_hub_path
 from pocketmind.progress_bar import ProgressBar
+from pocketmind.workers import map_in_processes
 
 T = TypeVar("T")
+U = TypeVar("U")
+Row = tuple[int, str, int, Any]  # a file's number and format, a line, and what open_container found there
 
 _DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".txt", ".md", ".csv", ".tsv", ".parquet", ".gz", "")
 _OF_A_DATA_SET = {".jsonl", ".ndjson", ".json", ".parquet", ".gz"}
 _OUR_FOLDER = Path(__file__).resolve().parents[1]  # users' data lies there, beside our source
-_MOST_REMARKS = 40
+_BATCH_CHARS = 1 << 18
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.|$)", re.IGNORECASE)
 
 
@@ -150,7 +156,33 @@ class Reader:
 
     def records(self, convert: Callable[[Fields], T], progress: str | None = None) -> Iterator[T]:
         """`convert` of each record. It may raise BadRecord or EmptyRecord. `progress` labels the bar."""
-        total_bytes, used = sum(file.stat().st_size for file in self.files), 0
+        yield from self._converted(self._rows(progress), convert)
+        self._check_not_empty()
+
+    def batches(
+        self, convert: Callable[[Fields], T], combine: Callable[[list[T]], U], processes: int, progress: str
+    ) -> Generator[U, None, None]:
+        """`combine` of each few hundred of those records, in order. This process then only reads."""
+        work = partial(_convert_batch, self.files, self.options, convert, combine)
+        rows = _in_batches(self._rows(progress))
+        results = map_in_processes(work, rows, processes) if processes > 1 else (work(each) for each in rows)
+        with closing(results):
+            for combined, formats, skipped, problem in results:
+                self.formats, self._first_problem = formats | self.formats, self._first_problem or problem
+                self.skipped.extend(skipped)
+                yield from combined
+        self.formats = dict(sorted(self.formats.items()))
+        self._check_not_empty()
+
+    def _check_not_empty(self) -> None:
+        if not self.formats:
+            causes = self.skipped.describe(self.files) or [
+                f"{self.files[0]} holds none. Give a file with data."
+            ]
+            raise InputError("\n".join(["No usable records.", *causes, self._first_problem]).strip())
+
+    def _rows(self, progress: str | None) -> Iterator[Row]:
+        total_bytes = sum(file.stat().st_size for file in self.files)
         if progress and not sys.stderr.isatty():
             say(f"{progress} {total_bytes / 1e6:,.1f} MB ...")
         hidden = not progress or not sys.stderr.isatty()
@@ -158,57 +190,27 @@ class Reader:
             desc=progress, total=total_bytes, unit="B", unit_scale=True, leave=False, disable=hidden
         ) as bar:
             for file_index in range(len(self.files)):
-                for record in self._file_records(file_index, convert, bar.update):
-                    used += 1
-                    yield record
-        if not used:
-            causes = self.skipped.describe(self.files) or [
-                f"{self.files[0]} holds none. Give a file with data."
-            ]
-            raise InputError("\n".join(["No usable records.", *causes, self._first_problem]).strip())
+                yield from self._file_rows(file_index, bar.update)
 
-    def _file_records(
-        self, file_index: int, convert: Callable[[Fields], T], advance: Callable[[int], Any]
-    ) -> Iterator[T]:
-        path, text_key, line, done = self.files[file_index], self.options.text_key, 1, 0
-        named = self.options.fields
-        columns = [key.partition(".")[0] for keys in parse_fields(named).values() for key in keys]
+    def _file_rows(self, file_index: int, advance: Callable[[int], Any]) -> Iterator[Row]:
+        path, options, line, done = self.files[file_index], self.options, 1, 0
+        columns = [key.partition(".")[0] for keys in parse_fields(options.fields).values() for key in keys]
         try:
             with path.open("rb") as raw:
                 container, encoding, rows = open_container(
-                    path, raw, text_key, self.options.encoding, columns
+                    path, raw, options.text_key, options.encoding, columns
                 )
                 if encoding != "utf-8":
                     remark = f"the text is read as {encoding}. If it is in another encoding, give --encoding"
-                    self.skipped.remarks.setdefault(remark, (file_index, 1))
+                    yield file_index, "", 1, Remark(remark)
                 for count, (line, value) in enumerate(rows):
-                    if isinstance(value, Remark):
-                        self.skipped.remarks.setdefault(str(value), (file_index, line))
-                        continue
                     if count % 64 == 0:
                         advance(raw.tell() - done)
                         done = raw.tell()
-                    try:
-                        if isinstance(value, Exception):
-                            raise value
-                        fields = (
-                            with_named_fields(value, text_key, named) if named else as_fields(value, text_key)
-                        )
-                        fields.place = file_index, line
-                        record = convert(fields)
-                    except EmptyRecord as empty:
-                        self.skipped.add(str(empty), file_index, line)
-                    except BadRecord as problem:
-                        self._skip_or_stop(problem, file_index, line)
-                    else:
-                        if file_index not in self.formats:
-                            self.formats[file_index] = f"{convention(fields, text_key)} ({container})"
-                        if len(fields) > 1 or fields.remarks:
-                            self._note_remarks(fields)
-                        yield record
+                    yield file_index, container, line, value
             advance(path.stat().st_size - done)
         except EOFError:
-            self._skip_or_stop(cut_short(), file_index, line)
+            yield file_index, "", line, cut_short()
         except (gzip.BadGzipFile, zlib.error) as error:
             raise InputError(
                 f"{path}, line {line} or later: the gzip data is damaged ({error}). Download it again."
@@ -216,9 +218,32 @@ class Reader:
         except OSError as error:
             raise unreadable(path, error) from error
 
-    def _note_remarks(self, fields: Fields) -> None:
-        for remark in fields.all_remarks() if len(self.skipped.remarks) < _MOST_REMARKS else ():
-            self.skipped.remarks.setdefault(remark, fields.place)
+    def _converted(self, rows: Iterable[Row], convert: Callable[[Fields], T]) -> Iterator[T]:
+        text_key, named = self.options.text_key, self.options.fields
+        for file_index, container, line, found in rows:
+            if isinstance(found, Remark):
+                self.skipped.remark(str(found), (file_index, line))
+                continue
+            is_unparsed = container.startswith("JSONL") and isinstance(found, str)
+            for value in parse_json_line(found) if is_unparsed else [found]:
+                try:
+                    if isinstance(value, Exception):
+                        raise value
+                    fields = (
+                        with_named_fields(value, text_key, named) if named else as_fields(value, text_key)
+                    )
+                    fields.place = file_index, line
+                    record = convert(fields)
+                except EmptyRecord as empty:
+                    self.skipped.add(str(empty), file_index, line)
+                except BadRecord as problem:
+                    self._skip_or_stop(problem, file_index, line)
+                else:
+                    if file_index not in self.formats:
+                        self.formats[file_index] = f"{convention(fields, text_key)} ({container})"
+                    for remark in fields.all_remarks() if len(fields) > 1 or fields.remarks else ():
+                        self.skipped.remark(remark, fields.place)
+                    yield record
 
     def _skip_or_stop(self, problem: BadRecord, file_index: int, line: int) -> None:
         message = f"{self.files[file_index]}, line {line}: {problem}"
@@ -229,6 +254,30 @@ class Reader:
             raise InputError(f"{message}To leave such records out, add --skip_bad_records.") from None
         self.skipped.add(problem.cause, file_index, line)
         self._first_problem = self._first_problem or message
+
+
+def _in_batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    batch, chars = [], 0
+    for row in rows:
+        batch.append(row)
+        chars += len(str(row[-1])) + 32
+        if chars >= _BATCH_CHARS:
+            yield batch
+            batch, chars = [], 0
+    if batch:
+        yield batch
+
+
+def _convert_batch(
+    files: Sequence[Path],
+    options: ReadOptions,
+    convert: Callable[[Fields], T],
+    combine: Callable[[list[T]], U],
+    rows: list[Row],
+) -> tuple[list[U], dict[int, str], Tally, str]:
+    reader = Reader(files, options)
+    records = list(reader._converted(rows, convert))
+    return [combine(records)] if records else [], reader.formats, reader.skipped, reader._first_problem
 
 
 def unreadable(path: Path, error: OSError) -> InputError:

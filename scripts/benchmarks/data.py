@@ -23,7 +23,7 @@ import tokenizers
 
 from pocketmind.console import say
 from pocketmind.dataset.bpe import train_tokenizer
-from pocketmind.dataset.cache import build_corpus, usable_cores
+from pocketmind.dataset.cache import build_corpus
 from pocketmind.dataset.encoding import DOCUMENTS, detect_encoder
 from pocketmind.dataset.fitting import fit_samples
 from pocketmind.dataset.held_out import hold_out
@@ -34,6 +34,7 @@ from pocketmind.errors import RunError
 from pocketmind.model.chat import MINIMIND2, Marker, render_chat
 from pocketmind.model.tokenizer import END_TOKEN, START_TOKEN, Tokenizer
 from pocketmind.trainer.cli.command import ROOT
+from pocketmind.workers import usable_cores
 
 _BASE_BYTES = 50_000_000  # of the given files, to grow a corpus from
 _SAMPLE_BYTES = 2_000_000

@@ -17,8 +17,10 @@ from pocketmind.dataset.cache import build_corpus
 from pocketmind.dataset.code_version import TOKEN_SOURCES
 from pocketmind.dataset.encoding import CONVERSATIONS, DOCUMENTS
 from pocketmind.dataset.read.fields import as_fields
+from pocketmind.dataset.read.reader import ReadOptions
 from pocketmind.errors import InputError, RunError
 from pocketmind.model.chat import MINIMIND2, MINIMIND3
+from pocketmind.workers import map_in_processes
 from tests.dataset.corpora import TEXTS, chat, corpus_of, decoded, small_tokenizer
 from tests.helpers import ROOT, write_jsonl
 
@@ -57,19 +59,42 @@ def start_builder(path):
     return builder
 
 
-def test_tokens_keep_their_order_with_any_number_of_threads(path):
-    # Over ten batches of text, more than four threads hold at once. Few distinct texts keep it quick.
-    texts = [f"{number} {TEXTS[number % 4] * 50}" for number in range(23)]
-    ids = {text: [1, *small_tokenizer().encode(text), 2] for text in texts}
-    order = random.Random(0).choices(texts, k=900)
-    write_jsonl(path, [{"text": text} for text in order])
-    expected = [i for text in order for i in ids[text]]
-    for threads in (1, 4):
-        folder = path.parent / str(threads)
-        corpus = build_corpus(
-            [str(path)], DOCUMENTS, small_tokenizer(), MINIMIND2, folder, num_workers=threads
-        )
-        assert corpus.tokens.tolist() == expected
+@pytest.fixture
+def many_processes(monkeypatch):
+    monkeypatch.setattr("pocketmind.dataset.cache._BYTES_PER_PROCESS", 1)
+    monkeypatch.setattr("pocketmind.dataset.cache.usable_cores", lambda: 3)
+    monkeypatch.setattr("pocketmind.dataset.read.reader._BATCH_CHARS", 2000)
+    started, popen = [], subprocess.Popen
+    monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: started.append(popen(*a, **k)) or started[-1])
+    yield started
+    assert started and all(process.poll() is not None for process in started)
+
+
+def test_tokens_and_what_is_left_out_are_the_same_in_any_number_of_processes(path, many_processes):
+    order = random.Random(0).choices([*TEXTS[:4], "", None], k=300)
+    lines = [json.dumps({"text": text, "note": "ignored"}) if text is not None else "{" for text in order]
+    path.write_text("\n".join([json.dumps({"text": "a"}), *lines, ""]), encoding="utf-8")
+    (other := path.with_name("b.json")).write_text('[\n {"text": "b"},\n {"text": x},\n {"text": "c"}\n]')
+    texts = ["a", *filter(None, order), "b", "c"]
+    found = []
+    for count in (1, 3):
+        given = small_tokenizer(), MINIMIND2, path.parent / str(count), ReadOptions(skip_bad_records=True)
+        corpus = build_corpus([str(path), str(other)], DOCUMENTS, *given, num_workers=count)
+        assert corpus.tokens.tolist() == [
+            i for text in texts for i in [1, *small_tokenizer().encode(text), 2]
+        ]
+        found.append((corpus.folder / "corpus.json").read_text())
+    assert found[0] == found[1] and len(many_processes) == 3
+    bad = [[0, number] for number, text in enumerate(order, 2) if text is None]
+    assert corpus.skipped.counts["not valid JSON"] == len(bad) + 1
+    assert corpus.skipped.places["not valid JSON"] == bad[:20]
+    with pytest.raises(InputError, match=f"line {bad[0][1]}: not valid JSON"):
+        corpus_of(path)
+
+
+def test_a_worker_that_dies_is_an_error_and_no_shorter_corpus(many_processes):
+    with pytest.raises(RunError, match="--num_workers 1"):
+        list(map_in_processes(os._exit, [1, 1, 1], 2))
 
 
 def test_the_fingerprint_follows_the_content_however_it_is_saved(path, tmp_path):
