@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from pocketmind.dataset.corpus import Corpus
 from pocketmind.dataset.dedup import first_copies
 from pocketmind.dataset.fitting import FittedCorpus
-from pocketmind.dataset.mixing import Samples
-from pocketmind.dataset.preparing import Prepared, leaks
+from pocketmind.dataset.mixing import Mixture, Samples
+from pocketmind.dataset.preparing import Prepared, leaks, parts_of
 from pocketmind.model.tokenizer import Tokenizer
 
 _SHOWN = 5
@@ -29,7 +29,9 @@ def describe(data: Prepared) -> dict[str, Any]:
     overlong = int(np.count_nonzero(positions > whole[0].max_seq_len))
     tokens, supervised = sum(part.token_count() for part in whole), sum(map(supervised_tokens, whole))
     skipped = sum((Counter(corpus.skipped.counts) for corpus in corpora), Counter[str]())
-    overlap, held_out = leaks(data.train, data.validation)
+    _, held_out = leaks(data.train, data.validation)
+    given = [part for part in parts_of(data.validation) if part.corpus not in corpora]  # by --val_path
+    overlap = sum(leaks(Mixture(whole, (), ()), part)[0] for part in given)
     return {
         "kind": corpora[0].kind,
         "formats": {str(path): name for corpus in corpora for path, name in corpus.formats.items()},

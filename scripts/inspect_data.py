@@ -69,7 +69,7 @@ def parse_flags() -> argparse.Namespace:
     add("--val_fraction", type=float, help="held out, up to 512 records (default: the stage's)")
     add("--overlong", choices=OVERLONG, help="for longer records (default: the stage's)")
     add("--samples", type=int, default=3, help="how many samples to show")
-    add("--num_workers", type=int, default=0, help="threads that tokenize; 0 is one for each core")
+    add("--num_workers", type=int, default=0, help="processes that tokenize; 0 is one for each core")
     add("--json", action="store_true", help="print one JSON object")
     add_read_flags(parser)
     args = parser.parse_args()
@@ -159,7 +159,7 @@ def format_report(facts: dict[str, Any], colour: bool) -> str:
         ),
         (
             "Validation",
-            f"{facts['validation_records']:,} records; {facts['validation_overlap']:,} overlap with training",
+            f"{facts['validation_records']:,} records; {facts['validation_overlap']:,} overlap with the data",
         ),
         ("Length", f"median {facts['median_length']:,} tokens, longest {facts['longest']:,}"),
     ]

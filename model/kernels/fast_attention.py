@@ -32,9 +32,7 @@ def similar_lengths(lengths: Sequence[int], device_type: str) -> list[list[int]]
     groups: list[list[int]] = []
     for length in lengths:
         joined = [*groups[-1], length] if groups else [length]
-        alone = (
-            device_type == "cpu" and len(joined) * max(joined) ** 2 > 2**18
-        )  # too large to cache
+        alone = device_type == "cpu" and len(joined) * max(joined) ** 2 > 2**18  # too large to cache
         if groups and not alone and len(joined) * max(joined) <= 1.25 * sum(joined):
             groups[-1] = joined
         else:

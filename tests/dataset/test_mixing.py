@@ -101,7 +101,7 @@ def test_a_mixed_run_reports_each_source_and_resumes_exactly(train, halves, caps
 def test_each_source_has_its_own_cache_and_its_own_held_out_loss(train, halves, toy, capsys):
     first, second = halves("pretrain")
     same = ["--restart", "--max_steps", 1]
-    one, other = (write_jsonl(p.with_stem(f"val{p.stem}"), read_jsonl(p)[:9]) for p in (first, second))
+    one, other = (write_jsonl(p.with_stem(f"val{p.stem}"), read_jsonl(p)[:4]) for p in (first, second))
     alone = [
         train("pretrain", "a", *same, "--data_path", data, "--val_path", held_out).val_losses[0]
         for data, held_out in ((first, one), (second, other))

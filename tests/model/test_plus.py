@@ -10,6 +10,7 @@ from pocketmind.model.loading import read_weights
 from pocketmind.model.plus import BigramEmbedding, Block
 from pocketmind.scripts import convert_model
 from pocketmind.scripts.plan_memory import plan_memory
+from tests.helpers import read_jsonl
 from tests.scripts.server.local_server import local_server
 
 CONFIG, CPU = LMConfig(50, 32, 2, 4, architecture="plus"), torch.device("cpu")
@@ -50,7 +51,9 @@ def test_every_stage_trains_it_and_no_format_takes_it(train, tmp_path, capsys):
 
     for stage in ("sft", "dpo", "distill", "lora"):
         tuned = train(stage, stage, "--from_weight", base.path, "--learning_rate", 0.003)
-        assert tuned.val_losses[6] < tuned.val_losses[0]
+        name = "val_kl" if stage == "distill" else "val_loss"  # this teacher is the worse model
+        first, *_, last = read_jsonl(tuned.folder / "metrics.jsonl")
+        assert last[name] < first[name]
     for form in ("transformers", "gguf", "pth", "peft"):
         flags = ["--weight", base.path, "--lora_name", tuned.path, "--to", form, "--output", tmp_path / form]
         with pytest.raises(InputError, match="--architecture plus"):

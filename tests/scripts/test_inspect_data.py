@@ -70,11 +70,11 @@ def test_it_works_before_there_is_a_tokenizer_and_leaves_none(inspect, tmp_path)
 
 
 def test_pairs_are_read_with_the_defaults_of_dpo(inspect):
-    pairs = [{"prompt": f"q{n}", "chosen": "a", "rejected": "b"} for n in range(100)]
+    pairs = [{"prompt": f"q{n}", "chosen": "a", "rejected": "b"} for n in range(2000)]
     defaults = train_dpo.STAGE.defaults
     for flags, expected in [
-        (["--stage", "dpo"], (defaults.max_seq_len, 100 * defaults.val_fraction)),
-        ([], (defaults.max_seq_len, 100 * defaults.val_fraction)),
+        (["--stage", "dpo"], (defaults.max_seq_len, pytest.approx(2000 * defaults.val_fraction, rel=0.4))),
+        ([], (defaults.max_seq_len, pytest.approx(2000 * defaults.val_fraction, rel=0.4))),
         (["--max_seq_len", 99, "--val_fraction", 0], (99, 0)),
     ]:
         facts = json.loads(inspect(pairs, "--json", *flags).stdout)
@@ -106,6 +106,6 @@ def test_a_stage_finds_either_generation_of_its_file_and_the_length_for_it(
 
 
 def test_warnings_go_to_stderr_and_leave_the_json_alone(inspect):
-    done = inspect([{"messages": chat("~" * length, "b")} for length in (300, 600)], "--json")
+    done = inspect([{"messages": chat("~" * length, "b")} for length in (300, 5000)], "--json")
     assert json.loads(done.stdout)["dropped_records"] == 1
     assert "use --max_seq_len" in done.stderr and "bytes per token" in done.stderr

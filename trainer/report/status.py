@@ -5,8 +5,6 @@ import time
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from pocketmind.files import atomic_write
 
 _VERSION = 1
@@ -44,6 +42,8 @@ def read_status(folder: Path) -> Status | None:
 
 def _is_deserted(folder: Path) -> bool:
     """A run holds its folder's lock for as long as it lives."""
+    from filelock import FileLock, Timeout  # here, since the quick start imports this before it installs
+
     try:
         with FileLock(folder / ".lock", timeout=0):
             return True

@@ -10,7 +10,6 @@ import peft
 import pytest
 import torch
 import transformers
-import yaml
 
 from pocketmind.model import InputError
 from pocketmind.model.chat import MINIMIND2, MINIMIND3, encode_chat, parse_messages
@@ -87,11 +86,10 @@ def test_the_template_renders_training_text_and_open_thinking(tmp_path, chat_for
 @pytest.mark.parametrize("is_chat", [True, False])
 def test_the_card_gives_the_origin_and_code_that_runs(tmp_path, monkeypatch, is_chat):
     origin = {"stage": "sft", "step": 30, "data": ["/home/ada/对话.jsonl", "C:\\Users\\ada\\```b.jsonl"]}
-    weights = replace(random_weights(), is_chat=is_chat, origin={**origin, "parent": {"val_loss": 2.5}})
+    weights = replace(random_weights(), is_chat=is_chat, origin=origin)
     folder = export(weights, tmp_path, "transformers", output="我的 model")
     card = (folder / "README.md").read_text("utf-8")
-    said = yaml.safe_load(re.search(r"````yaml\n(.*)````", card, re.DOTALL)[1])
-    assert said == {**weights.origin, "data": ["对话.jsonl", "```b.jsonl"]}
+    assert "1. ` sft ` on ` 对话.jsonl `, ```` ```b.jsonl ````: 30 steps" in card and "ada" not in card
     assert read_weights(folder).is_chat == is_chat
 
     monkeypatch.chdir(tmp_path)

@@ -236,7 +236,8 @@ def test_q8_0_leaves_rows_that_it_cannot_divide_in_f16(tmp_path):
 def test_a_base_model_gets_no_chat_template(tmp_path):
     file = export(replace(random_weights(), is_chat=False), tmp_path, "gguf")
     assert "tokenizer.chat_template" not in gguf.GGUFReader(file).fields
-    assert 'TEMPLATE """<|im_start|>{{ .Prompt }}"""' in (tmp_path / "Modelfile").read_text("utf-8")
+    assert gguf.GGUFReader(file).fields["tokenizer.ggml.add_bos_token"].contents() is True
+    assert 'TEMPLATE """{{ .Prompt }}"""' in (tmp_path / "Modelfile").read_text("utf-8")
 
 
 @pytest.mark.parametrize(
