@@ -73,7 +73,7 @@ def test_the_default_length_keeps_the_answers(toy, long_answers, tmp_path):
     length = length_of("a")
     assert kept(length - 64) < 0.99 * kept(10**6) <= kept(length) and length > 640
     assert length_of("given", max_seq_len=512) == length_of("stretched", yarn_factor=2) == 512
-    assert 512 <= length_of("tight", max_memory="4MB") < length
+    assert 512 <= length_of("tight", max_memory="4MB", device="cpu", dtype="float32") < length
 
 
 def prepared(toy, folder, path, encoder, most_held_out=512, **flags):
