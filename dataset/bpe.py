@@ -9,7 +9,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from itertools import cycle, islice
+from functools import partial
+from itertools import chain, cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -32,8 +33,8 @@ TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>",
 MADE_FROM = "tokenizer.made_from.json"  # beside a tokenizer that pretraining made for itself
 MAX_VOCAB = 1_000_000
 # Chinese has no spaces, so to BPE each clause is a new word, and a megabyte of text takes up to 100 MB
-# of memory. This much text settles 6,400 entries well.
-SAMPLE_MB = 24.0
+# of memory. This much settles 6,400 entries: three times as much saves under 0.3% of the tokens.
+SAMPLE_MB = 8.0
 _PASSAGE_CHARS = 2000  # long documents are sampled in passages, so that no single book fills the sample
 _HELD_OUT_SHARE = 0.02
 
@@ -110,14 +111,22 @@ def learn_tokenizer(
 
 def _sample(paths: Sequence[str], max_bytes: int, options: ReadOptions, seed: int) -> list[str]:
     reader = Reader(find_files(paths), options)
-    records = reader.records(lambda fields: as_documents(fields, options.text_key), "Sampling")
-    passages = sample_passages((text for texts in records for text in texts), max_bytes, seed)
+    # Most of a large corpus is dropped where it is parsed. Escapes and keys may be 7/8 of a file.
+    thin = partial(_some_passages, 8 * max_bytes / max(1, reader.size), seed)
+    batches = reader.batches(partial(as_documents, text_key=options.text_key), thin, 0, "Sampling")
+    passages = sample_passages(chain.from_iterable(batches), max_bytes, seed)
     for line in reader.skipped.describe(reader.files):
         say(line)
     for line in reader.skipped.describe_remarks(reader.files):
         if "is ignored" not in line:  # a stage may well read a field that is no plain text
             say_once(line)
     return passages
+
+
+def _some_passages(fraction: float, seed: int, records: list[list[str]]) -> list[str]:
+    passages = [part for texts in records for text in texts for part in split_at_words(text, _PASSAGE_CHARS)]
+    draw = random.Random(f"{seed} {len(passages)} {passages[0]!a}").random
+    return [passage for passage in passages if draw() < fraction]
 
 
 def _sample_mixture(

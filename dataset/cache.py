@@ -23,10 +23,6 @@ from pocketmind.errors import InputError, RunError
 from pocketmind.files import move_into_place
 from pocketmind.model.chat import ChatFormat
 from pocketmind.model.tokenizer import Tokenizer
-from pocketmind.workers import usable_cores
-
-_BYTES_PER_PROCESS = 16_000_000  # less would not pay for starting one
-_MOST_PROCESSES = 16  # one process reads, and cannot feed more than these
 
 
 def build_corpus(
@@ -60,7 +56,8 @@ def build_corpus(
                 _remove_outdated(cache_dir, encoder, version)
                 reader = Reader(files, options)
                 render = partial(_render, encoder, options, chat_format)
-                processes = _process_count(encoder, files, num_workers)
+                # No other process can import an encoder from a user's own script.
+                processes = num_workers if encoder.render.__module__.startswith("pocketmind.") else 1
                 batches = reader.batches(render, partial(encode_records, tokenizer), processes, "Tokenizing")
                 with closing(batches):
                     write_corpus(unfinished, batches, encoder, reader, token_dtype(tokenizer))
@@ -122,10 +119,3 @@ def _building(folder: Path) -> Iterator[Path]:
 
 def _render(encoder: Encoder, options: ReadOptions, chat_format: ChatFormat, fields: Fields) -> Rendered:
     return Rendered(*encoder.render(fields, options, chat_format)[:-1], fields.place)
-
-
-def _process_count(encoder: Encoder, files: Sequence[Path], asked: int) -> int:
-    if not encoder.render.__module__.startswith("pocketmind."):  # no other process can import a user's script
-        return 1
-    worthwhile = sum(file.stat().st_size for file in files) // _BYTES_PER_PROCESS
-    return min(asked or _MOST_PROCESSES, usable_cores(), worthwhile)

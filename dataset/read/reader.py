@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -25,7 +25,7 @@ from pocketmind.dataset.read.records import convention
 from pocketmind.errors import InputError
 from pocketmind.hub_paths import hub_data, is_hub_path
 from pocketmind.progress_bar import ProgressBar
-from pocketmind.workers import map_in_processes
+from pocketmind.workers import map_in_processes, usable_cores
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -35,6 +35,8 @@ _DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".txt", ".md", ".csv", ".tsv", "
 _OF_A_DATA_SET = {".jsonl", ".ndjson", ".json", ".parquet", ".gz"}
 _OUR_FOLDER = Path(__file__).resolve().parents[1]  # users' data lies there, beside our source
 _BATCH_CHARS = 1 << 18
+_BYTES_PER_PROCESS = 16_000_000  # less would not pay for starting one
+_MOST_PROCESSES = 16  # one process reads, and cannot feed more than these
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.|$)", re.IGNORECASE)
 
 
@@ -154,6 +156,10 @@ class Reader:
         self.skipped = Tally()
         self._first_problem = ""
 
+    @cached_property
+    def size(self) -> int:
+        return sum(file.stat().st_size for file in self.files)
+
     def records(self, convert: Callable[[Fields], T], progress: str | None = None) -> Iterator[T]:
         """`convert` of each record. It may raise BadRecord or EmptyRecord. `progress` labels the bar."""
         yield from self._converted(self._rows(progress), convert)
@@ -162,7 +168,8 @@ class Reader:
     def batches(
         self, convert: Callable[[Fields], T], combine: Callable[[list[T]], U], processes: int, progress: str
     ) -> Generator[U, None, None]:
-        """`combine` of each few hundred of those records, in order. This process then only reads."""
+        """`combine` of each few hundred of those records, in order. 0 `processes` are one a core."""
+        processes = min(processes or _MOST_PROCESSES, usable_cores(), self.size // _BYTES_PER_PROCESS)
         work = partial(_convert_batch, self.files, self.options, convert, combine)
         rows = _in_batches(self._rows(progress))
         results = map_in_processes(work, rows, processes) if processes > 1 else (work(each) for each in rows)
@@ -182,12 +189,11 @@ class Reader:
             raise InputError("\n".join(["No usable records.", *causes, self._first_problem]).strip())
 
     def _rows(self, progress: str | None) -> Iterator[Row]:
-        total_bytes = sum(file.stat().st_size for file in self.files)
         if progress and not sys.stderr.isatty():
-            say(f"{progress} {total_bytes / 1e6:,.1f} MB ...")
+            say(f"{progress} {self.size / 1e6:,.1f} MB ...")
         hidden = not progress or not sys.stderr.isatty()
         with ProgressBar(
-            desc=progress, total=total_bytes, unit="B", unit_scale=True, leave=False, disable=hidden
+            desc=progress, total=self.size, unit="B", unit_scale=True, leave=False, disable=hidden
         ) as bar:
             for file_index in range(len(self.files)):
                 yield from self._file_rows(file_index, bar.update)

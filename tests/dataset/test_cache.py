@@ -61,8 +61,8 @@ def start_builder(path):
 
 @pytest.fixture
 def many_processes(monkeypatch):
-    monkeypatch.setattr("pocketmind.dataset.cache._BYTES_PER_PROCESS", 1)
-    monkeypatch.setattr("pocketmind.dataset.cache.usable_cores", lambda: 3)
+    monkeypatch.setattr("pocketmind.dataset.read.reader._BYTES_PER_PROCESS", 1)
+    monkeypatch.setattr("pocketmind.dataset.read.reader.usable_cores", lambda: 3)
     monkeypatch.setattr("pocketmind.dataset.read.reader._BATCH_CHARS", 2000)
     started, popen = [], subprocess.Popen
     monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: started.append(popen(*a, **k)) or started[-1])

@@ -4,7 +4,8 @@ import subprocess
 import pytest
 import tokenizers
 
-from pocketmind.dataset.bpe import TAGS, learn_tokenizer, sample_passages, train_tokenizer
+from pocketmind.dataset.bpe import TAGS, _sample, learn_tokenizer, sample_passages, train_tokenizer
+from pocketmind.dataset.read.reader import DEFAULT_OPTIONS
 from pocketmind.errors import InputError
 from pocketmind.model.tokenizer import Tokenizer
 from tests.dataset.corpora import TEXTS, chat
@@ -126,3 +127,12 @@ def test_llama_cpp_gives_our_ids_for_the_tags(data, tmp_path):
     (tmp_path / "text").write_bytes(TAGGED.encode())
     command += ["--no-escape", "-m", export(random_weights(ours), tmp_path, "gguf"), "-f", tmp_path / "text"]
     assert json.loads(subprocess.check_output(command, timeout=60)) == ours.encode(TAGGED)
+
+
+def test_the_sample_of_a_large_corpus_is_even_and_the_same_on_any_number_of_cores(tmp_path, monkeypatch):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"text": f"{n:05} " + "x" * 44} for n in range(20_000)])
+    alone = _sample([str(path)], 50_000, DEFAULT_OPTIONS, 1)
+    assert len(alone) == 1000 and 450 < sum(int(text[:5]) < 10_000 for text in alone) < 550
+    monkeypatch.setattr("pocketmind.dataset.read.reader._BYTES_PER_PROCESS", 1)
+    monkeypatch.setattr("pocketmind.dataset.read.reader.usable_cores", lambda: 2)
+    assert _sample([str(path)], 50_000, DEFAULT_OPTIONS, 1) == alone
