@@ -23,6 +23,7 @@ COMMANDS = {
     "agent": ("trainer/train_agent.py", "learn from rewards to call tools"),
     "chat": ("eval_model.py", "chat with a model"),
     "score": ("scripts/score_model.py", "measure loss or exam accuracy"),
+    "sweep": ("scripts/sweep.py", "train several settings and seeds, and say which is best"),
     "report": ("scripts/report.py", "draw the report of one or several runs"),
     "convert": ("scripts/convert_model.py", "export to transformers, GGUF, PEFT or MiniMind"),
     "serve": ("scripts/serve_openai_api.py", "serve an OpenAI-compatible API and a chat page"),

@@ -40,7 +40,11 @@ def parse_flags(argv: list[str] | None) -> argparse.Namespace:
     parser = Parser(__doc__)
     add_weight_flags(parser, runs=False)
     add = parser.add_argument
-    add("--to", required=True, choices=["transformers", "gguf", "peft", "pth"], help="the format")
+    add(
+        "--to",
+        choices=["transformers", "gguf", "peft", "pth"],
+        help="(default: as --output ends, or transformers)",
+    )
     add("--output", type=Path, help="a new folder, or a .gguf or .pth file (default: in --out_dir/export)")
     add(
         "--quantize",
@@ -49,9 +53,11 @@ def parse_flags(argv: list[str] | None) -> argparse.Namespace:
         help="for gguf; q8_0 is half of f16, the default",
     )
     args = parser.parse_args(argv)
+    suffix = args.output.suffix if args.output else ""
+    args.to = args.to or {".gguf": "gguf", ".pth": "pth"}.get(suffix, "transformers")
     if args.quantize and args.to != "gguf":
         raise InputError(f"--quantize is for --to gguf, not --to {args.to}.")
-    if args.output and args.output.suffix in {".gguf", ".pth"} - {f".{args.to}"}:
+    if suffix in {".gguf", ".pth"} - {f".{args.to}"}:
         raise InputError(
             f"--output {args.output} names another format than --to {args.to}. Change one of them."
         )

@@ -1,8 +1,9 @@
-"""Draw the report of a run, finished or still training, or overlay several runs.
+"""Draw the report of a run, finished or still training; or overlay several runs, and rank their settings.
 
 python scripts/report.py                    the run that logged last
 python scripts/report.py pretrain           out/pretrain_512/report.html
 python scripts/report.py pretrain fast      both, in out/comparison.html
+python scripts/report.py silu gelu          every run of the sweeps with these names
 """
 
 import re
@@ -25,22 +26,23 @@ def _runs_in(out_dir: Path) -> list[Path]:
     return sorted(folder for folder in out_dir.glob("*") if _is_run(folder))
 
 
-def _find_run(name: str, out_dir: Path) -> Path:
-    """`name` is a run's folder, a file in it, its weight file, or a name in `out_dir`."""
+def _find_runs(name: str, out_dir: Path) -> list[Path]:
+    """`name` is a run's folder, a file in it, its weight file, or a run's or a sweep's name in `out_dir`."""
     folder = Path(name.removesuffix(".pth"))
     for candidate in (folder.parent if folder.is_file() else folder, out_dir / folder):
         if _is_run(candidate):
-            return candidate
+            return [candidate]
     runs = _runs_in(out_dir)
     named = [run for run in runs if re.fullmatch(re.escape(name) + r"_\d+(_moe)?", run.name)]
     if len(named) > 1:
         raise InputError(f"{name!r} matches {', '.join(run.name for run in named)}. Give the whole name.")
+    named = named or [run for run in runs if re.match(re.escape(name) + r"(-\w+=.*)?-seed=\d+-", run.name)]
     if not named:
         raise InputError(
             f"No run named {name!r}. {out_dir} holds {', '.join(run.name for run in runs) or 'no runs'}. "
             "Give the folder that has the run's metrics.jsonl, or --out_dir."
         )
-    return named[0]
+    return named
 
 
 def _latest_run(out_dir: Path) -> Path:
@@ -60,7 +62,9 @@ def main() -> None:
     add("--output", type=Path, help="the page; by default the run's report.html, or comparison.html")
     args = parser.parse_args()
 
-    found = [_find_run(name, args.out_dir) for name in args.runs] or [_latest_run(args.out_dir)]
+    found = [run for name in args.runs for run in _find_runs(name, args.out_dir)] or [
+        _latest_run(args.out_dir)
+    ]
     runs = list(dict.fromkeys(run.resolve() for run in found))
     output = args.output or (
         runs[0] / "report.html" if len(runs) == 1 else runs[0].parent / "comparison.html"
@@ -71,9 +75,16 @@ def main() -> None:
     from pocketmind.trainer.report.history import read_histories
     from pocketmind.trainer.report.overview import text_table
     from pocketmind.trainer.report.page import write_report
+    from pocketmind.trainer.report.ranking import rank, settings_of
+    from pocketmind.trainer.report.write_up import write_up
 
-    write_report(runs, output)
-    say(text_table(read_histories(runs)))
+    histories = read_histories(runs)
+    ranking = rank(settings_of(histories)) if len(runs) > 1 else None
+    write_report(runs, output, ranking)
+    say(text_table(histories))
+    if ranking:
+        say(f"\n{ranking}\n")
+        say("\n".join(f"Wrote {path}" for path in write_up(ranking, output)))
     print(output)
 
 

@@ -30,7 +30,7 @@ def train(stage: str | Stage, **settings: Any) -> Result:
         if stage not in (known := stages()):
             raise InputError(f"The stages are {', '.join(known)}; not {stage!r}.{nearest(str(stage), known)}")
         stage = known[stage]
-    config = make_config(stage, settings)
+    config = stage.named(make_config(stage, settings))
 
     import torch
 

@@ -62,6 +62,7 @@ class Stage:
     unused_flags: tuple[str, ...] = ()  # MiniMind's, which are accepted and not needed
     aliases: Mapping[str, str] = field(default_factory=dict)  # more spellings of a setting
     check: Callable[[TrainConfig], None] = lambda config: None  # refuses bad flags, before any file is made
+    named: Callable[[TrainConfig], TrainConfig] = lambda config: config  # a name that follows the data
     settle: Callable[..., TrainConfig] = lambda config, weights: config  # defaults that depend on the weights
 
     # What DPO and RL do differently.

@@ -64,7 +64,7 @@ def test_in_a_browser_everything_shows_and_text_stays_text(tmp_path):
 
 
 def test_points_sit_where_the_axes_say():
-    svg = line_chart("t", [Line("x", [(0, 2.0), (50, 6.0), (100, 4.0)], 0)], [], 100, from_zero=False)
+    svg = line_chart("t", [Line("x", [(0, 2.0), (50, 6.0), (100, 4.0)], "red")], [], 100, from_zero=False)
     points = [tuple(map(float, p.split(","))) for p in re.search(r'points="(.*?)"', svg)[1].split()]
     heights = {
         label: float(y)
@@ -77,7 +77,10 @@ def test_points_sit_where_the_axes_say():
 
 
 def test_a_value_off_the_chart_is_an_arrow_and_not_a_point():
-    lines = [Line("low", [(0, 0.7), (9, 0.6)], 0), Line("high", [(0, 0.7), (5, 13.85), (9, 13.85)], 1, True)]
+    lines = [
+        Line("low", [(0, 0.7), (9, 0.6)], "red"),
+        Line("high", [(0, 0.7), (5, 13.85), (9, 13.85)], "blue", True),
+    ]
     svg = line_chart("t", lines, [], 9, from_zero=False, most_apart=3)
     heights = [float(point.split(",")[1]) for point in re.findall(r'points="(.*?)"', svg)[1].split()]
     assert svg.count("<circle") == 1 and svg.count("13.85, off the chart") == 2 and max(heights[1:]) < 0

@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 
 from pocketmind.errors import InputError
+from pocketmind.trainer.report.facts import Facts, read_facts
 from pocketmind.trainer.report.status import Status, read_status
 from pocketmind.trainer.report.svg_chart import Point
 
@@ -27,6 +28,7 @@ class History:
     samples: list[dict[str, Any]]
     replies: list[dict[str, Any]]
     folder: Path
+    facts: Facts
 
     def last(self, metric: str) -> float | None:
         return self.series[metric][-1][1] if metric in self.series else None
@@ -48,9 +50,7 @@ class History:
         value = self.settings.get(name, "–")
         if name == "learning_rate" and self.rollbacks and isinstance(value, int | float):
             return f"{value:g} → {value / 2**self.rollbacks:.3g}"
-        if isinstance(value, list):
-            return ", ".join(map(_without_folder, value))
-        return _without_folder(value)
+        return shown(value)
 
     def without_folders(self, message: object) -> str:
         values = [
@@ -61,6 +61,10 @@ class History:
         for folder in sorted((f for f in known if f.name), key=lambda path: -len(str(path))):
             text = re.sub(re.escape(str(folder)) + r"[/\\]", "", text)  # these may hold spaces
         return _FOLDERS.sub("", text)
+
+
+def shown(value: object) -> str:
+    return " ".join(map(_without_folder, value if isinstance(value, list | tuple) else [value]))
 
 
 def _is_absolute(value: object) -> bool:
@@ -112,6 +116,7 @@ def _read(folder: Path, name: str) -> History:
         samples=[event for event in events if event.get("kind") == "sample"],
         replies=[event for event in events if event.get("kind") == "reply"],
         folder=folder,
+        facts=read_facts(folder),
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from pocketmind.errors import RunError
 from pocketmind.files import atomic_write
-from pocketmind.progress_bar import ProgressBar
+from pocketmind.progress_bar import ProgressBar, is_watched
 from pocketmind.trainer.config import TrainConfig
 from pocketmind.trainer.report.tracker import Tracker
 
@@ -23,7 +23,7 @@ class Reporter:
     def begin(self, config: TrainConfig, run_id: str, step: int, total_steps: int) -> None:
         """Call once the run is sure to go ahead. Until then nothing is written."""
         self.total_steps, self.begun = total_steps, True
-        silent = self.folder is None or not sys.stderr.isatty()
+        silent = self.folder is None or not is_watched()
         layout = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}{postfix}"
         self.bar = ProgressBar(
             total=total_steps, initial=step, disable=silent, dynamic_ncols=True, bar_format=layout

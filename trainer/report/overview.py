@@ -30,7 +30,7 @@ def state_line(run: History, state: str | None = None) -> tuple[str, str]:
         return "logged", f"to step {run.last('step') or 0:,.0f}.{_verdict(run)[1]}"
     state, line = state or status.state, f"at step {status.step:,} of {status.total_steps:,}"
     if state == "running" and status.seconds_left:
-        line += f", with {_duration(status.seconds_left)} left"
+        line += f", with {duration(status.seconds_left)} left"
     written = datetime.fromtimestamp(status.written_at).astimezone().strftime("%Y-%m-%d %H:%M:%S %Z")
     advice = {
         "stale": " Nothing has come since: it was killed, or this is a copy. The same command resumes.",
@@ -69,14 +69,14 @@ def is_doubtful(run: History) -> bool:
     return not _verdict(run)[0]
 
 
-def _short_state(run: History) -> str:
+def short_state(run: History) -> str:
     early = {"time": "by --max_minutes", "patience": "by --patience"}.get(run.ending or "")
     rolled_back = f"rolled back {run.rollbacks}x" if run.rollbacks else None
     worse = "no better than its start" if "did not beat" in _verdict(run)[1] else None
     return ", ".join(filter(None, [state_line(run)[0], early, rolled_back, worse]))
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
 
 
@@ -90,7 +90,7 @@ def figures(run: History) -> dict[str, str]:
         found["Learning rate"] = run.setting("learning_rate")
     if best := min(run.series.get("val_loss", []), key=lambda point: point[1], default=None):
         found["Best validation"] = f"{short_number(best[1])} at step {best[0]:,.0f}"
-    return found if seconds is None else found | {"Time": _duration(seconds)}
+    return found if seconds is None else found | {"Time": duration(seconds)}
 
 
 def labels(runs: Sequence[History]) -> list[str]:
@@ -105,9 +105,12 @@ def labels(runs: Sequence[History]) -> list[str]:
 
 def text_table(runs: Sequence[History]) -> str:
     named = zip(labels(runs), runs, strict=True)
-    rows = [{"Run": label, "State": _short_state(run), **figures(run)} for label, run in named]
+    rows = [{"Run": label, "State": short_state(run), **figures(run)} for label, run in named]
     columns = list(dict.fromkeys(name for row in rows for name in row))
-    lines = [columns, *([row.get(name, "–") for name in columns] for row in rows)]
+    return aligned([columns, *([row.get(name, "–") for name in columns] for row in rows)])
+
+
+def aligned(lines: Sequence[Sequence[str]]) -> str:
     widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
     return "\n".join(
         "  ".join(

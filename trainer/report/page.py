@@ -16,7 +16,8 @@ from urllib.parse import quote
 from pocketmind.files import atomic_write
 from pocketmind.trainer.report.history import History, differing_settings, read_histories
 from pocketmind.trainer.report.overview import figures, is_doubtful, labels, state_line
-from pocketmind.trainer.report.svg_chart import Line, line_chart
+from pocketmind.trainer.report.ranking import Ranking, rank, settings_of
+from pocketmind.trainer.report.svg_chart import Line, color_of, line_chart
 
 _T = TypeVar("_T")
 
@@ -50,6 +51,7 @@ _SHAREABLE = (
     "Could not write",
     "Another process",
 )  # these quote no data
+_MOST_IN_A_LEGEND = 4  # runs; more share one legend above the charts
 _MOST_EVENTS = 200
 _MOST_SAMPLES = 8  # for each prompt
 
@@ -90,6 +92,7 @@ polygon { fill: currentColor; opacity: .25 } .dotted { stroke-dasharray: 4 3 }
 th, td { text-align: left; vertical-align: top; padding: 4px 16px 4px 0 }
 tr { border-bottom: 1px solid var(--faint) }
 th { font-size: 13px; font-weight: 500 } td { white-space: pre-wrap; overflow-wrap: anywhere; min-width: 5em }
+.legend { margin-bottom: 14px } .ranking td:not(:last-child) { white-space: pre }
 .text th:last-child { width: 70% }
 @media (max-width: 600px) {
   .text tr { display: flex; flex-wrap: wrap } .text th { display: none } .text td { min-width: 0 }
@@ -99,13 +102,17 @@ th { font-size: 13px; font-weight: 500 } td { white-space: pre-wrap; overflow-wr
 """
 
 
-def write_report(run_dirs: Sequence[Path], output: Path) -> None:
-    """Draw the runs in `run_dirs`, finished or not, on shared charts."""
+def write_report(run_dirs: Sequence[Path], output: Path, ranking: Ranking | None = None) -> None:
+    """Draw the runs in `run_dirs`, finished or not, on shared charts. Several are ranked too."""
     runs = read_histories(run_dirs)
+    ranking = ranking or (rank(settings_of(runs)) if len(runs) > 1 else None)
     is_own = len(runs) == 1 and output.resolve() == (run_dirs[0] / "report.html").resolve()
     beside = output.with_name("samples.html" if output.stem == "report" else f"{output.stem}-samples.html")
     link = f'<p><a href="{quote(beside.name)}">Generated texts</a> are on a page that quotes the data.</p>'
-    sections = [*(_summary(run, is_own) for run in runs), _charts(runs), link, _events(runs), _settings(runs)]
+    summaries, charts = [_summary(run, is_own) for run in runs], _charts(runs, ranking)
+    are_many = len(runs) > _MOST_IN_A_LEGEND
+    sections = [charts, "<h2>Runs</h2>", *summaries] if are_many else [*summaries, charts]
+    sections = [_ranking(ranking), *sections, link, _events(runs), _settings(runs)]
     # Only a run's own page is written again. It reloads while stopped too, since the run may be resumed.
     if is_own and runs[0].status and runs[0].status.state != "finished":
         sections.append(f'<meta http-equiv="refresh" content="10"><script>{_WATCH}</script>')
@@ -115,7 +122,7 @@ def write_report(run_dirs: Sequence[Path], output: Path) -> None:
         for run in runs
         if run.status and run.status.error
     ]
-    title = escape(" · ".join(run.name for run in runs))
+    title = escape(f"{output.stem}: {len(runs)} runs" if are_many else " · ".join(run.name for run in runs))
     for path, parts in ((beside, [*errors, _replies(runs) or _samples(runs)]), (output, sections)):
         page = f"{_HEAD}<title>{title}</title>\n<h1>{title}</h1>\n" + "\n".join(parts) + "\n</html>\n"
         with atomic_write(path) as file:
@@ -127,6 +134,26 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[object]], style: str =
     head = "".join(f"<th>{escape(cell)}</th>" for cell in header)
     body = "".join(f"<tr>{''.join(f'<td>{escape(str(cell))}</td>' for cell in row)}</tr>\n" for row in rows)
     return f'<div class="table {style}"><table><tr>{head}</tr>\n{body}</table></div>'
+
+
+def _ranking(ranking: Ranking | None) -> str:
+    if not ranking:
+        return ""
+    header, *rows = ranking.table
+    notes = "".join(f"<p>{escape(note)}</p>" for note in ranking.notes)
+    return f"<h3>{escape(ranking.verdict)}</h3>{notes}{_table(header, rows, 'ranking')}"
+
+
+def _colors(ranking: Ranking) -> tuple[dict[Path, str], str]:
+    """Each run's colour, which is a shade of its setting's; and a legend of them."""
+    colors, legend = {}, ""
+    for index, setting in enumerate(ranking.settings):
+        legend += f"<span><i>{escape(setting.label)}</i>, seed"
+        for place, (seed, run) in enumerate(setting.runs.items()):
+            color = colors[run.folder] = color_of(index, (2 * place + 1) / len(setting.runs) - 1)
+            legend += f' <b style="color:{color}">━</b>&nbsp;{escape(str(seed))}'
+        legend += "</span>"
+    return colors, f'<figure class="legend"><figcaption>{legend}</figcaption></figure>'
 
 
 def _summary(run: History, is_own: bool) -> str:
@@ -151,8 +178,11 @@ def _summary(run: History, is_own: bool) -> str:
     )
 
 
-def _charts(runs: Sequence[History]) -> str:
+def _charts(runs: Sequence[History], ranking: Ranking | None) -> str:
     several, names = len(runs) > 1, labels(runs)
+    colors, legend = {run.folder: color_of(index) for index, run in enumerate(runs)}, ""
+    if ranking and len(runs) > _MOST_IN_A_LEGEND:
+        colors, legend = _colors(ranking)
     marks = [
         (event["step"], f"{run.name}, step {event['step']}: {run.without_folders(event.get('message', ''))}")
         for run in runs
@@ -169,21 +199,29 @@ def _charts(runs: Sequence[History]) -> str:
         for index, run in enumerate(runs):
             prefix = f"{names[index]}: " if several else ""
             if points := run.series.get(metric):
-                lines.append(Line(prefix + "training", points, index))
+                lines.append(Line(prefix + "training", points, colors[run.folder]))
             if points := run.series.get(f"val_{metric}"):
-                lines.append(Line(prefix + "validation", points, index if several else 1, dotted=True))
+                color = colors[run.folder] if several else color_of(1)
+                lines.append(Line(prefix + "validation", points, color, dotted=True))
         if lines:
             cut = _MOST_APART.get(metric) if several else None
-            charts.append(line_chart(title, lines, marks, last_step, from_zero, cut, peak=metric == "lr"))
+            charts.append(
+                line_chart(title, lines, marks, last_step, from_zero, cut, metric == "lr", not legend)
+            )
     for run, (word, title) in product(runs, _FAMILIES.items()):
         if family := [(name, points) for name, points in run.series.items() if name.startswith(f"{word} ")]:
-            lines = [Line(name, points, index) for index, (name, points) in enumerate(family)]
+            lines = [Line(name, points, color_of(index)) for index, (name, points) in enumerate(family)]
             charts.append(line_chart(f"{title}, {run.name}", lines, marks, last_step, word == "expert"))
     if not charts:
         return "<p>No step has been logged yet.</p>"
-    note = "Steps run from left to right, and a legend gives the latest value."
+    note = "Steps run from left to right, and "
+    note += (
+        "dotted lines are held out. Point at a line for its run."
+        if legend
+        else "a legend gives the latest value."
+    )
     note += " Red rules mark the events below." if marks else ""
-    return f'<div class="charts">{"".join(charts)}</div><p>{note}</p>'
+    return f'{legend}<div class="charts">{"".join(charts)}</div><p>{note}</p>'
 
 
 def _spread(items: Sequence[_T], most: int) -> list[_T]:
@@ -256,5 +294,8 @@ def _settings(runs: Sequence[History]) -> str:
     common = _table(("Setting", "Value"), (row[:2] for row in rows if row not in differing), "text")
     if not differing:
         return f"<h2>Settings</h2>{common}"
+    header, *columns = zip(("Setting", *(run.name for run in runs)), *differing, strict=True)
     table = _table(("Setting", *(run.name for run in runs)), differing)
+    if len(runs) > _MOST_IN_A_LEGEND:  # a row for each run
+        table = _table(("Run", *header[1:]), columns)
     return f"<h2>Settings that differ</h2>{table}<h2>Settings in common</h2>{common}"

@@ -1,5 +1,6 @@
 """A line chart as inline SVG, so that a report needs no plotting library and no script."""
 
+import colorsys
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ _COLORS = ("#2b7bba", "#e07b12", "#1b9e77", "#c2529a", "#8a6fd1", "#a6761d", "#4
 class Line:
     label: str
     points: Sequence[Point]  # finite, in the order of their steps, at least one
-    color: int
+    color: str
     dotted: bool = False  # measured now and then, so each measurement is marked
 
 
@@ -43,8 +44,14 @@ class _Axis:
         return [gap * i for i in range(math.ceil(self.low / gap), math.floor(self.high / gap) + 1)]
 
 
-def _color(index: int) -> str:
-    return _COLORS[index % len(_COLORS)]
+def color_of(index: int, shade: float = 0.0) -> str:
+    """A colour of its own for each index. A `shade` from -1 to 1 makes it darker or lighter."""
+    if index < len(_COLORS):
+        hue, light, saturation = colorsys.rgb_to_hls(*(b / 255 for b in bytes.fromhex(_COLORS[index][1:])))
+    else:  # steps of the golden ratio never meet a hue again
+        hue, light, saturation = (index - len(_COLORS)) * 0.618034 % 1, 0.4 + 0.1 * (index % 2), 0.9
+    parts = colorsys.hls_to_rgb(hue, light + 0.13 * shade, saturation)
+    return "#" + bytes(round(255 * part) for part in parts).hex()
 
 
 def short_number(value: float) -> str:
@@ -66,6 +73,7 @@ def line_chart(
     from_zero: bool,
     most_apart: float | None = None,
     peak: bool = False,
+    has_legend: bool = True,
 ) -> str:
     """A <figure> of `lines` over the steps, with an upright rule at each (step, text) of `marks`.
 
@@ -98,9 +106,10 @@ def line_chart(
         return said + (", leaves the chart" if highest > limit else "")
 
     legend = "".join(
-        f'<span><b style="color:{_color(line.color)}">{"•••" if line.dotted else "━"}</b> '
+        f'<span><b style="color:{line.color}">{"•••" if line.dotted else "━"}</b> '
         f"{escape(line.label)} <i>{figure(line)}</i></span>"
         for line in lines
+        if has_legend
     )
     return (
         f'<figure><h3>{escape(title)}</h3><svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" '
@@ -143,4 +152,4 @@ def _draw(line: Line, x: _Axis, y: _Axis) -> str:
             f'<path class="beyond" d="M{x.pixel(step)} {tip}l4 {base}h-8z" fill="currentColor">'
             f"<title>step {step:,.0f}: {value:.5g}, off the chart</title></path>"
         )
-    return f'<g color="{_color(line.color)}">{"".join(shapes)}</g>'
+    return f'<g color="{line.color}"><title>{escape(line.label)}</title>{"".join(shapes)}</g>'

@@ -1,12 +1,17 @@
-"""What a run says as it starts: its model, its data, and how much of that it will see."""
+"""What a run says and records as it starts: its model, its data, and how much of that it will see."""
 
+import hashlib
 import math
 
 from pocketmind.dataset.mixing import Mixture
 from pocketmind.dataset.preparing import leaks
-from pocketmind.trainer.config import MOST_PASSES
+from pocketmind.model.config import PRESETS, LMConfig
+from pocketmind.storage import checksum
+from pocketmind.trainer.config import MOST_PASSES, result_settings
+from pocketmind.trainer.report.facts import Facts, read_facts
 from pocketmind.trainer.run.state import Run
 from pocketmind.trainer.run.summary import passes_in_words
+from pocketmind.trainer.start.source_code import code_hash
 
 
 def log_start(run: Run, token_limit: float) -> None:
@@ -21,6 +26,16 @@ def log_start(run: Run, token_limit: float) -> None:
     adapter = f", and an adapter of {in_adapter:,}" if in_adapter else ""
     parameters = run.model.count_parameters() - in_adapter
     say(f"Model: {parameters:,} parameters ({shape.d_model} x {shape.n_layers}){adapter}")
+    if run.processes.is_main:
+        facts_of(run, parameters + in_adapter).save(run.folder.path)
+    is_chosen = config.preset or config.has_base or shape.qk_norm
+    if (shape.d_model, shape.n_layers) == (768, 8) and not is_chosen:
+        preset = "minimind3-moe" if shape.use_moe else "minimind3"
+        theirs = LMConfig(**PRESETS[preset]).count_parameters()
+        say(
+            f"Note: with this width and depth MiniMind builds another model, of {theirs:,} parameters. "
+            f"For that one, give --preset {preset}."
+        )
     if shape.architecture == "plus":
         say("With --architecture plus it runs only in PocketMind: no format that we export to can hold it.")
     say(f"Training data: {files.train.summary()}")
@@ -49,6 +64,28 @@ def log_start(run: Run, token_limit: float) -> None:
     say(f"Report: {run.folder.path / 'report.html'}")
     if run.progress.step:
         run.reporter.event(run.progress.step, "resume", f"Resuming from step {run.progress.step}.")
+
+
+def facts_of(run: Run, parameters: int) -> Facts:
+    identity, tokenizer, held_out = run.record["identity"], run.description.tokenizer, run.files.validation
+    if isinstance(held_out, Mixture) and len(held_out.parts) > len(run.config.data_weights):
+        held_out = held_out.parts[-1]  # --val_path, which the run is judged by
+    settings = result_settings(run.config)
+    scored = hashlib.sha256(str([settings["reward"], settings["reward_model_path"]]).encode())
+    markers = (tokenizer.start_id, tokenizer.end_id)
+    for index in range(len(held_out)):  # its bytes do not depend on the tokenizer, or on where it is split
+        for ids, mask in held_out[index]:
+            tokens = (ids[mask] if mask.any() else ids).tolist()  # in RL there are only prompts
+            scored.update(b"".join(tokenizer.pieces[token] for token in tokens if token not in markers))
+    earlier = [run.record["code"], *read_facts(run.folder.path).code] if run.progress.step else []
+    return Facts(
+        parameters,
+        given=sorted(run.config.given),
+        code=list(dict.fromkeys(filter(None, [*earlier, code_hash(run.stage, run.config)]))),
+        tokenizer=tokenizer.fingerprint,
+        inputs=checksum([identity.get(name) for name in ("data", "base", "adapter", "teacher")]),
+        held_out=scored.hexdigest(),
+    )
 
 
 def data_to_be_seen(run: Run, token_limit: float) -> str:

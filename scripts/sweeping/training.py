@@ -1,0 +1,119 @@
+"""Handing a sweep's runs to the devices, one to each, and showing how far it has come."""
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from multiprocessing.connection import wait
+
+from pocketmind.console import say
+from pocketmind.errors import InputError
+from pocketmind.progress_bar import ProgressBar, is_watched
+from pocketmind.scripts.sweeping.trials import Trial
+from pocketmind.scripts.sweeping.worker import Worker, find_devices, train
+from pocketmind.trainer.report.facts import read_facts
+from pocketmind.trainer.stage import Stage
+from pocketmind.trainer.start.source_code import code_hash
+
+
+def train_all(stage: Stage, trials: Sequence[Trial], restart: bool, allow_edits: bool) -> None:
+    """A run that fails gets its `error`."""
+    again = [] if allow_edits else _made_by_other_code(stage, trials, restart)
+    ended = ("finished",) if restart else ("finished", "diverged")
+    to_train = [t for t in trials if t in again or t.status.state not in ended]
+    finished = [t for t in trials if t not in again and t.status.state == "finished"]
+    waiting = deque([*finished, *to_train])  # a finished run only checks that its data is still the same
+    workers, busy, progress = [Worker()], dict[int, Trial](), Progress(to_train)
+    try:
+        workers[0].start(find_devices, trials[0].config.device)
+        if isinstance(devices := workers[0].result(), Exception):
+            raise devices
+        devices = devices[: max(1, len(to_train))]
+        workers += [Worker() for _ in devices[1:]]
+        progress.begin(f"{len(to_train)} of {len(trials)} runs to train, on {', '.join(devices)}.")
+        while waiting or busy:
+            for place, device in enumerate(devices):
+                if place not in busy and waiting:
+                    trial = busy[place] = waiting.popleft()
+                    keywords = trial.keywords | {"restart": trial in again}
+                    keywords["device"] = trial.values.get("device", device)
+                    workers[place].start(train, stage.name, keywords, trial.log, restart)
+            ready = wait([workers[place].pipe for place in busy], timeout=2)
+            for place in [place for place in busy if workers[place].pipe in ready]:
+                trial, error = busy.pop(place), workers[place].result()
+                if isinstance(error, InputError) and trial in finished:
+                    raise InputError(f"{error}\nA sweep's --restart trains again only the runs that differ.")
+                if error and trial.status.state != "diverged":
+                    trial.error = error
+                    if not isinstance(error, InputError):  # a fault in CUDA lasts as long as its process
+                        workers[place].pipe.close()
+                        workers[place].process.join()
+                        workers[place] = Worker()
+                progress.ended(trial)
+            progress.show(list(busy.values()))
+    except KeyboardInterrupt:
+        progress.bar.close()
+        say("Stopping. The same command resumes the sweep.")
+        raise
+    finally:
+        progress.bar.close()
+        for worker in workers:
+            worker.pipe.close()
+        for worker in workers:
+            worker.process.join()
+
+
+def _made_by_other_code(stage: Stage, trials: Sequence[Trial], restart: bool) -> list[Trial]:
+    """Their gap to a new run would include whatever the edit did."""
+    edited = [t for t in trials if {*read_facts(t.folder).code} - {code_hash(stage, t.config)}]
+    if (begun := [t for t in edited if t.status.step]) and not restart:
+        raise InputError(
+            f"The code has been edited since {len(begun)} of this sweep's runs began. To train them again, "
+            "add --restart; or give a new --save_weight. If the edit cannot change their results, as with a "
+            "comment or a branch for a new value, add --allow_edits to keep them."
+        )
+    return edited
+
+
+class Progress:
+    """A line for each run that ends, and a bar. The time left takes all runs to be equally long."""
+
+    def __init__(self, trials: Sequence[Trial]) -> None:
+        self.trials, self.count, self.said = trials, 0, set[str]()
+        self.bar = ProgressBar(disable=True)
+
+    def begin(self, message: str) -> None:
+        say(message + (f" Their output is in {self.trials[0].log.parent}." if self.trials else ""))
+        self.began, self.before = time.monotonic(), sum(map(_fraction_done, self.trials))
+        hidden = not (self.trials and is_watched())
+        self.bar = ProgressBar(total=len(self.trials), disable=hidden, bar_format="|{bar}| {desc}")
+
+    def show(self, running: Sequence[Trial]) -> None:
+        done = self.bar.n = self.count + sum(_fraction_done(t) for t in running if t in self.trials)
+        self.bar.set_description_str(f"{self.count}/{len(self.trials)} runs, {self._left(done)}")
+
+    def ended(self, trial: Trial) -> None:
+        if trial not in self.trials and not trial.error:
+            return
+        self.count += trial in self.trials
+        state = "failed" if trial.error else trial.status.state
+        lines = [f"[{self.count}/{len(self.trials)}] {trial.label}: {state}. {self._left(self.count)}"]
+        log = trial.log.read_text("utf-8").splitlines() if trial.log.exists() else []
+        for line in [*(line for line in log if line.lower().startswith("warning")), str(trial.error or "")]:
+            if line and line not in self.said:
+                self.said.add(line)
+                lines.append(f"  {line}")
+        with self.bar.external_write_mode():
+            say("\n".join(lines))
+
+    def _left(self, done: float) -> str:
+        if done <= self.before:
+            return "ETA ?"
+        seconds = (time.monotonic() - self.began) / (done - self.before) * (len(self.trials) - done)
+        return f"ETA {ProgressBar.format_interval(seconds)}"
+
+
+def _fraction_done(trial: Trial) -> float:
+    status, minutes = trial.status, trial.config.max_minutes or 1e9
+    if status.state not in ("running", "stopped", "stale"):
+        return 0.0
+    return min(1, max(status.step / status.total_steps, status.elapsed_s / 60 / minutes))
