@@ -4,7 +4,7 @@
   speed     training and decoding against transformers, and against the device's matmul rate
   decoding  decoding alone, also against llama.cpp if llama-bench is on PATH or in LLAMA_CPP_BIN
   rl        a GRPO step against TRL's
-  race      wall-clock time to the padded baseline's final held-out bits per byte
+  race      time to the same held-out loss as MiniMind's way, on a scale model of its run
   memory    the planner against measured peaks;  budgets: the memory table
   context   loss by position past the trained length, with and without YaRN
   kills     kill a run at random moments, and compare its weights with an undisturbed run's

@@ -33,9 +33,11 @@ class Bench:
     def dtype_name(self) -> str:
         return str(self.dtype).removeprefix("torch.")
 
-    def samples(self, paths: Sequence[str], encoder: Encoder = DOCUMENTS, length: int = 512) -> FittedCorpus:
+    def samples(
+        self, paths: Sequence[str], encoder: Encoder = DOCUMENTS, length: int = 512, overlong: str = "split"
+    ) -> FittedCorpus:
         corpus = build_corpus(paths, encoder, self.tokenizer, MINIMIND2, self.folder / "cache")
-        return fit_samples(corpus, length, "split" if encoder.can_split else "truncate")
+        return fit_samples(corpus, length, overlong if encoder.can_split else "truncate")
 
     def flags(self, name: str, *more: object) -> list[str]:
         given = ["--out_dir", self.folder, "--save_weight", name, "--restart", "--save_interval", 10**9]
@@ -52,7 +54,7 @@ class Bench:
 
 
 @contextmanager
-def open_bench(args: argparse.Namespace) -> Iterator[Bench]:
+def open_bench(args: argparse.Namespace, vocab_size: int = 6400) -> Iterator[Bench]:
     device = pick_device(args.device)
     dtype = training_dtype(args.dtype, device.type, has_native_bfloat16(device))[0]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
@@ -61,5 +63,5 @@ def open_bench(args: argparse.Namespace) -> Iterator[Bench]:
             tokenizer = Tokenizer.load(args.tokenizer_path)
             (folder / "tokenizer.json").write_text(tokenizer.json, encoding="utf-8")
         else:
-            tokenizer = train_tokenizer(args.data_path, folder)
+            tokenizer = train_tokenizer(args.data_path, folder, vocab_size)
         yield Bench(folder, tokenizer, device, dtype)

@@ -1,21 +1,28 @@
-"""Wall-clock time to the padded baseline's final held-out bits per byte.
+"""Time to the same held-out loss, on a scale model of MiniMind's run: 10 tokens for each parameter.
 
-The baseline is transformers' Llama, padded to 512, with the classic recipe at the rate and batch size
-that `--suite recipes` found best. Ours is `--recipe fast` on a share of the tokens. Held-out scoring
-is outside both clocks.
+The baseline is current MiniMind's way: transformers' Llama, padded and compiled, with AdamW and a cosine,
+at its best learning rate and batch. Ours is --recipe fast. Every run is planned for its own length.
+Compiling and held-out scoring are outside both clocks.
 """
 
 import argparse
 import math
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from pocketmind.console import say
 from pocketmind.dataset.batches import FileSource
-from pocketmind.dataset.fitting import FittedCorpus
-from pocketmind.errors import import_extra
+from pocketmind.dataset.held_out import hold_out
+from pocketmind.errors import RunError, import_extra
+from pocketmind.hardware import send
+from pocketmind.model.building import skeleton
 from pocketmind.model.config import LMConfig
 from pocketmind.scripts.benchmarks.contenders import Peer
 from pocketmind.scripts.benchmarks.harness import Bench, open_bench
@@ -26,84 +33,174 @@ from pocketmind.trainer.optimizers import lr_schedule
 from pocketmind.trainer.recipes import best_step_tokens
 from pocketmind.trainer.speed.allocator import tune_cpu_memory
 
-WIDTH = 128
+FULLNESS = 0.75  # of the padded rows. At MiniMind's 340, short texts would flatter us
+RUNG = 1.25  # from one of our runs' lengths to the next
+Setting = tuple[float, int]  # a learning rate and a batch size
+
+
+@dataclass
+class Result:
+    loss: float  # held out
+    tokens: int
+    curve: list[tuple[float, float]]  # each step's time and training loss
+
+    @property
+    def seconds(self) -> float:
+        return self.curve[-1][0]
 
 
 def add_flags(parser: Parser) -> None:
     add = parser.add_argument
-    add("--val_path", required=True, help="held-out text to report on")
-    add("--tokens", type=float, default=1e6, help="real tokens that the baseline trains on")
-    add("--rate", type=float, default=1e-3, help="the baseline's")
-    add("--batch", type=int, default=1, help="the baseline's")
-    add("--share", type=float, default=0.33, help="of those tokens, for ours")
+    add("--val_path", nargs="+", default=[], help="held-out text (default: a part of the data)")
+    add("--d_model", type=int, default=64, help="the scale model's width")
+    add("--n_layers", type=int, default=4, help="its depth")
+    add("--vocab_size", type=int, default=512, help="with the defaults, embeddings are 14%% of the model")
+    add("--tokens_per_parameter", type=float, default=10, help="that the baseline trains on")
+    add("--learning_rate", type=float, default=2e-3, help="the baseline's")
+    add("--batch_size", type=int, default=16, help="the baseline's")
+    parser.add_switch("--search", default=True, help="move those two until they are the best")
+    add("--fraction", type=float, default=0.4, help="of the baseline's tokens, for our first try")
+    add("--ours", default="", help='more flags for our runs, such as --ours="--architecture plus"')
     add("--seeds", type=int, nargs="+", default=[1, 2], help="one race each")
+    parser.add_switch("--use_compile", default=True, help="for both")
     add("--plot", type=Path, help="draw training loss against time into this picture")
 
 
 def measure(args: argparse.Namespace) -> dict[str, Any]:
-    rows, curves = [], {}
-    with open_bench(args) as bench:
+    with open_bench(args, args.vocab_size) as bench:
         tune_cpu_memory()  # as in a real run; once the baseline has run, it would come too late
-        text, held_out = bench.samples(args.data_path), bench.samples([args.val_path])
-        tokens, mean_length = args.share * args.tokens, float(text.lengths.mean())
-        batch = max(1, round(best_step_tokens(tokens) / mean_length))  # as the recipe derives it
-        command = ["--data_path", *args.data_path, "--val_path", args.val_path, "--preset", "tiny"]
-        command += ["--recipe", "fast", "--batch_size", batch, "--accumulation_steps", 1, "--use_compile", 0]
-        command += ["--max_steps", max(1, round(tokens / (batch * mean_length)))]
-        command += ["--log_interval", 1, "--eval_interval", 10**9]
+        race, setting, rows = _Race(bench, args), (args.learning_rate, args.batch_size), []
+        tried = descend(race.classic_loss, setting) if args.search else {setting: math.nan}
+        lr, batch = min(tried, key=tried.__getitem__)
         for seed in args.seeds:
-            curves["padded, classic"], their_bpb = _baseline(bench, text, held_out, args, seed)
-            *lines, last = bench.train("pretrain", "ours", *command, "--seed", seed)
-            curves["PocketMind, fast"] = [(line["elapsed_s"], line["loss"]) for line in lines]
-            theirs, ours = (curve[-1][0] for curve in curves.values())
-            reached = last["val_bpb"] <= their_bpb
+            theirs = race.baseline(lr, batch, seed)
+            short, ours = around(partial(race.fast, seed), theirs.loss, args.fraction)
+            part = (short.loss - theirs.loss) / (short.loss - ours.loss)  # of the way from one to the other
             rows.append(
                 {
                     "seed": seed,
-                    "padded_s": theirs,
-                    "padded_bpb": their_bpb,
-                    "ours_s": ours,
-                    "ours_bpb": last["val_bpb"],
-                    "times_sooner": theirs / ours if reached else "not reached: raise --share",
+                    "baseline_loss": theirs.loss,
+                    "baseline_s": theirs.seconds,
+                    "ours_loss": ours.loss,
+                    "ours_s": ours.seconds,
+                    "shorter_loss": short.loss,
+                    "shorter_s": short.seconds,
+                    "fewer_tokens": theirs.tokens / short.tokens / (ours.tokens / short.tokens) ** part,
+                    "times_sooner": theirs.seconds / short.seconds / (ours.seconds / short.seconds) ** part,
                 }
             )
             say(str(rows[-1]))
     if args.plot:
-        _plot(curves, args.plot)
-    return {"rows": rows, "dtype": bench.dtype_name}
+        _plot({"MiniMind's way": theirs, "PocketMind, --recipe fast": ours}, args.plot)
+    return {
+        "rows": rows,
+        "search": [{"learning_rate": a, "batch_size": b, "loss": loss} for (a, b), loss in tried.items()]
+        * args.search,
+        "baseline": f"learning rate {lr:g}, batch {batch}, padded to {race.shape.max_seq_len}",
+        "parameters": race.parameters,
+        "tokens": theirs.tokens,
+        "dtype": bench.dtype_name,
+    }
 
 
-def _baseline(
-    bench: Bench, text: FittedCorpus, held_out: FittedCorpus, args: argparse.Namespace, seed: int
-) -> tuple[list[tuple[float, float]], float]:
-    torch.manual_seed(seed)
-    peer = Peer(bench, LMConfig(bench.tokenizer.vocab_size, WIDTH, 4, 4), "padded", args.batch)
-    source = FileSource(text, held_out, args.batch, seed)
-    total = round(args.tokens / args.batch / text.lengths.mean())
-    classic = TrainConfig(warmup_steps=min(100, total // 10))
-    start, curve = now(bench.device), []
-    for step in range(1, total + 1):
-        peer.optimizer.param_groups[0]["lr"] = args.rate * lr_schedule(classic, step, total)
-        peer(source.samples(step))
-        curve.append((now(bench.device) - start, float(peer.last_loss)))
-
-    samples, sizes = source.held_out(), bench.tokenizer.token_bytes()
-    peer.layout = "grouped"  # the same figure, sooner
-    with torch.no_grad():
-        batches = (
-            [torch.from_numpy(part).to(bench.device) for part in batch] for batch in peer.batches(samples)
-        )
-        nats = sum(float(peer.summed_loss(*batch)) for batch in batches)
-    text_bytes = sum(int(sizes[ids[flags]].sum()) for sample in samples for ids, flags in sample.sequences)
-    return curve, nats / math.log(2) / text_bytes
+def descend(loss_at: Callable[[float, int], float], best: Setting) -> dict[Setting, float]:
+    """The loss of every setting that was tried. The best one's four neighbours are among them."""
+    tried = {best: loss_at(*best)}
+    while True:
+        lr, batch = best
+        neighbours = [(2 * lr, batch), (lr / 2, batch), (lr, max(1, batch // 2)), (lr, 2 * batch)]
+        untried = next((setting for setting in neighbours if setting not in tried), None)
+        if untried is None:
+            return tried
+        tried[untried] = loss_at(*untried)
+        best = min(tried, key=tried.__getitem__)
 
 
-def _plot(curves: dict[str, list[tuple[float, float]]], path: Path) -> None:
+def around(run: Callable[[float], Result], target: float, first: float) -> tuple[Result, Result]:
+    """Two runs of neighbouring lengths: one that misses the target, and one that reaches it."""
+    on_rung, rung = cache(lambda number: run(first * RUNG**number)), 0
+    while abs(rung) < 10:
+        if on_rung(rung).loss > target:
+            rung += 1
+        elif on_rung(rung - 1).loss <= target:
+            rung -= 1
+        else:
+            return on_rung(rung - 1), on_rung(rung)
+    raise RunError("No run near that length ends at the baseline's loss. Give another --fraction.")
+
+
+class _Race:
+    def __init__(self, bench: Bench, args: argparse.Namespace) -> None:
+        self.bench, self.args = bench, args
+        lengths = bench.samples(args.data_path, overlong="truncate").lengths
+        length = max(n for n in range(1, 513) if np.minimum(lengths, n).mean() >= FULLNESS * n)
+        heads = max(2, args.d_model // 64)
+        sizes = {"d_model": args.d_model, "n_layers": args.n_layers, "n_heads": heads}
+        sizes |= {"kv_heads": max(1, heads // 4), "max_seq_len": length}
+        self.shape = LMConfig(bench.tokenizer.vocab_size, **sizes)
+        self.parameters = skeleton(self.shape).count_parameters()
+        self.tokens = args.tokens_per_parameter * self.parameters
+
+        text = bench.samples(args.data_path, length=length, overlong="truncate")
+        self.text, self.held_out = hold_out(text, 0 if args.val_path else TrainConfig.val_fraction)
+        self.flags: list[object] = [f"--{name}={value}" for name, value in sizes.items()]
+        self.flags += ["--data_path", *args.data_path, "--overlong", "truncate", "--log_interval", 1]
+        self.flags += ["--use_compile", args.use_compile, "--eval_interval", 10**9, "--accumulation_steps", 1]
+        if args.val_path:
+            self.held_out = bench.samples(args.val_path, length=length, overlong="truncate")
+            self.flags += ["--val_path", *args.val_path]
+
+    def steps(self, tokens: float, batch: int) -> int:
+        return max(1, round(tokens / batch / float(self.text.lengths.mean())))
+
+    def classic_loss(self, lr: float, batch: int) -> float:
+        """The baseline's recipe in our own loop, which learns the same in less time."""
+        try:
+            return self._ours(self.tokens, batch, self.args.seeds[0], "--learning_rate", lr).loss
+        except RunError:  # it diverged
+            return math.inf
+
+    def fast(self, seed: int, fraction: float) -> Result:
+        tokens = fraction * self.tokens
+        batch = max(1, round(best_step_tokens(tokens) / self.text.lengths.mean()))  # as the recipe derives it
+        return self._ours(tokens, batch, seed, "--recipe", "fast", *shlex.split(self.args.ours))
+
+    def _ours(self, tokens: float, batch: int, seed: int, *more: object) -> Result:
+        flags = ["--batch_size", batch, "--max_steps", self.steps(tokens, batch), "--seed", seed, *more]
+        *lines, last = self.bench.train("pretrain", "ours", *self.flags, *flags)
+        curve = [(line["elapsed_s"], line["loss"]) for line in lines]
+        say(f"{' '.join(map(str, flags))}: {last['val_loss']:.4f} in {curve[-1][0]:.1f} s")
+        return Result(last["val_loss"], lines[-1]["tokens"], curve)
+
+    def baseline(self, lr: float, batch: int, seed: int) -> Result:
+        torch.manual_seed(seed)
+        peer = Peer(self.bench, self.shape, "padded", batch, compiled=self.args.use_compile)
+        source = FileSource(self.text, self.held_out, batch, seed, drop_last=True)
+        device, total = self.bench.device, self.steps(self.tokens, batch)
+        for rows in peer.batches(source.samples(1)):  # compiles it
+            peer.loss(*(send(part, device) for part in rows)).backward()
+        peer.optimizer.zero_grad()
+
+        classic = TrainConfig(warmup_steps=min(100, total // 10))
+        start, curve, tokens = now(device), [], 0
+        for step in range(1, total + 1):
+            peer.optimizer.param_groups[0]["lr"] = lr * lr_schedule(classic, step, total)
+            tokens += peer(source.samples(step))
+            curve.append((now(device) - start, float(peer.last_loss)))
+
+        samples = source.held_out()
+        with torch.no_grad():
+            batches = ([send(part, device) for part in rows] for rows in peer.batches(samples))
+            nats = sum(float(peer.summed_loss(*rows)) for rows in batches)
+        return Result(nats / sum(sample.n_targets for sample in samples), tokens, curve)
+
+
+def _plot(results: dict[str, Result], path: Path) -> None:
     figure = import_extra("matplotlib.figure", "--plot").Figure(figsize=(7, 3.6), layout="tight")
     axes = figure.subplots()
-    for name, curve in curves.items():
-        means = torch.stack([part.mean(0) for part in torch.tensor(curve).tensor_split(min(20, len(curve)))])
-        axes.plot(*means.T, marker=".", label=name)
+    for name, result in results.items():
+        parts = torch.tensor(result.curve).tensor_split(min(20, len(result.curve)))
+        axes.plot(*torch.stack([part.mean(0) for part in parts]).T, marker=".", label=name)
     axes.set(xlabel="wall-clock seconds", ylabel="training loss (mean of each 5% of a run)", xlim=(0, None))
     axes.grid(alpha=0.3)
     axes.legend()

@@ -1,6 +1,7 @@
 """The benchmark's method. Nothing here asserts a speed."""
 
 import json
+import math
 import multiprocessing
 import os
 import signal
@@ -11,8 +12,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from pocketmind.scripts.benchmarks.race import Result, around, descend
 from pocketmind.scripts.benchmarks.turns import Rounds, take_short_turns, take_turns
-from tests.helpers import read_jsonl, run, write_jsonl
+from tests.helpers import run
 
 CPU = torch.device("cpu")
 can_pause = pytest.mark.skipif(not hasattr(signal, "SIGSTOP"), reason="needs SIGSTOP")
@@ -74,10 +76,27 @@ def benchmark(toy):
     return invoke
 
 
-def test_the_race_reports_both_contenders(benchmark, toy, tmp_path):
-    held_out = write_jsonl(tmp_path / "val.jsonl", read_jsonl(toy.text)[:9])
-    (row,) = benchmark("race", "--val_path", held_out, "--tokens", 600, "--share", 4, "--seeds", 1)["rows"]
-    assert row["ours_bpb"] < row["padded_bpb"] and row["times_sooner"] == row["padded_s"] / row["ours_s"]
+def test_the_race_brackets_the_baselines_loss_on_the_same_held_out_text(benchmark):
+    small = ["--d_model", 16, "--n_layers", 1, "--use_compile", 0, "--search", 0, "--seeds", 1]
+    small += ["--tokens_per_parameter", 1, "--batch_size", 4, "--learning_rate", 0.02, "--fraction", 0.15]
+    result = benchmark("race", *small)
+    (row,) = result["rows"]
+    assert row["ours_loss"] <= row["baseline_loss"] < row["shorter_loss"] < math.log(320)
+    ends = sorted(row["baseline_s"] / row[name] for name in ("ours_s", "shorter_s"))
+    assert ends[0] <= row["times_sooner"] <= ends[1] and row["fewer_tokens"] > 1
+    assert result["tokens"] == pytest.approx(result["parameters"], rel=0.1)
+
+
+def test_the_search_ends_at_a_setting_whose_neighbours_are_all_worse():
+    tried = descend(lambda lr, batch: math.log2(lr / 0.004) ** 2 + math.log2(batch / 4) ** 2, (0.001, 16))
+    assert min(tried, key=tried.get) == (0.004, 4)
+    assert {(0.002, 4), (0.008, 4), (0.004, 2), (0.004, 8)} < set(tried)
+
+
+@pytest.mark.parametrize("first", [0.2, 0.5, 2])
+def test_our_two_runs_lie_on_either_side_of_the_target(first):
+    short, long = around(lambda fraction: Result(1 / fraction, fraction, []), 1.7, first)
+    assert short.loss > 1.7 >= long.loss and long.tokens == pytest.approx(1.25 * short.tokens)
 
 
 def test_the_headline_is_the_speed_suite_on_made_up_text(tmp_path):
