@@ -23,6 +23,7 @@ if __name__ == "__main__":  # so that a checkout needs no install
 
 from pocketmind.console import say
 from pocketmind.errors import InputError, RunError
+from pocketmind.files import move_into_place
 from pocketmind.trainer.cli.command import Parser, run_command
 from pocketmind.trainer.cli.weight_flags import (
     add_weight_flags,
@@ -169,10 +170,10 @@ def staged(target: Path) -> Iterator[Path]:
             _refuse_existing(target)
             if draft.is_dir() and target.is_dir():  # an empty folder, which someone's shell may be in
                 for file in draft.iterdir():
-                    file.rename(target / file.name)
+                    move_into_place(file, target / file.name)
             else:
                 target.parent.mkdir(parents=True, exist_ok=True)
-                draft.rename(target)
+                move_into_place(draft, target)
     except OSError as error:
         raise RunError(
             f"Could not write {target}: {error.strerror or error}. Free some disk space, or choose another "

@@ -10,6 +10,7 @@ import time
 import tracemalloc
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -272,6 +273,19 @@ def test_a_file_that_grows_while_it_is_read_is_not_cached(path):
 def test_a_cache_that_cannot_be_written_is_explained(path):
     with pytest.raises(RunError, match="token cache.*--out_dir"):
         build_corpus([str(path)], DOCUMENTS, small_tokenizer(), MINIMIND2, path / "cache")
+
+
+def test_a_virus_scanner_on_windows_only_delays_the_cache(path, monkeypatch):
+    refusals, rename = [PermissionError()] * 2, Path.replace
+
+    def scanned(source, target):
+        if source.is_dir() and refusals:
+            raise refusals.pop()
+        return rename(source, target)
+
+    monkeypatch.setattr(Path, "replace", scanned)
+    monkeypatch.setattr("pocketmind.files.os", SimpleNamespace(**vars(os) | {"name": "nt"}))
+    assert len(corpus_of(path)) == len(RECORDS) and not refusals
 
 
 def test_a_pickled_corpus_holds_no_tokens(path):

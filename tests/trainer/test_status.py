@@ -133,3 +133,12 @@ def test_a_comparison_names_what_differs_and_is_not_flattened(train, tmp_path):
     assert "a/run_32 (learning_rate 0.01): training <i>peak 0.01" in two
     table = text_table(read_histories([*runs, ruined])).splitlines()
     assert [line.split()[3] for line in table[1:]] == ["finished", "finished", "diverged"]
+
+
+def test_the_wall_clock_time_is_all_accounted_for(train, capsys):
+    start = time.monotonic()
+    train("pretrain", "a", before_step=lambda run: time.sleep(0.1))
+    total, parts = re.search(r"Wall-clock time: (\S+) s \((.*)\)", capsys.readouterr().err).groups()
+    seconds = {name: float(value) for name, value in map(str.split, parts.split(", "))}
+    assert 0.6 <= seconds["steps"] <= float(total) <= time.monotonic() - start + 0.05
+    assert sum(seconds.values()) == pytest.approx(float(total), abs=0.4)

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from pocketmind.console import say
 from pocketmind.errors import DamagedFile, InputError
-from pocketmind.files import remove_partial_writes
+from pocketmind.files import move_into_place, remove_partial_writes
 from pocketmind.model.weights import Weights, checkpoint_state, read_description, stored_base
 from pocketmind.storage import checksum, load_tensors, save_tensors
 from pocketmind.trainer.cli.weight_flags import KEPT, unfinished_state
@@ -62,7 +62,8 @@ class RunFolder:
         for path, suffix in ((self.best_path, "best.pth"), (self.weights_path, "pth")):
             if is_finished and path.exists():
                 kept.mkdir(exist_ok=True)
-                say(f"{path} is kept as {path.rename(kept / f'{self.name}.{number}.{suffix}')}.")
+                move_into_place(path, aside := kept / f"{self.name}.{number}.{suffix}")
+                say(f"{path} is kept as {aside}.")
             path.unlink(missing_ok=True)
 
     def keep_base(self, base: Weights | None, identity: str | None) -> None:
