@@ -35,7 +35,7 @@ def build_corpus(
     num_workers: int = 0,
 ) -> Corpus:
     """Open the cached tokens of these files, or make them with `num_workers` processes (0: one a core)."""
-    files = find_files(paths)
+    files = find_files(paths, options.old_rules)
     stamps = [FileStamp.of(file) for file in files]
     recipe = [
         file_digests(files, cache_dir / "digests.json"),

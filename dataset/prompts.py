@@ -8,29 +8,35 @@ from typing import Any
 
 from pocketmind.dataset.corpus import Corpus
 from pocketmind.dataset.encoding import Encoder, Rendered, first_question
-from pocketmind.dataset.read.fields import Fields
-from pocketmind.dataset.read.named_fields import with_named_fields
-from pocketmind.dataset.read.problems import EmptyRecord
-from pocketmind.dataset.read.reader import ReadOptions
+from pocketmind.dataset.read.fields import SWITCHES, Fields, as_fields, has_text, is_ignored, tidy
+from pocketmind.dataset.read.layouts import EXPECTED, REASONING
+from pocketmind.dataset.read.problems import BadRecord, EmptyRecord
+from pocketmind.dataset.read.questions import as_letter, options_of
+from pocketmind.dataset.read.reader import DEFAULT_OPTIONS, ReadOptions
 from pocketmind.dataset.read.records import as_messages
+from pocketmind.dataset.results import marked_results
 from pocketmind.model.chat import ChatFormat, Marker, Message, ToolCall, render_chat
 from pocketmind.model.generation.answer import final_words
 from pocketmind.model.messages import tool_name, with_tools
 
 _LONGEST_CHECKABLE = 100  # characters. A longer answer has too many right wordings to look for
-_MARKED_RESULT = re.compile(
-    r"^####(?!#)(.+)\Z|\\boxed\{((?:[^{}]|\{[^{}]*\})+)\}", re.MULTILINE
-)  # GSM8K, MATH
+_OWN_ANSWERS = ("answer", "answers", "output", "target", "solution")
 _PLACEHOLDER = "无"  # what MiniMind's RL records have where the answer would be
+Expected = tuple[tuple[str, ...], ...]  # the values that a right answer gives, each in its accepted forms
 
 
 @dataclass(frozen=True)
 class Prompt:
     messages: list[Message]
-    expected: tuple[str, ...]  # the values that a right answer holds; none if the record does not say
+    expected: Expected  # none if the record does not say
     calls: tuple[ToolCall, ...]  # those that the record's own answer begins with
     record: dict[str, Any]  # as it stands in the file
     place: str = ""
+    names_its_answer: bool = False  # in a field such as "gt", where others only have a reply
+
+    @property
+    def question(self) -> str:
+        return next((message.content for message in reversed(self.messages) if message.role == "user"), "")
 
     @property
     def tool_names(self) -> set[str]:
@@ -40,20 +46,23 @@ class Prompt:
 def as_prompt(fields: Fields, options: ReadOptions, place: str = "") -> Prompt:
     """A conversation without its last answer. Where tools may be called, without that answer's calls too."""
     record = fields.original if isinstance(fields.original, dict) else dict(fields)
-    for key in ("answer", "solution"):  # several wordings, or whatever a user's reward needs
-        if isinstance(fields.get(key), list | dict):
-            fields[key] = ""
-    fields.pop("label", None)  # that judges the record's own answer, which is not learned here
+    own = _take_own_answers(fields)
+    label = fields.pop("label", None)  # as a mark, it judges an answer that is not learned here
     messages = as_messages(fields, options.text_key)
-    fields.used.update(fields)  # they all reach the reward
     asks = ("user", "tool") if options.tools is None else ("user",)
     end = max((i + 1 for i, message in enumerate(messages) if message.role in asks), default=0)
-    if not end or not any(message.content.strip() for message in messages[:end]):
+    last = [m for m in messages[end - 1 : end] if m.role == "user" and not fields.old_rules]
+    if not any(message.content.strip() for message in last or messages[:end]):
         raise EmptyRecord("the record has no question")
     asked, rest = messages[:end], messages[end:]
     answer = rest[-1].content if rest and rest[-1].role == "assistant" and rest[-1].trained else ""
     asked = with_tools(asked, options.tools) if options.tools else asked
-    prompt = Prompt(asked, _expected(fields, answer), rest[0].tool_calls if rest else (), record, place)
+    calls = rest[0].tool_calls if rest else ()
+    fields["label"] = label
+    own = [*own * (not calls), "" if answer == _PLACEHOLDER else answer]
+    named = _named_values(fields)
+    prompt = Prompt(asked, named or _own_values(fields, own), calls, record, place, bool(named))
+    _name_what_is_left(fields)
     if options.tools and (lacking := prompt.tool_names - {*map(tool_name, options.tools)}):
         raise EmptyRecord(
             f"it offers the tool {min(lacking)[:60]}. To keep it, give --tools a file with that function"
@@ -61,28 +70,88 @@ def as_prompt(fields: Fields, options: ReadOptions, place: str = "") -> Prompt:
     return prompt
 
 
-def _expected(fields: Fields, answer: str) -> tuple[str, ...]:
-    of_verl = fields.get("reward_model")
-    given = [
-        fields.get("gt"),
-        fields.get("ground_truth"),
-        isinstance(of_verl, dict) and of_verl.get("ground_truth") or None,
-    ]
-    values = next((value for value in given if value not in (None, "")), None)
-    if isinstance(values, str) and values.startswith("["):  # a list, from a table's cell
-        with suppress(ValueError, RecursionError):
-            values = json.loads(values)
-    if values is None:
-        said = [
-            fields[key] for key in ("answer", "solution") if isinstance(fields.get(key), str | int | float)
-        ]
-        text = final_words(str(said[0]) if said else "" if answer == _PLACEHOLDER else answer)
-        text = [text, *map("".join, _MARKED_RESULT.findall(text))][-1]
-        values = [text] if len(text) <= _LONGEST_CHECKABLE else []
-    values = values if isinstance(values, list) else [values]  # anything else is for a user's own reward
-    return tuple(
-        filter(None, (str(value).strip() for value in values if isinstance(value, str | int | float)))
+def prompt_of(record: dict[str, Any]) -> Prompt:
+    """For a reward. A record that has no question may still say what is expected."""
+    with suppress(BadRecord, EmptyRecord):
+        return as_prompt(as_fields(record, "text"), DEFAULT_OPTIONS)
+    fields = Fields(tidy(record))
+    fields.used = set()
+    own = [fields[key] for key in _OWN_ANSWERS if key in fields]
+    return Prompt([], _named_values(fields) or _own_values(fields, own), (), record)
+
+
+def _take_own_answers(fields: Fields) -> list[Any]:
+    """A list of them, or whatever a user's reward needs, is no turn of the conversation."""
+    own = []
+    for key in filter(fields.__contains__, _OWN_ANSWERS):
+        own.append(value := fields.take(key))
+        are_turns = isinstance(value, list) and key != "answer" and all(type(item) is dict for item in value)
+        if isinstance(value, list | dict | bool) and not are_turns:
+            fields[key] = ""
+    return own
+
+
+def _name_what_is_left(fields: Fields) -> None:
+    """A single word, such as "algebra" or "en", is about the record, and is no part of a question."""
+    texts = [key for key in fields if has_text(fields[key]) and not re.fullmatch("[a-z_]+", str(fields[key]))]
+    left = [key for key in texts if key not in {*fields.used, *SWITCHES, *REASONING}]
+    fields.remarks += tuple(
+        f"{is_ignored(key)}: it is no part of the prompt, and only your own reward sees it" for key in left
     )
+    fields.used.update(fields)
+
+
+def _named_values(fields: Fields) -> Expected:
+    """From a field that is there to say what is right."""
+    for key in EXPECTED:
+        if key == "gt" and isinstance(gt := fields.get(key), str) and gt.startswith("["):  # a table's cell
+            with suppress(ValueError, RecursionError):
+                fields[key] = json.loads(gt)
+        if values := _values(fields, fields.take(key)):
+            # MiniMind's list is of values that are all required. Any other is of accepted forms.
+            is_required = key == "gt" and isinstance(fields[key], list)
+            return tuple(
+                _forms(fields, forms) for forms in ([[v] for v in values] if is_required else [values])
+            )
+    return ()
+
+
+def _own_values(fields: Fields, own: list[Any]) -> Expected:
+    """From the record's own answer, if that is short or marks its result; or else from its label."""
+    label = fields.get("label")
+    is_verdict = (
+        isinstance(label, bool) or any(own) and str(label).lower() in ("0", "1", "-1", "true", "false")
+    )
+    if str(fields.get("correct")) in options_of(fields):  # in AQuA a letter, and elsewhere a verdict
+        own = [fields.take("correct"), *own]
+    for source in own if is_verdict else [*own, fields.take("label")]:
+        if values := [value for value in _values(fields, source) if len(value) <= _LONGEST_CHECKABLE]:
+            return (_forms(fields, values),)
+    return ()
+
+
+def _values(fields: Fields, value: Any) -> list[str]:
+    """Of a worked solution, its result. Anything but texts and numbers is for a user's own reward."""
+    if isinstance(value, str) and re.match(r'[\[{]\s*"', value):  # a table's cell. [0, 1] is an interval
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    if isinstance(value, dict):  # as verl, Search-R1, SQuAD and TriviaQA have them
+        value = [value[key] for key in ("ground_truth", "target", "text", "value", "aliases") if key in value]
+    if isinstance(value, list):
+        return [text for item in value for text in _values(fields, item)]
+    if not isinstance(value, str | int | float):
+        return []
+    text = final_words(str(as_letter(fields, value)))
+    return [result] if (result := [text, *marked_results(text)][-1]) else []
+
+
+def _forms(fields: Fields, values: list[str]) -> tuple[str, ...]:
+    """An option may be named by its letter or by its words."""
+    options = options_of(fields).items()
+    letters = [value for value in values if value in dict(options)]
+    others = [text for letter, text in options if letter in letters and len(text) > 1]
+    others += [letter for letter, text in options if letter and text in values and not letters]
+    return tuple(dict.fromkeys(values + others))
 
 
 def _render(fields: Fields, options: ReadOptions, chat_format: ChatFormat) -> Rendered:
@@ -98,5 +167,4 @@ PROMPTS = Encoder("prompts", can_split=False, sequences_per_sample=1, render=_re
 
 
 def read_prompt(corpus: Corpus, record: int, options: ReadOptions) -> Prompt:
-    fields = with_named_fields(json.loads(corpus.original(record)), options.text_key, options.fields)
-    return as_prompt(fields, options, corpus.place(record))
+    return as_prompt(options.fields_of(json.loads(corpus.original(record))), options, corpus.place(record))

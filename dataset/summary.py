@@ -94,10 +94,15 @@ def _histogram(positions: Any) -> list[dict[str, int]]:
     return [{"up_to": limit, "records": int(count)} for limit, count in zip(limits, counts, strict=True)]
 
 
+def spread(samples: Samples, count: int) -> list[int]:
+    """The numbers of some samples from across the data."""
+    return [int(index) for index in np.linspace(0, len(samples) - 1, min(count, len(samples)))]
+
+
 def examples(samples: Samples, tokenizer: Tokenizer, count: int) -> list[list[list[dict[str, Any]]]]:
-    """Samples from across the data. Each of their sequences is a list of texts that carry loss or do not."""
+    """Each sequence of a sample is a list of texts that carry loss or do not."""
     shown = []
-    for index in np.linspace(0, len(samples) - 1, min(count, len(samples)), dtype=int):
+    for index in spread(samples, count):
         sequences = []
         for ids, supervised in samples[index]:
             runs = groupby(zip(ids.tolist(), supervised.tolist(), strict=True), key=lambda pair: pair[1])

@@ -1,4 +1,4 @@
-"""PocketMind as a library: `train` is here, and a model's names are in `pocketmind.model`."""
+"""PocketMind as a library: `train` and `answer_reward`. A model's names are in `pocketmind.model`."""
 
 from importlib import import_module
 from pathlib import Path
@@ -14,13 +14,15 @@ from pocketmind.errors import InputError, RunError
 
 if TYPE_CHECKING:
     from pocketmind.trainer.library import Result, train
+    from pocketmind.trainer.rl.rewards import answer_reward
     from pocketmind.trainer.stage import Stage
 
-__all__ = ["InputError", "Result", "RunError", "Stage", "model", "train"]
+__all__ = ["InputError", "Result", "RunError", "Stage", "answer_reward", "model", "train"]
 
 
 def __getattr__(name: str) -> object:
     # Imported on first use: the scripts that set up .venv pass through here before anything is installed.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module("pocketmind.trainer.library"), name)
+    module = "rl.rewards" if name == "answer_reward" else "library"
+    return getattr(import_module(f"pocketmind.trainer.{module}"), name)

@@ -10,18 +10,31 @@ from pocketmind.errors import InputError, RunError, first_line
 
 _MODEL = re.compile(r"hf:/+(?!datasets/)([\w.-]+/[\w.-]+)(?:@([^/]+))?/?")
 _DATA = re.compile(r"hf:/+datasets/([\w.-]+/[\w.-]+)(?:@([^/]+))?/(.+?)/?")
-_OF_A_MODEL = ("*.json", "*.safetensors", "*.jinja")
 
 
 def is_hub_path(path: object) -> bool:
     return str(path).startswith("hf:/")  # a Path has made one slash of the two
 
 
+def looks_like_hub_model(name: str) -> bool:
+    """OWNER/NAME, where OWNER is no folder here."""
+    return bool(_MODEL.fullmatch(f"hf://{name}")) and not (
+        Path(name).parent.exists() or name.endswith(".pth")
+    )
+
+
 def hub_model(path: str) -> Path:
     """The local folder of hf://OWNER/NAME."""
     if not (match := _MODEL.fullmatch(path)):
         raise InputError(f"Write a model on Hugging Face as hf://OWNER/NAME, not {path}.")
-    return _download(path, "model", match[1], match[2], _OF_A_MODEL, ("*/*",))
+    for weights in ("model*.safetensors", "pytorch_model*.bin"):  # many have both, and one is enough
+        folder = _download(path, "model", match[1], match[2], ("*.json", "*.jinja", weights), ("*/*",))
+        if any(folder.glob(weights)):
+            return folder
+    raise InputError(
+        f"{path} has no model.safetensors or pytorch_model.bin. If it holds .pth files, download one and "
+        "give its path."
+    )
 
 
 def hub_data(path: str) -> str:

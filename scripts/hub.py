@@ -8,11 +8,9 @@ import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from http.client import HTTPException
 from pathlib import Path
 from typing import Any, BinaryIO
 from urllib.parse import quote
-from urllib.request import Request, urlopen
 
 import huggingface_hub as hub
 from huggingface_hub import constants
@@ -208,12 +206,11 @@ def _fetch(source: Source, remote: RemoteFile, path: Path) -> None:
     resuming = f", from byte {done:,} on" if done else ""
     say(f"Downloading {path.name} ({remote.size / 1e6:,.1f} MB, revision {remote.revision}){resuming} ...")
     with partial.open("ab") as file, _talking_to(source):
-        while (
-            before := file.tell()
-        ) < remote.size:  # a broken connection is taken up again, while that gains
+        # A broken connection is taken up again, for as long as each try brings more.
+        while (before := file.tell()) < remote.size:
             try:
                 _append_the_rest(remote, file, path.name)
-            except (OSError, HTTPException):
+            except Exception:
                 if file.tell() <= before:
                     raise
             if file.tell() <= before:
@@ -230,17 +227,28 @@ def _fetch(source: Source, remote: RemoteFile, path: Path) -> None:
     )
 
 
+@contextmanager
+def _streamed(url: str, headers: dict[str, str]) -> Iterator[tuple[Any, Iterator[bytes]]]:
+    """Through the hub's own client, which drops the token when it is sent on to another host."""
+    client: Any = hub.get_session()
+    if callable(client.stream):
+        with client.stream("GET", url, headers=headers, timeout=_TIMEOUT_S) as response:
+            yield response, response.iter_bytes()
+    else:  # that is requests, before huggingface_hub 1.0, and transformers 4 allows no later one
+        with client.get(url, headers=headers, timeout=_TIMEOUT_S, stream=True) as response:
+            yield response, response.iter_content(1 << 16)
+
+
 def _append_the_rest(remote: RemoteFile, file: BinaryIO, name: str) -> None:
-    request = Request(remote.url, headers={"Range": f"bytes={file.tell()}-", "User-Agent": "pocketmind"})
-    for header, value in remote.headers.items():  # the token is for the hub, and not for where it sends us
-        request.add_unredirected_header(header, value)
-    with urlopen(request, timeout=_TIMEOUT_S) as response:
-        if response.status != 206:  # it sends the whole file
+    headers = {"Range": f"bytes={file.tell()}-", "Accept-Encoding": "identity", **remote.headers}
+    with _streamed(remote.url, headers) as (response, blocks):
+        response.raise_for_status()
+        if response.status_code != 206:  # it sends the whole file
             file.truncate(file.seek(0))
         with tqdm(
             desc=name, total=remote.size, initial=file.tell(), unit="B", unit_scale=True, disable=None
         ) as bar:
-            while file.tell() <= remote.size and (block := response.read1(1 << 20)):
+            while file.tell() <= remote.size and (block := next(blocks, b"")):
                 bar.update(file.write(block))
                 file.flush()
 

@@ -25,9 +25,10 @@ from pocketmind.dataset.encoding import detect_encoder
 from pocketmind.dataset.fitting import OVERLONG
 from pocketmind.dataset.mixing import Mixture
 from pocketmind.dataset.preparing import Request, parts_of, prepare
+from pocketmind.dataset.prompts import PROMPTS, read_prompt
 from pocketmind.dataset.read.reader import ReadOptions, add_read_flags
 from pocketmind.dataset.standard_files import default_file
-from pocketmind.dataset.summary import describe, examples
+from pocketmind.dataset.summary import describe, examples, spread
 from pocketmind.errors import InputError
 from pocketmind.model.chat import MINIMIND2, MINIMIND3
 from pocketmind.model.generation.tools import Toolbox
@@ -117,8 +118,15 @@ def inspect(args: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     for part in [*data.whole, *(parts_of(data.validation)[-1:] if args.val_path else ())]:
         for warning in part.warnings(tokenizer):
             say(warning)
-    shown = examples(Mixture(data.whole, (), ()), tokenizer, args.samples)
+    whole = Mixture(data.whole, (), ())
+    shown = examples(whole, tokenizer, args.samples)
     facts = {**describe(data), "overlong": args.overlong, "dedup": args.dedup, "examples": shown}
+    if encoder == PROMPTS:
+        of_shown, of_many = (
+            [read_prompt(*whole.record_of(index), options).expected for index in spread(whole, count)]
+            for count in (args.samples, 1000)
+        )
+        facts |= {"expected": of_shown, "checkable_share": sum(map(bool, of_many)) / len(of_many)}
     if isinstance(mixture := data.train, Mixture):
         facts["sources"] = [
             {"name": name, "tokens": part.token_count(), "share": share, "passes": passes}
@@ -163,6 +171,10 @@ def format_report(facts: dict[str, Any], colour: bool) -> str:
         ),
         ("Length", f"median {facts['median_length']:,} tokens, longest {facts['longest']:,}"),
     ]
+    if "expected" in facts:
+        rows.insert(
+            -1, ("Checkable", f"{facts['checkable_share']:.0%} of the prompts have an expected answer")
+        )
     tallest = max(row["records"] for row in facts["histogram"])
     for row in facts["histogram"]:
         bar = "#" * -(-40 * row["records"] // tallest)
@@ -171,6 +183,12 @@ def format_report(facts: dict[str, Any], colour: bool) -> str:
 
     on, off = ("\033[1;32m", "\033[0m") if colour else ("[[", "]]")
     for number, sequences in enumerate(facts["examples"], 1):
+        if "expected" in facts:
+            values = (" or ".join(f'"{form}"' for form in forms) for forms in facts["expected"][number - 1])
+            prompt = "".join(_shown(run["text"]) for run in sequences[0] if not run["supervised"])
+            expected = _shown(", and ".join(values)) or "none. --fields answer=KEY says where it is"
+            lines += [f"\n--- Sample {number} ---", prompt, f"Expected: {expected}"]
+            continue
         for side, runs in zip(
             [", chosen", ", rejected"] if len(sequences) == 2 else [""], sequences, strict=True
         ):

@@ -77,6 +77,7 @@ def parse_flags() -> argparse.Namespace:
     add("--device", help="auto, cpu, mps, cuda or cuda:N")
     add("--dtype", choices=DTYPES, help="format of the matrix products")
     add("--text_key", help="the field that holds a document's text")
+    add("--fields", nargs="+", default=[], metavar="ROLE=KEY", help="text= is for --pretrain_data")
     add("--encoding", help="of files that are not UTF-8")
     add("--skip_bad_records", nargs="?", const="1", metavar="0|1", help="count bad records, and go on")
     args = parser.parse_args()
@@ -159,6 +160,12 @@ def train(args: argparse.Namespace, words: Path | None) -> Path:
     )
     tuned = SAMPLE_FLAGS if words else {}
     common = ["--out_dir", args.out_dir, *given(args, *READ_FLAGS)]
+    named = [
+        [item for item in args.fields if item.startswith("text=") == is_text] for is_text in (True, False)
+    ]
+    named = named if args.pretrain_data and chats else [args.fields] * 2
+    of_text, of_chats = (["--fields", *items] if items else [] for items in named)
+    text, chats = [*text, *of_text], chats and [*chats, *of_chats]
     if not args.tokenizer_path and (args.restart or not (args.out_dir / "tokenizer.json").exists()):
         run("tokenizer", "--data_path", *([words] if words else text), *common, *given(args, "restart"))
     common += given(args, "tokenizer_path")

@@ -1,6 +1,7 @@
 """Score one model, or several side by side.
 
 python scripts/score_model.py --weight pretrain --data_path held_out.jsonl   loss and bits per byte
+python scripts/score_model.py --weight full_sft mine --data_path chats.jsonl  does the adapter `mine` help?
 python scripts/score_model.py --weight full_sft dpo --exam ceval/val         accuracy by subject
 python scripts/score_model.py --weight full_sft                              how its replies end
 python scripts/score_model.py --weight agent --data_path test.jsonl --answers --tools calculator
@@ -25,6 +26,7 @@ from pocketmind.dataset.read.reader import ReadOptions, add_read_flags
 from pocketmind.errors import InputError, RunError
 from pocketmind.model.generation.sampling import Sampling
 from pocketmind.model.generation.tools import Toolbox
+from pocketmind.scripts.scoring.predictions import check_destination, write_predictions
 from pocketmind.scripts.scoring.questions import Question, read_exam
 from pocketmind.scripts.scoring.table import format_scores
 from pocketmind.trainer.cli.command import Parser, run_command
@@ -32,6 +34,7 @@ from pocketmind.trainer.cli.weight_flags import add_weight_flags, find_model, op
 
 if TYPE_CHECKING:
     from pocketmind.model.loading import LoadedModel
+    from pocketmind.scripts.scoring.gaps import Scored
 
 _LONGEST_DEFAULT = 8192  # some models claim 32,768 positions and more
 _TOKENS_PER_ROW = 512
@@ -68,6 +71,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
         "--temperature", type=float, help=f"of the replies (default: {Sampling.temperature}; 0 for --answers)"
     )
     add("--seed", type=int, default=0, help="of the replies")
+    add("--predictions", type=Path, metavar="FILE.jsonl", help="write each reply there, with its verdict")
     parser.add_switch("--json", help="print one JSON object")
     add_read_flags(parser)
     add_weight_flags(parser, several=True)
@@ -75,71 +79,113 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     for flag, least in (("limit", 1), ("max_seq_len", 1), ("batch_size", 1), ("replies", 0)):
         if (value := getattr(args, flag)) is not None and value < least:
             raise InputError(f"--{flag} must be at least {least}, not {value}.")
+    if args.lora_name in ("None", "none"):  # MiniMind's way of saying "no adapter"
+        args.lora_name = None
     args.answers = args.answers or bool(args.tools)
     if args.answers and not args.data_path:
         raise InputError("--answers and --tools need --data_path: records with a question and its answer.")
     if args.temperature is None:
         args.temperature = 0 if args.answers else Sampling.temperature
+    if args.predictions:
+        check_destination(args.predictions)
     return args
 
 
-def _open(args: argparse.Namespace, name: str) -> "LoadedModel":
+def _with_bases(args: argparse.Namespace, paths: list[Path]) -> list[tuple[str, str | None]]:
+    """For each --weight, the whole model to open and the adapter to apply."""
+    from pocketmind.model.loading import read_weights
+    from pocketmind.model.lora import Adapter, is_adapter
+    from pocketmind.trainer.config import TrainConfig
+    from pocketmind.trainer.start.from_adapter import find_base
+
+    def is_base(path: Path, identity: str | None) -> bool:
+        if is_adapter(path) or identity is None:  # MiniMind's adapters do not say, and take the nearest
+            return not is_adapter(path)
+        for tokenizer in dict.fromkeys([None, args.tokenizer_path]):
+            with suppress(InputError):
+                return read_weights(path, tokenizer, args.n_heads).identity == identity
+        return False
+
+    found: list[tuple[str, str | None]] = []
+    for number, (name, path) in enumerate(zip(args.weight, paths, strict=True)):
+        if not is_adapter(path):
+            found.append((name, args.lora_name))
+            continue
+        if args.lora_name:
+            raise InputError(f"{name} is an adapter already. Leave --lora_name out, or list it in --weight.")
+        identity = Adapter.load(path).base_identity
+        base = next((each for each in paths[number::-1] + paths[number:] if is_base(each, identity)), None)
+        with suppress(InputError):
+            base = base or find_base(TrainConfig(out_dir=str(args.out_dir)), path)
+        if not base or not is_base(base, identity):
+            raise InputError(
+                f"{name} is an adapter, and the weights that it was trained on are not in {args.out_dir}. "
+                f"Name them too: --weight BASE {name}"
+            )
+        found.append((str(base), str(path)))
+    return found
+
+
+def _open(args: argparse.Namespace, base: str, adapter: str | None) -> "LoadedModel":
+    flags = {**vars(args), "lora_name": adapter}
     if args.tokenizer_path and len(args.weight) > 1:
         # The flag is for MiniMind's files. Those beside them that carry a tokenizer use their own.
         with suppress(InputError):
-            return open_model(argparse.Namespace(**{**vars(args), "tokenizer_path": None}), name)
-    return open_model(args, name)
+            return open_model(argparse.Namespace(**{**flags, "tokenizer_path": None}), base)
+    return open_model(argparse.Namespace(**flags), base)
 
 
 def _score(
     args: argparse.Namespace,
     name: str,
+    loaded: "LoadedModel",
     encoder: Encoder | None,
     exam: dict[str, list[Question]],
     questions: list[Prompt],
     sampling: Sampling,
-) -> dict[str, Any]:
+) -> "Scored":
     from pocketmind.scripts.scoring.answers import attempt_all, score_answers
     from pocketmind.scripts.scoring.exam import score_exam
+    from pocketmind.scripts.scoring.gaps import Scored
     from pocketmind.scripts.scoring.loss import score_loss
     from pocketmind.scripts.scoring.replies import built_in_prompts, prompts_of, score_replies
 
-    loaded = _open(args, name)
     weight = loaded.model.lm_head.weight
     length = args.max_seq_len or min(loaded.model.config.context_len, _LONGEST_DEFAULT)
     say(f"{name}: {str(weight.dtype).removeprefix('torch.')} on {weight.device}, {length:,} tokens at a time")
-    budget, scores = args.batch_size * _TOKENS_PER_ROW, {}
+    budget, parts, records = args.batch_size * _TOKENS_PER_ROW, [], None
     if encoder:
         reading = (loaded.tokenizer, loaded.chat_format, args.out_dir / "cache", ReadOptions.from_flags(args))
         corpus = build_corpus(args.data_path, encoder, *reading)
-        scores.update(score_loss(loaded, corpus, length, budget, args.limit))
+        loss, records = score_loss(loaded, corpus, length, budget, args.limit)
+        parts.append((loss, list[dict[str, Any]]()))
     if exam:
-        scores.update(score_exam(loaded, exam, length, budget))
+        parts.append(score_exam(loaded, exam, length, budget))
     if questions:
         if not loaded.is_chat:
             raise InputError(f"{name} is only pretrained, and answers no questions. Leave --answers out.")
         tools = Toolbox(args.tools) if args.tools else None
-        scores.update(
-            score_answers(attempt_all(loaded, questions, tools, sampling, args.batch_size), bool(tools))
-        )
+        attempts = attempt_all(loaded, questions, tools, sampling, args.batch_size)
+        parts.append(score_answers(attempts, ran_tools=bool(tools)))
 
     has_chats = encoder not in (None, DOCUMENTS)
-    count = args.replies if args.replies is not None else 64 if has_chats or not scores else 0
+    count = args.replies if args.replies is not None else 64 if has_chats or not parts else 0
     if count and loaded.is_chat:
         prompts = prompts_of(corpus, length, count) if has_chats else built_in_prompts(loaded)
-        scores.update(score_replies(loaded, prompts, count, sampling, args.batch_size))
+        parts.append(score_replies(loaded, prompts, count, sampling, args.batch_size))
     elif count:
         say(f"{name} is only pretrained, so it has no replies to score.")
-    if not scores:
+    if not parts:
         raise InputError(f"There is nothing to score for {name}. Give --data_path or --exam.")
-    return {"weight": name, "max_seq_len": length, **scores}
+    scores = {"weight": name, "max_seq_len": length} | {k: v for part, _ in parts for k, v in part.items()}
+    predictions = [{"model": name, **line} for _, lines in parts for line in lines]
+    return Scored(loaded.tokenizer.fingerprint, scores, records, predictions)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_flags(argv)
     # Everything that can be checked without a model is checked before the first one is loaded.
-    for name in args.weight:
-        find_model(args, name)
+    paths = [find_model(args, name) for name in args.weight]
     options = ReadOptions.from_flags(args)
     sampling = Sampling(args.max_new_tokens, args.temperature, seed=args.seed)
     encoder = detect_encoder(args.data_path, options) if args.data_path and not args.answers else None
@@ -148,17 +194,30 @@ def main(argv: Sequence[str] | None = None) -> None:
     import torch
 
     from pocketmind.scripts.scoring.answers import read_prompts
+    from pocketmind.scripts.scoring.gaps import gaps
+    from pocketmind.trainer.rl.matching import check_libraries
 
     tools = Toolbox(args.tools) if args.tools else None
     questions = read_prompts(args.data_path, options, tools, args.limit) if args.answers else []
+    if args.answers:
+        check_libraries()
+    scored: list[Scored] = []
     try:
-        results = [_score(args, name, encoder, exam, questions, sampling) for name in args.weight]
+        for name, (base, adapter) in zip(args.weight, _with_bases(args, paths), strict=True):
+            scored.append(_score(args, name, _open(args, base, adapter), encoder, exam, questions, sampling))
+            if adapter:
+                scored[-1].scores |= {"base": base, "adapter": adapter}
     except torch.OutOfMemoryError as error:
         raise RunError("Out of memory. Lower --batch_size or --max_seq_len.") from error
+    results = [scored[0].scores, *(each.scores | gaps(each, scored[0]) for each in scored[1:])]
     if args.json:
         print(json.dumps(results[0] if len(results) == 1 else {"models": results}))
     else:
         print(format_scores(results))
+    if args.predictions:
+        lines = [line for each in scored for line in each.predictions]
+        write_predictions(args.predictions, lines)
+        say(f"Wrote {len(lines):,} replies to {args.predictions}." + " A loss has none." * (not lines))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from pocketmind.model.loading import LoadedModel, load_model
 from pocketmind.scripts.chat.session import Session
 from pocketmind.scripts.chat.terminal import Terminal
 from pocketmind.scripts.scoring.answers import attempt_all, read_prompts
-from pocketmind.trainer.rl.rewards import answer_reward
+from pocketmind.trainer.rl.rewards import judge_answer
 
 _GREEDY = Sampling(temperature=0, max_new_tokens=48)
 
@@ -67,7 +67,7 @@ def show_arithmetic(after_sft: Path, after_rl: Path, held_out: Path, device: str
         prompts = read_prompts([str(held_out)], DEFAULT_OPTIONS, tools, limit=None)
         for attempt in attempt_all(loaded, prompts, tools, _GREEDY, slots=32):
             right.setdefault("{task}, {language}".format(**attempt.prompt.record), []).append(
-                answer_reward(attempt)
+                judge_answer(attempt)
             )
         if tools is None:
             print(" " * 18 + "".join(f"{kind:>15}" for kind in right))

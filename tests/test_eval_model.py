@@ -23,7 +23,7 @@ from pocketmind.model.weights import Weights
 from pocketmind.scripts.chat.command import main
 from pocketmind.scripts.chat.session import Session
 from pocketmind.scripts.chat.terminal import CHAT_PROMPTS, TEXT_PROMPTS
-from tests.helpers import ROOT, command, reference_file, run
+from tests.helpers import ROOT, command, linux_only, reference_file, run
 
 FORMAT = replace(MINIMIND2, default_system="S")
 CONVERSATIONS = [
@@ -87,7 +87,7 @@ def chat(out, monkeypatch, capsys):
     def call(*flags, piped=b""):
         monkeypatch.setattr(sys, "argv", ["", "--out_dir", str(out), "--temperature", "0", *map(str, flags)])
         data = piped.encode() if isinstance(piped, str) else piped
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(data))))
         main()
         return capsys.readouterr()
 
@@ -100,11 +100,19 @@ def test_a_prompt_prints_only_the_reply(out):
     assert "tokens/s" in done.stderr
 
 
+def test_a_pipe_gets_utf_8_whatever_the_code_page(out):
+    flags, env = ("--out_dir", out, "--temperature", 0), {"PYTHONIOENCODING": "cp1252"}
+    assert run("eval_model.py", *flags, input="你好\n", env=env).stdout == "你好，朋友🙂\n"
+
+
+@linux_only
 def test_a_gbk_console_gets_what_it_can_show(out):
     flags = command("eval_model.py", "--out_dir", out, "--temperature", 0)
-    env = {**os.environ, "PYTHONIOENCODING": "gbk"}
-    done = subprocess.run(flags, input="你好\n".encode(), capture_output=True, env=env, check=True)
-    assert done.stdout.decode("gbk").strip() == "你好，朋友?"
+    env, (screen, console) = {**os.environ, "PYTHONIOENCODING": "gbk"}, os.openpty()
+    subprocess.run(flags, input="你好\n".encode(), stdout=console, env=env, check=True)
+    os.close(console)
+    with os.fdopen(screen, "rb", buffering=0) as shown:
+        assert shown.read(100).decode("gbk").strip() == "你好，朋友?"
 
 
 @pytest.mark.parametrize(
@@ -113,6 +121,8 @@ def test_a_gbk_console_gets_what_it_can_show(out):
         ((), "I am Al\nWho?\n", ["Hi", "Al"]),
         ((), "\ufeffI am Al\r\n\r\nWho?", ["Hi", "Al"]),
         ((), "I am Al \rWho? \r", ["Hi", "Al"]),
+        ((), "I am Al\r\nWho?\r\n".encode("utf-16"), ["Hi", "Al"]),
+        ((), "你好\r\n".encode("gbk"), ["你好，朋友🙂"]),
         ((), "1\nI am Al\nWho?\n", ["Hi", "Al"]),
         ((), "I am Al\n/clear\nWho?\n", ["Hi", "No idea"]),
         (("--history_cnt", 0), "I am Al\nWho?\n", ["Hi", "No idea"]),
@@ -218,7 +228,7 @@ def test_a_typed_marker_stays_text(out):
         (("--model_mode", 0, "--weight", "dpo"), b"", "one of them"),
         (("--prompt", "a", "--examples"), b"", "not both"),
         (("--prompt", "x" * 40000), b"", "the limit is 32,767"),
-        ((), "Who?\n".encode("utf-16"), "not UTF-8"),
+        ((), "你好，朋友".encode() + b"\xff\n", "not UTF-8"),
     ],
 )
 def test_bad_input_is_named(chat, flags, piped, message):

@@ -101,6 +101,23 @@ def test_bad_conversations_show_before_any_training(own_files, tmp_path, content
     assert not weight_files(tmp_path / "out")
 
 
+def test_fields_go_to_the_data_that_they_describe(tmp_path):
+    texts = write_jsonl(tmp_path / "a.jsonl", [{"words": record["text"]} for record in TEXTS])
+    chats = write_jsonl(tmp_path / "b.jsonl", [{"x": f"Who is {n}?", "y": "A cat."} for n in range(9)])
+    flags = [
+        "--pretrain_data",
+        texts,
+        "--sft_data",
+        chats,
+        "--fields",
+        "text=words",
+        "question=x",
+        "answer=y",
+    ]
+    done = quickstart(*flags, "--out_dir", tmp_path, "--max_steps", 1)
+    assert "[[A cat." in done.stdout + done.stderr
+
+
 def test_full_goes_from_download_to_chat(hub, monkeypatch, tmp_path):  # noqa: F811
     files = {"pretrain_t2t_mini.jsonl": TEXTS, "sft_t2t_mini.jsonl": CHATS}
     served = {name: "\n".join(map(json.dumps, records)).encode() for name, records in files.items()}

@@ -6,6 +6,7 @@ fixtures/v2 holds the formats that have a second version: an adapter, and its ru
 fixtures/v3 holds the third checkpoint, of a stopped run of --architecture plus, and its status.json;
 and stopped runs of GRPO, of PPO, and one that was extended. Its runs.json has how they went on.
 Its recorded_8.pth and behaviour.json hold records of what the model computes, which test_edits.py reads.
+Its kinds/ holds data that later releases read differently, and kinds.json what that release made of it.
 fixtures/v4 holds the fourth checkpoint: a stopped LoRA run's, with its base beside it.
 """
 
@@ -17,7 +18,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from pocketmind.dataset.cache import build_corpus
+from pocketmind.dataset.encoding import CONVERSATIONS, DOCUMENTS, PAIRS
+from pocketmind.dataset.prompts import PROMPTS
+from pocketmind.dataset.read.reader import ReadOptions
 from pocketmind.model import load_model
+from pocketmind.model.chat import MINIMIND2
 from pocketmind.model.tokenizer import Tokenizer
 from pocketmind.trainer import loop
 from pocketmind.trainer.cli.flags import read_flags
@@ -139,6 +145,14 @@ def test_an_unfinished_rl_or_extended_run_continues_on_its_curve(tmp_path, monke
         assert {key: line[key] for key in then} == pytest.approx(then, abs=1e-4)
 
 
+@pytest.mark.parametrize("encoder", [DOCUMENTS, CONVERSATIONS, PAIRS, PROMPTS], ids=lambda each: each.name)
+def test_an_older_run_reads_its_data_as_it_did_then(tmp_path, encoder):
+    name, then = json.loads((V3 / "kinds.json").read_text())[encoder.name]
+    reading = [str(V3 / name)], encoder, Tokenizer.load(V1), MINIMIND2, tmp_path
+    assert build_corpus(*reading, ReadOptions(old_rules=True)).fingerprint == then
+    assert build_corpus(*reading, ReadOptions(skip_bad_records=True)).fingerprint != then
+
+
 @pytest.fixture
 def golden_split(monkeypatch):
     """The golden curves are of the samples that the first way of holding out left."""
@@ -180,8 +194,6 @@ def test_version_4s_checkpoint_of_an_adapter(tmp_path, monkeypatch):
 
 
 def test_the_classic_curve_is_that_of_a_textbook_loop_on_transformers(tmp_path):
-    from pocketmind.dataset.cache import build_corpus
-    from pocketmind.dataset.encoding import CONVERSATIONS
     from pocketmind.dataset.fitting import fit_samples
     from pocketmind.scripts.benchmarks.contenders import llama
 

@@ -65,7 +65,7 @@ class TrainConfig:
     tokenizer_path: str | None = _input("Files", None, str, "tokenizer.json or its folder")
     out_dir: str | None = _free("Files", None, str, "where all is written (default: out/)", alias="save_dir")
     save_weight: str | None = _free("Files", None, str, "the run's name")
-    from_weight: str = _input("Files", "none", str, "weights to start from: a name, a path, or none")
+    from_weight: str = _input("Files", "none", str, "weights to start from: a name, a path, hf://OWNER/NAME, or none")
     base_weight: str | None = _input("Files", None, str, "if that is an adapter, its base (default: the one that it names)")
     text_key: str = _input("Files", "text", str, "the field that holds a document's text")
     fields: tuple[str, ...] = _input("Files", (), str, "which keys hold what, such as question=ask answer=reply", many=True)

@@ -12,7 +12,7 @@ from typing import IO, TextIO, cast
 
 from pocketmind.dataset.read.documents import AS_THEY_ARE, CONVERTED, read_converted, read_prose
 from pocketmind.dataset.read.json_stream import Rows, read_json_values
-from pocketmind.dataset.read.lines import UNDECODABLE, open_text, read_lines, undecodable
+from pocketmind.dataset.read.lines import UNDECODABLE, detect_encoding, open_text, read_lines, undecodable
 from pocketmind.dataset.read.parquet import read_parquet
 from pocketmind.dataset.read.problems import MAX_RECORD_CHARS, too_large
 from pocketmind.dataset.read.tables import find_header, no_header, read_table
@@ -20,11 +20,6 @@ from pocketmind.errors import InputError
 
 _HEAD_BYTES = 1 << 16
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_UNICODE = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
-# The last three are seldom met, but without them such a file would pass for garbled Chinese.
-_MULTI_BYTE = ["gb18030", "big5hkscs", "cp932", "cp949", "euc_jis_2004"]
-_SINGLE_BYTE = ["cp1252", "cp1251"]  # any bytes decode in these, also those of damaged UTF-8
-_LEAST_CONFIDENCE = 0.01  # chardet is less sure than this when only a stray byte speaks for an encoding
 _ARCHIVES = {
     b"PK\x03\x04": "a zip archive or an Office file. Unpack it, or save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "an Office file. Save it as CSV or as text",
@@ -43,7 +38,12 @@ _JSON_ARRAY = re.compile(
 
 
 def open_container(
-    path: Path, raw: IO[bytes], text_key: str, asked_encoding: str | None, named: Collection[str] = ()
+    path: Path,
+    raw: IO[bytes],
+    text_key: str,
+    asked_encoding: str | None,
+    named: Collection[str],
+    old_rules: bool,
 ) -> tuple[str, str, Rows]:
     """The name of the file's format, its encoding, and its records as JSON values.
 
@@ -62,7 +62,8 @@ def open_container(
         if head.startswith(magic):
             raise InputError(f"{path} is {explanation}.")
 
-    encoding = codecs.lookup(asked_encoding).name if asked_encoding else _detect_encoding(head, suffix)
+    is_json = suffix in _JSON_SUFFIXES or bool(re.match(rb'\s*\[?\s*\{\s*"', head))
+    encoding = codecs.lookup(asked_encoding).name if asked_encoding else detect_encoding(head, is_json)
     try:
         start = open_text(io.BytesIO(head), encoding).read().lstrip("\ufeff")
     except UnicodeError:  # UTF-16 with no byte-order mark, for which Python's codec has no default
@@ -70,25 +71,8 @@ def open_container(
         start = open_text(io.BytesIO(head), encoding).read()
     _refuse_what_is_not_data(path, start, suffix, is_whole=len(head) < _HEAD_BYTES)
     name, read = _choose_reader(path, start, suffix, text_key, named)
+    read = partial(read_prose, separator=None) if old_rules and read is read_prose else read
     return f"{name}, {encoding.upper()}{zipped}", encoding, read(open_text(file, encoding))
-
-
-def _detect_encoding(head: bytes, suffix: str) -> str:
-    """Where chardet cannot tell, strict decoding gives an error that names the line and --encoding."""
-    import chardet
-
-    is_json = suffix in _JSON_SUFFIXES or re.match(rb'\s*\[?\s*\{\s*"', head)  # Unicode, by its specification
-    choices = _UNICODE + _MULTI_BYTE + ([] if is_json else _SINGLE_BYTE)
-    found = chardet.detect(head, include_encodings=choices, no_match_encoding="utf-8", compat_names=False)
-    # chardet rules UTF-8 out for one stray byte, however many characters speak for it.
-    text = head.decode("utf-8", "replace")
-    is_damaged = 0 < 2 * text.count("\ufffd") <= len(text) - len(text.encode("ascii", "ignore"))
-    is_doubtful = found["confidence"] < _LEAST_CONFIDENCE or is_damaged and b"\0" not in head
-    return (
-        "utf-8"
-        if is_doubtful or found["encoding"] in (None, "ascii", "utf-8-sig")
-        else str(found["encoding"])
-    )
 
 
 def _peek(file: IO[bytes]) -> bytes:

@@ -17,7 +17,8 @@ SWITCHES = _ON_SWITCHES | _OFF_SWITCHES
 class Fields(dict[str, Any]):
     """A record, with keys in lower case and no nulls."""
 
-    __slots__ = ("original", "place", "remarks", "used")
+    __slots__ = ("old_rules", "original", "place", "remarks", "used")
+    old_rules: bool  # as in ReadOptions
     original: Any  # as the file has it
     place: tuple[int, int]  # the number of its file, and its line
     used: set[str]
@@ -42,13 +43,13 @@ def is_ignored(name: str) -> str:
     return f"the field {name[:60]!r} holds text, and is ignored"
 
 
-def as_fields(value: Any, text_key: str) -> Fields:
+def as_fields(value: Any, text_key: str, old_rules: bool = False) -> Fields:
     if not isinstance(value, dict | str):
         found = f"found {repr(value)[:40]}"
         raise BadRecord("a record is not a JSON object", 'Write it like {"text": ...}.', found)
     fields = Fields(tidy(value) if isinstance(value, dict) else {text_key.lower(): value})
-    fields.original, fields.used, fields.remarks = value, set(), ()
-    if len(fields) < len(value) and isinstance(value, dict):
+    fields.original, fields.used, fields.remarks, fields.old_rules = value, set(), (), old_rules
+    if len(fields) < len(value) and isinstance(value, dict) and not old_rules:
         _check_spellings(fields, text_key)
     return fields
 

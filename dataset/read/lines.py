@@ -14,6 +14,25 @@ UNDECODABLE = "\udc80"
 CHUNK_CHARS = 1 << 16
 _MAX_BLANK_LINES = 1_100_000  # Excel may write all of its 1,048,576 rows
 _BLANK = re.compile(r"[\s,;\ufeff]*")  # a table's empty row too
+_UNICODE = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+# The last three are seldom met, but without them such a file would pass for garbled Chinese.
+_MULTI_BYTE = ["gb18030", "big5hkscs", "cp932", "cp949", "euc_jis_2004"]
+_SINGLE_BYTE = ["cp1252", "cp1251"]  # any bytes decode in these, also those of damaged UTF-8
+_LEAST_CONFIDENCE = 0.01  # chardet is less sure than this when only a stray byte speaks for an encoding
+
+
+def detect_encoding(head: bytes, is_json: bool = False) -> str:
+    """Where chardet cannot tell, strict decoding gives an error that names the line."""
+    import chardet
+
+    choices = _UNICODE + _MULTI_BYTE + ([] if is_json else _SINGLE_BYTE)  # JSON is Unicode by definition
+    found = chardet.detect(head, include_encodings=choices, no_match_encoding="utf-8", compat_names=False)
+    # chardet rules UTF-8 out for one stray byte, however many characters speak for it.
+    text = head.decode("utf-8", "replace")
+    is_damaged = 0 < 2 * text.count("\ufffd") <= len(text) - len(text.encode("ascii", "ignore"))
+    is_doubtful = found["confidence"] < _LEAST_CONFIDENCE or is_damaged and b"\0" not in head
+    is_utf8 = is_doubtful or found["encoding"] in (None, "ascii", "utf-8-sig")
+    return "utf-8" if is_utf8 else str(found["encoding"])
 
 
 def _mark_undecodable(error: UnicodeError) -> tuple[str, int]:

@@ -17,6 +17,12 @@ _LEAST_COPIED_BYTES = 11  # a shorter text may be in another by chance
 
 def whole_question(fields: Fields, asked: dict[str, str]) -> str:
     """What comes before the `asked` texts, those texts, each once, and the options."""
+    if fields.old_rules:  # only a copy of a part of "prompt" was left out
+        prompt = asked["prompt"] if next(iter(asked)) == "prompt" else ""
+        kept = ("prompt", "input", "context")
+        return "\n".join(
+            text for key, text in asked.items() if key in kept or len(text) <= 10 or text not in prompt
+        )
     if any(map(str.strip, asked.values())):
         before = {key: as_text(fields.take(key), key) for key in BEFORE_QUESTION if _is_text(fields.get(key))}
         asked = before | asked

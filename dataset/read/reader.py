@@ -47,6 +47,8 @@ class ReadOptions:
     skip_bad_records: bool = False
     tools: tuple[str, ...] | None = None  # for prompts: the schemas of the tools at hand, if calls are wanted
     fields: tuple[str, ...] = ()  # each is ROLE=KEY
+    # A run that began under release e6ab496 must get the tokens that it got then, or it could not resume.
+    old_rules: bool = False
 
     def __post_init__(self) -> None:
         if parse_fields(self.fields) and self.text_key != "text":
@@ -57,6 +59,11 @@ class ReadOptions:
             raise InputError(
                 f"--encoding {self.encoding} is not a known encoding. Try utf-8, gb18030, big5 or utf-16."
             ) from None
+
+    def fields_of(self, record: Any) -> Fields:
+        if self.fields:
+            return with_named_fields(record, self.text_key, self.fields)
+        return as_fields(record, self.text_key, self.old_rules)
 
     @classmethod
     def from_flags(cls, args: argparse.Namespace) -> "ReadOptions":
@@ -81,7 +88,7 @@ def add_read_flags(parser: Any) -> None:
     )
 
 
-def find_files(paths: Sequence[str]) -> list[Path]:
+def find_files(paths: Sequence[str], old_rules: bool = False) -> list[Path]:
     """The files that these files, folders and patterns name: each once, in the same order everywhere."""
     found: dict[Path, Path] = {}
     for given in map(str, paths):
@@ -98,7 +105,7 @@ def find_files(paths: Sequence[str]) -> list[Path]:
                 "written hf://datasets/OWNER/NAME/PATTERN."
             )
         for match in matches:
-            for file in _data_files_in(match) if match.is_dir() else [match]:
+            for file in _data_files_in(match, old_rules) if match.is_dir() else [match]:
                 if not file.is_file():
                     raise InputError(f"{file} is not a regular file. Save the data to a file, and give that.")
                 found.setdefault(file.resolve(), file)
@@ -110,13 +117,13 @@ def find_files(paths: Sequence[str]) -> list[Path]:
     return list(found.values())
 
 
-def _data_files_in(folder: Path) -> list[Path]:
+def _data_files_in(folder: Path, old_rules: bool) -> list[Path]:
     """Beside JSON or Parquet, a script or a paper is about the data. In any other folder it is the data."""
     files: list[Path] = []
     left_out: list[Path] = []
     held = sorted(_walk(folder, {folder.resolve()}), key=Path.as_posix)
     is_data_set = folder.resolve() == _OUR_FOLDER or any(f.suffix.lower() in _OF_A_DATA_SET for f in held)
-    suffixes = {*_DATA_SUFFIXES} if is_data_set else {*_DATA_SUFFIXES, *AS_THEY_ARE, *CONVERTED}
+    suffixes = {*_DATA_SUFFIXES} if is_data_set or old_rules else {*_DATA_SUFFIXES, *AS_THEY_ARE, *CONVERTED}
     for file in held:
         is_data = file.suffix.lower() in suffixes and not _ABOUT_THE_DATA.match(file.name)
         (files if is_data else left_out).append(file)
@@ -204,7 +211,7 @@ class Reader:
         try:
             with path.open("rb") as raw:
                 container, encoding, rows = open_container(
-                    path, raw, options.text_key, options.encoding, columns
+                    path, raw, options.text_key, options.encoding, columns, options.old_rules
                 )
                 if encoding != "utf-8":
                     remark = f"the text is read as {encoding}. If it is in another encoding, give --encoding"
@@ -225,7 +232,7 @@ class Reader:
             raise unreadable(path, error) from error
 
     def _converted(self, rows: Iterable[Row], convert: Callable[[Fields], T]) -> Iterator[T]:
-        text_key, named = self.options.text_key, self.options.fields
+        text_key = self.options.text_key
         for file_index, container, line, found in rows:
             if isinstance(found, Remark):
                 self.skipped.remark(str(found), (file_index, line))
@@ -235,9 +242,7 @@ class Reader:
                 try:
                     if isinstance(value, Exception):
                         raise value
-                    fields = (
-                        with_named_fields(value, text_key, named) if named else as_fields(value, text_key)
-                    )
+                    fields = self.options.fields_of(value)
                     fields.place = file_index, line
                     record = convert(fields)
                 except EmptyRecord as empty:

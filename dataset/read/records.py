@@ -80,14 +80,14 @@ def as_conversation(fields: Fields, text_key: str) -> list[Message]:
     messages = _conversation(fields, layout)
     if not any(map(_is_answer, messages)):
         raise EmptyRecord("the conversation has no answer to learn")
-    check_questions(messages)
+    _check_questions(fields, messages)
     return messages
 
 
-def check_questions(messages: list[Message]) -> None:
+def _check_questions(fields: Fields, messages: list[Message]) -> None:
     """An answer to a blank question teaches a model to say that for no reason."""
     is_blank = False
-    for message in messages:
+    for message in () if fields.old_rules else messages:
         if is_blank and message.role == "assistant" and message.trained:
             raise EmptyRecord("a question is blank")
         is_blank = message.role == "user" and not message.content.strip()
@@ -128,7 +128,7 @@ def as_pair(fields: Fields) -> tuple[list[Message], list[Message], int]:
         remedy = "Make them the same up to an answer from the assistant."
         raise BadRecord("the two sides of the pair have different prompts", remedy, f"message {shared + 1}")
     chosen[:shared] = rejected[:shared] = [replace(message, trained=False) for message in chosen[:shared]]
-    check_questions(chosen)
+    _check_questions(fields, chosen)
     return chosen, rejected, shared
 
 
@@ -170,11 +170,11 @@ def _conversation(fields: Fields, layout: Layout | None = None) -> list[Message]
         for key in [key for key in ("output", "response", "completion") if fields.get(key)][:1]:
             turns = _as_prompt(turns) + _answer(fields, key)
     messages = _parse(fields, turns)
-    return messages if pair or len(fields) == 1 else _with_reasoning(fields, messages)
+    return messages if pair or len(fields) == 1 or fields.old_rules else _with_reasoning(fields, messages)
 
 
 def _is_transcript(fields: Fields, layout: Layout) -> bool:
-    return any(
+    return not fields.old_rules and any(
         isinstance(fields.get(key), str) and open_transcript(fields[key], key) for key in layout.question
     )
 
@@ -204,10 +204,11 @@ def _side(fields: Fields, key: str) -> list[Message]:
 
 
 def _answer(fields: Fields, key: str, after_transcript: bool = False) -> list[Any]:
-    value = as_letter(fields, fields.take(key))
+    value = fields.take(key) if fields.old_rules else as_letter(fields, fields.take(key))
     if after_transcript and isinstance(value, str):
         return rest_of_transcript(value)
-    if (fields.get("tools") or fields.get("functions")) and (calls := calls_in(value)) is not None:
+    has_tools = fields.get("tools") or fields.get("functions")
+    if has_tools and not fields.old_rules and (calls := calls_in(value)) is not None:
         return [{**said("assistant", ""), "tool_calls": calls}]
     if key == "answers" and (isinstance(value, dict) or isinstance(value, list) and len(value) != 1):
         raise advice.no_conversation(fields, "text")
@@ -231,15 +232,14 @@ def _opening(fields: Fields, layout: Layout) -> list[Any]:
     texts: dict[str, str] = {}
     for key in keys:
         given = turns_in(fields[key], key, fields)
-        if given is None and isinstance(fields[key], str):
+        if given is None and isinstance(fields[key], str) and not fields.old_rules:
             given = open_transcript(fields[key], key)
         if given is not None:
             fields.take(key)
             while given and given[-1] == said("assistant", ""):  # a transcript ends with the speaker's name
                 given.pop()
-            turns += [said("system", "\n".join(texts.values()))] * bool(texts) + _as_prompt(
-                given
-            )  # said of them all
+            turns += [said("system", "\n".join(texts.values()))] * bool(texts)  # said of them all
+            turns += _as_prompt(given)
             texts = {}
             if given and given[-1].get("role") in ("user", "tool"):  # it has asked: the rest only repeat it
                 return turns
@@ -266,6 +266,8 @@ def _parse(fields: Fields, turns: list[Any]) -> list[Message]:
     if fields.get(key) and (messages[0].role != "system" or messages[0].content == fields[key]):
         system = Message("system", as_text(fields.take(key), "system"))
         messages = messages if messages[0].role == "system" else [system, *messages]
+    if not fields.old_rules:
+        messages = [with_calls_in_json(m) if "<tool_call>" in m.content else m for m in messages]
     return _with_calls_together(messages)
 
 
@@ -273,8 +275,6 @@ def _with_calls_together(messages: list[Message]) -> list[Message]:
     """Some tools give each call a turn of its own. A model makes them all in one, after any words."""
     joined: list[Message] = []
     for message in messages:
-        if message.role == "assistant" and "<tool_call>" in message.content:
-            message = with_calls_in_json(message)
         only_calls = message.tool_calls and not message.content and not message.reasoning
         if only_calls and joined and joined[-1].role == message.role == "assistant":
             if joined[-1].content and joined[-1].trained != message.trained:  # one turn could not obey both

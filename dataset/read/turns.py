@@ -135,7 +135,7 @@ def with_calls_in_json(message: Message) -> Message:
         text.strip().removeprefix("\\n").removesuffix("\\n")
         for text in _WRITTEN_CALL.findall(message.content)
     ]
-    if all(not text.startswith("{") or _is_json(text) for text in written):
+    if message.role != "assistant" or all(not text.startswith("{") or _is_json(text) for text in written):
         return message
     if (calls := calls_in(written)) is None:
         remedy = 'Write it like {"name": ..., "arguments": {...}}.'
@@ -165,7 +165,7 @@ def _from_object(turn: dict[str, Any], key: str, record: Fields) -> list[Any]:
     else:
         turns = _from_message(turn, turn.get(role_key), turn.get(content_key))
         read = {role_key, content_key, *_READ, *_NOT_TEXT}
-    thought_key, thought = reasoning_in(turn)
+    thought_key, thought = reasoning_in({} if record.old_rules else turn)
     if thought and turns[-1]["role"] == "assistant" and not turns[-1].keys() & {*REASONING}:
         turns[-1]["reasoning"] = thought
         read.add(thought_key)

@@ -8,7 +8,6 @@ python eval_model.py < questions.txt     one turn a line
 """
 
 import argparse
-import sys
 from dataclasses import replace
 
 from pocketmind.console import say
@@ -17,7 +16,7 @@ from pocketmind.model.generation.sampling import Sampling
 from pocketmind.model.generation.thinking import NEVER_LEARNED, learned_to_think
 from pocketmind.model.generation.tools import Toolbox
 from pocketmind.scripts.chat.minimind_flags import add_minimind_flags, apply_minimind_flags
-from pocketmind.scripts.chat.terminal import Terminal, decode_input
+from pocketmind.scripts.chat.terminal import Terminal, piped_lines
 from pocketmind.trainer.cli.command import Parser
 from pocketmind.trainer.cli.weight_flags import add_weight_flags, open_model
 
@@ -106,7 +105,7 @@ def main() -> None:
     max_turns = None if args.history_cnt is None else (args.history_cnt + 1) // 2
     terminal = Terminal(Session(loaded, sampling, args.system, max_turns, thinking, tools), args.show_speed)
     if args.prompt is not None:
-        text = decode_input(sys.stdin.buffer.read()).rstrip("\r\n") if args.prompt == "-" else args.prompt
+        text = "".join(piped_lines()).rstrip("\n") if args.prompt == "-" else args.prompt
         if not terminal.answer(text):
             raise KeyboardInterrupt
     elif args.examples:

@@ -1,6 +1,6 @@
 """Reading prompts and printing replies. Replies go to stdout; every remark goes to stderr."""
 
-import locale
+import io
 import re
 import sys
 import time
@@ -8,9 +8,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from importlib import import_module
 from itertools import chain
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from pocketmind.console import say
+from pocketmind.dataset.read.lines import UNDECODABLE, detect_encoding, open_text
 from pocketmind.errors import InputError
 from pocketmind.model.generation.answer import final_words, split_answer, written_calls
 
@@ -122,7 +123,8 @@ class Terminal:
         if typed:
             say("Type a message. /clear forgets the history, Ctrl-C ends a reply, an empty line quits.")
             say("A first line of 0 runs the built-in prompts instead.")
-        for number, text in enumerate(_typed_lines() if typed else _piped_lines()):
+        lines = _typed_lines() if typed else filter(None, map(str.rstrip, piped_lines()))
+        for number, text in enumerate(lines):
             if number == 0 and text.strip() == "0":  # MiniMind opens with a menu: 0 or 1
                 self.run_examples()
                 return
@@ -160,15 +162,12 @@ def _typed_lines() -> Iterator[str]:
             yield line
 
 
-def _piped_lines() -> Iterator[str]:
-    for line in sys.stdin.buffer:
-        yield from filter(None, map(str.rstrip, decode_input(line).split("\r")))
-
-
-def decode_input(data: bytes) -> str:
-    """Piped text is UTF-8, or on Windows perhaps in the system's code page."""
-    for encoding in ("utf-8-sig", locale.getpreferredencoding()):
-        with suppress(UnicodeDecodeError):
-            if "\0" not in (text := data.decode(encoding)):
-                return text
-    raise InputError("The piped input is not UTF-8 text. Save it as UTF-8, or convert it with iconv.")
+def piped_lines() -> Iterator[str]:
+    """With their line ends. A Windows shell pipes text in its own code page."""
+    piped = cast(io.BufferedReader, sys.stdin.buffer)
+    if (encoding := detect_encoding(piped.peek())) != "utf-8":
+        say(f"[The piped input is read as {encoding}. If that is wrong, send it as UTF-8.]")
+    for line in open_text(piped, encoding):
+        if UNDECODABLE in line or "\0" in line:
+            raise InputError("The piped input is not UTF-8 text. Save it as UTF-8, or convert it with iconv.")
+        yield line.removeprefix("\ufeff")

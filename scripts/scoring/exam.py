@@ -1,6 +1,6 @@
 """Multiple choice by likelihood: a model's pick is the choice that it finds likeliest after the question."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,20 +14,27 @@ from pocketmind.dataset.batches import Sample, collate_fn
 from pocketmind.errors import RunError
 from pocketmind.model.loading import LoadedModel
 from pocketmind.scripts.scoring.confidence import wilson_interval
+from pocketmind.scripts.scoring.predictions import prediction
 from pocketmind.scripts.scoring.questions import Question
 from pocketmind.trainer.objectives import log_probs
 
 
 def score_exam(
     loaded: LoadedModel, exam: Mapping[str, Sequence[Question]], max_seq_len: int, token_budget: int
-) -> dict[str, Any]:
+) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """The scores, and a prediction for each question."""
     questions = [question for of_subject in exam.values() for question in of_subject]
     scores = choice_log_probs(loaded, questions, max_seq_len, token_budget)
-    subjects, first = {}, 0
+    subjects, predictions, first = {}, [], 0
     for subject, of_subject in exam.items():
-        subjects[subject] = _mark(of_subject, scores[first : first + len(of_subject)])
+        found = scores[first : first + len(of_subject)]
+        subjects[subject] = _mark(of_subject, found)
+        for question, pick in zip(of_subject, (int(np.argmax(each)) for each in found), strict=True):
+            reply, expected = question.choices[pick], [question.choices[question.answer]]
+            verdict = pick == question.answer
+            predictions.append(prediction("exam", question.prompt, reply, expected, verdict, subject=subject))
         first += len(of_subject)
-    return {**_mark(questions, scores), "subjects": subjects}
+    return {**_mark(questions, scores), "subjects": subjects}, predictions
 
 
 def _mark(questions: Sequence[Question], each: Sequence[Sequence[float]]) -> dict[str, Any]:
@@ -41,6 +48,7 @@ def _mark(questions: Sequence[Question], each: Sequence[Sequence[float]]) -> dic
         "accuracy": right / len(questions),
         "interval": wilson_interval(right, len(questions)),
         "chance": sum(1 / len(question.choices) for question in questions) / len(questions),
+        "baseline": max(Counter(question.answer for question in questions).values()) / len(questions),
         "accuracy_norm": right_per_character / len(questions),
         "questions": len(questions),
     }

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from tqdm import tqdm
 
 from pocketmind.console import say
@@ -21,30 +22,33 @@ _SAMPLES_IN_MEMORY = 256
 @torch.no_grad()
 def score_loss(
     loaded: LoadedModel, corpus: Corpus, max_seq_len: int, token_budget: int, limit: int | None
-) -> dict[str, Any]:
+) -> tuple[dict[str, Any], NDArray[np.float64]]:
+    """The scores, and each record's nats, tokens and bytes: [3, records]."""
     samples = fit_samples(corpus, max_seq_len, "split" if corpus.can_split else "truncate")
     say(samples.summary())
     if limit and limit < samples.record_count():
         samples = samples.take(samples.records < np.unique(samples.records)[limit])
 
     model, sizes = loaded.model, loaded.tokenizer.token_bytes()
-    nats, tokens, text_bytes = 0.0, 0, 0
+    by_record = np.zeros((3, len(corpus)))
     with tqdm(desc="Loss", total=len(samples), leave=False, disable=None) as bar:
         for first in range(0, len(samples), _SAMPLES_IN_MEMORY):
             indices = range(first, min(first + _SAMPLES_IN_MEMORY, len(samples)))
             # Of a preference pair, the first sequence is the chosen one.
             for batch in collate_fn([Sample(i, samples[i][:1]) for i in indices], token_budget):
-                nats -= float(log_probs(model, batch.to(model.lm_head.weight.device)).sum())
-                tokens += len(batch.targets)
-                text_bytes += int(sizes[batch.targets.numpy()].sum())
-                bar.update(len(batch.sample_ids))
-                if not math.isfinite(nats):
+                losses = -log_probs(model, batch.to(model.lm_head.weight.device)).float().cpu().numpy()
+                if not np.isfinite(losses).all():
                     raise RunError("The loss is not finite. In float16, try --dtype float32.")
+                records = samples.records[batch.sample_ids].repeat(batch.n_targets)  # [targets]
+                of_targets = np.stack([losses, np.ones_like(losses), sizes[batch.targets.numpy()]], axis=1)
+                np.add.at(by_record.T, records, of_targets)
+                bar.update(len(batch.sample_ids))
+    nats, tokens, text_bytes = by_record.sum(axis=1).tolist()
     return {
         "loss": nats / tokens,
         "perplexity": math.exp(min(nats / tokens, 700)),  # more would overflow
         "bits_per_byte": nats / math.log(2) / max(1, text_bytes),
         "records": samples.record_count(),
-        "tokens": tokens,
-        "bytes": text_bytes,
-    }
+        "tokens": int(tokens),
+        "bytes": int(text_bytes),
+    }, by_record

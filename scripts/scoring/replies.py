@@ -16,6 +16,7 @@ from pocketmind.model.generation.sampling import Sampling
 from pocketmind.model.loading import LoadedModel
 from pocketmind.scripts.chat.terminal import CHAT_PROMPTS
 from pocketmind.scripts.scoring.confidence import wilson_interval
+from pocketmind.scripts.scoring.predictions import prediction
 
 
 def built_in_prompts(loaded: LoadedModel) -> list[list[int]]:
@@ -36,7 +37,7 @@ def prompts_of(corpus: Corpus, max_seq_len: int, count: int) -> list[list[int]]:
 
 def score_replies(
     loaded: LoadedModel, prompts: Sequence[Sequence[int]], count: int, sampling: Sampling, slots: int
-) -> dict[str, Any]:
+) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """Write `count` replies, going round the prompts again if there are fewer."""
     generator = Generator(loaded, min(slots, count), max(map(len, prompts)) + sampling.max_new_tokens)
     replies = []
@@ -50,6 +51,10 @@ def score_replies(
     while generator.active:
         generator.step()
     endings = Counter(reply.finish_reason for reply in replies)
+    predictions = [
+        prediction("reply", loaded.tokenizer.decode(reply.prompt), reply.text, ending=reply.finish_reason)
+        for reply in replies
+    ]
     return {
         "end_rate": endings["end"] / count,
         "end_interval": wilson_interval(endings["end"], count),
@@ -58,4 +63,4 @@ def score_replies(
         "cut_rate": endings["length"] / count,
         "mean_reply_tokens": sum(len(reply.tokens) for reply in replies) / count,
         "replies": count,
-    }
+    }, predictions

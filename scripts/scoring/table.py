@@ -23,46 +23,96 @@ _ACCURACY = "{accuracy:6.1%} ({interval[0]:.1%} to {interval[1]:.1%})"
 
 
 def format_scores(results: Sequence[_Scores]) -> str:
-    names = [result["weight"] for result in results]
+    results = [{**result, "weight": _name(result)} for result in results]
     tables = []
     if "loss" in results[0]:
-        rows = [[label, *(text.format(**result) for result in results)] for label, text in _LOSS_ROWS.items()]
-        tables.append(_aligned([["Data", *names], *rows]))
+        tables.append(_loss_table(results))
     if "accuracy" in results[0]:
         tables.append(_exam_table(results))
     if "format_accuracy" in results[0]:
-        tables.append(_aligned([["Answers", "Records", *names], *_answer_rows(results)]))
+        tables.append(_answer_table(results))
     if chatty := [result for result in results if "replies" in result]:
         rows = [[label, *(text.format(**result) for result in chatty)] for label, text in _REPLY_ROWS.items()]
         tables.append(_aligned([[f"{chatty[0]['replies']} replies", *(r["weight"] for r in chatty)], *rows]))
-    if len(tables) > ("loss" in results[0]):
+    if len(results) > 1 or len(tables) > ("loss" in results[0]):
         tables.append("In brackets: 95% confidence intervals.")
     return "\n\n".join(tables)
 
 
-def _answer_rows(results: Sequence[_Scores]) -> list[list[str]]:
-    return [
-        [label, f"{results[0][f'{name}_records']:,}"]
+def _name(result: _Scores) -> str:
+    has_lora_name = result.get("base") == result["weight"]
+    return f"{result['weight']} + {result['adapter']}" if has_lora_name else str(result["weight"])
+
+
+def _loss_table(results: Sequence[_Scores]) -> str:
+    rows = [[label, *(text.format(**result) for result in results)] for label, text in _LOSS_ROWS.items()]
+    lines = [_aligned([["Data", *(result["weight"] for result in results)], *rows])]
+    lines += _comparisons(results, "gap", "{:+.4f}", better=-1)
+    if len({result["bytes"] for result in results}) > 1:
+        lines.append(
+            "The models were not scored on the same text, since long records were cut at different places. "
+            "For a fair gap, give a --max_seq_len that holds them whole."
+        )
+    return "\n".join(lines)
+
+
+def _comparisons(results: Sequence[_Scores], key: str, number: str, better: int) -> list[str]:
+    """A sentence on each model after the first. `better` is the sign of a good gap."""
+    lines = []
+    for result in results[1:]:
+        interval = result[f"{key}_interval"]
+        verdict = "cannot be told from"
+        if interval and not interval[0] <= 0 <= interval[1]:
+            verdict = "is better than" if result[key] * better > 0 else "is worse than"
+        unit = result["gap_in"].replace("_", " ") if key == "gap" else "accuracy"
+        ends = " to ".join(map(number.format, interval)) if interval else "one record gives no interval"
+        gap = f"{unit} {number.format(result[key])} ({ends})"
+        lines.append(f"{result['weight']} {verdict} {results[0]['weight']} on these records: {gap}.")
+    return lines
+
+
+def _answer_table(results: Sequence[_Scores]) -> str:
+    first = results[0]
+    rows = [
+        [label, f"{first[f'{name}_records']:,}"]
         + [_ACCURACY.format(accuracy=r[f"{name}_accuracy"], interval=r[f"{name}_interval"]) for r in results]
         for name, label in _ANSWER_ROWS.items()
-        if f"{name}_records" in results[0]
+        if f"{name}_records" in first
     ]
+    lines = [_aligned([["Answers", "Records", *(result["weight"] for result in results)], *rows])]
+    if "answer_baseline" in first:
+        baseline, commonest = first["answer_baseline"], first["commonest_answer"][:40]
+        lines.append(f"Baseline: always giving the commonest answer, {commonest!r}, scores {baseline:.1%}.")
+        lines += [
+            f"{result['weight']} does no better than that, as far as these records can show."
+            for result in results
+            if result["answer_interval"][0] <= baseline
+        ]
+        lines += _comparisons(results, "answer_gap", "{:+.1%}", better=1)
+    if count := first["open_ended_records"]:
+        lines.append(
+            f"{count:,} records are open-ended, with no short answer to check, and are not judged. "
+            "Read the replies with --predictions, or leave --answers out to score the loss."
+        )
+    return "\n".join(lines)
 
 
 def _exam_table(results: Sequence[_Scores]) -> str:
     def row(label: str, scores: Sequence[_Scores], text: str = _ACCURACY) -> list[str]:
-        about = [f"{scores[0]['questions']:,}", f"{scores[0]['chance']:.1%}"]
+        about = [f"{scores[0]['questions']:,}", f"{scores[0]['chance']:.1%}", f"{scores[0]['baseline']:.1%}"]
         return [label, *about, *(text.format(**score) for score in scores)]
 
-    rows = [["Subject", "Questions", "Chance", *(result["weight"] for result in results)]]
+    rows = [["Subject", "Questions", "Chance", "Commonest", *(result["weight"] for result in results)]]
     rows += [row(name, [result["subjects"][name] for result in results]) for name in results[0]["subjects"]]
     rows += [row("all", results), row("all, per character", results, "{accuracy_norm:6.1%}")]
     verdicts = [
-        f"\n{result['weight']} does no better than chance, as far as these questions can show."
+        f"{result['weight']} does no better than "
+        + ("chance" if result["interval"][0] <= result["chance"] else "always giving the commonest answer")
+        + ", as far as these questions can show."
         for result in results
-        if result["interval"][0] <= result["chance"]
+        if result["interval"][0] <= max(result["chance"], result["baseline"])
     ]
-    return _aligned(rows) + "".join(verdicts)
+    return "\n".join([_aligned(rows), *verdicts, *_comparisons(results, "accuracy_gap", "{:+.1%}", better=1)])
 
 
 def _width(text: str) -> int:

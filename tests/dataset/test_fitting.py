@@ -17,7 +17,9 @@ from tests.dataset.corpora import TEXTS, chat, corpus_of, small_tokenizer
 from tests.helpers import read_jsonl, reference_file, write_jsonl
 
 DOCS = [{"text": f"{number}:" + TEXTS[number % 4] * (number % 7)} for number in range(200)]
-CHATS = [chat(TEXTS[1] * (number % 5), f"answer {number}", "more?", TEXTS[0] * 3) for number in range(20)]
+CHATS = [
+    chat(TEXTS[1] * (number % 5) + "?", f"answer {number}", "more?", TEXTS[0] * 3) for number in range(20)
+]
 
 
 @pytest.fixture

@@ -35,6 +35,9 @@ class StandInHub(BaseHTTPRequestHandler):
         url = urlsplit(self.path)
         *_, revision, name = parts = url.path.split("/")
         self.server.tokens.add(self.headers.get("Authorization"))
+        if self.server.moved and self.command == "GET" and self.headers["Host"].startswith("127"):
+            self.server.tokens.clear()
+            return self.send(308, b"", {"Location": f"http://localhost:{self.server.server_port}{self.path}"})
         if url.path == "/api/v1/datasets/gongjy/minimind_dataset":
             return self.send(200, json.dumps({"Data": {"Id": 7}}).encode())
         if url.path == "/api/v1/datasets/7/repo/tree":
@@ -76,7 +79,7 @@ class StandInHub(BaseHTTPRequestHandler):
             self.wfile.write(body[:-1000])
             self.server.stall.wait(60)
         elif self.command == "GET":
-            self.wfile.write(body)
+            self.wfile.write(body[: 5_000_000 if self.server.breaks else None])
 
     def log_message(self, *_):
         pass
@@ -86,6 +89,7 @@ class StandInHub(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), StandInHub)
     server.transfers, server.tokens, server.corrupt, server.stall = [], set(), False, None
+    server.moved = server.breaks = False
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     address = f"http://127.0.0.1:{server.server_port}"
     settings = {"HF_ENDPOINT": address, "MODELSCOPE_ENDPOINT": address, "HF_HOME": str(tmp_path / "hf")}
@@ -93,7 +97,7 @@ def hub(tmp_path, monkeypatch):
         **settings,
         "HF_TOKEN": "made-up",
         "HF_HUB_OFFLINE": "0",
-        "no_proxy": "127.0.0.1",
+        "no_proxy": "127.0.0.1,localhost",
     }.items():
         monkeypatch.setenv(name, value)
     server.folder = tmp_path / "数据"
@@ -127,6 +131,13 @@ def test_a_killed_download_goes_on_where_it_stopped(hub):
     hub.download("pretrain_t2t_mini")
     assert kept > 0 and hub.transfers[-1] == ("pretrain_t2t_mini.jsonl", kept)
     assert [file.read_bytes() for file in hub.folder.iterdir()] == [LARGE]
+
+
+def test_a_moved_file_is_followed_without_the_token_and_a_broken_connection_taken_up(hub):
+    hub.moved = hub.breaks = True
+    hub.download("pretrain_t2t_mini")
+    assert [file.read_bytes() for file in hub.folder.iterdir()] == [LARGE]
+    assert len(hub.transfers) == 3 and hub.tokens == {None}
 
 
 @pytest.mark.parametrize("name", NEWEST)

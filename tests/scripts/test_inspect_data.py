@@ -52,6 +52,18 @@ def test_the_report_highlights_the_answers_and_disarms_control_characters(inspec
     assert "1 records; 0 overlap" in report
 
 
+def test_a_prompt_is_shown_with_what_it_expects(inspect):
+    records = [
+        {"question": "Who?", "golden_answers": ["Mara", "M. Lind"]},
+        {"question": "Both?", "gt": [1, 2], "hint": "Not used."},
+        {"question": "A poem, please"},
+    ]
+    done = inspect(records, "--stage", "grpo")
+    shown = [line for line in done.stdout.splitlines() if line.startswith("Expected")]
+    assert shown[:2] == ['Expected: "Mara" or "M. Lind"', 'Expected: "1", and "2"'] and "none" in shown[2]
+    assert "67% of the prompts" in done.stdout and "'hint' holds text, and is ignored" in done.stderr
+
+
 def test_a_bad_record_exits_2_with_nothing_on_stdout(inspect):
     done = inspect([{"text": "a"}], "--stage", "sft", "--json", expect=2)
     assert done.stdout == "" and "line 1: this is plain text" in done.stderr

@@ -97,7 +97,8 @@ def test_a_minimind_file_gives_minimind_loss_beside_one_of_ours(score, tmp_path)
     flags = ("--tokenizer_path", folder, "--data_path", path)
     theirs, ours = score("--weight", folder / "full_sft_64.pth", "full_sft", *flags)["models"]
     assert theirs["loss"] == pytest.approx(expected["mean_loss"], abs=1e-4)
-    assert ours == score("--data_path", path) and ours["bytes"] == theirs["bytes"]
+    assert ours.items() > score("--data_path", path).items() and ours["bytes"] == theirs["bytes"]
+    assert (ours["gap_in"], ours["gap"]) == ("bits_per_byte", ours["bits_per_byte"] - theirs["bits_per_byte"])
     with pytest.raises(InputError, match="another tokenizer"):
         score(*flags)
 
@@ -194,7 +195,12 @@ def test_several_models_side_by_side(score, loaded, tmp_path):
     rows = {line.split()[0]: line.split()[1:] for line in done.stdout.splitlines() if line}
     assert rows["Data"] == ["pretrain", "full_sft"]
     assert rows["loss"] == [f"{uniform['loss']:.4f}", f"{trained['loss']:.4f}"]
-    assert rows["two"][:2] == ["4", "50.0%"] and rows["two"][-4:] == ["75.0%", "(30.1%", "to", "95.4%)"]
+    assert rows["two"][:3] == ["4", "50.0%", "75.0%"] and rows["two"][-4:] == [
+        "75.0%",
+        "(30.1%",
+        "to",
+        "95.4%)",
+    ]
     assert "full_sft does no better than chance" in done.stdout
     assert (
         "missing"

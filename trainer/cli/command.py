@@ -67,7 +67,8 @@ def run_command(main: Callable[[], object]) -> NoReturn:
     """Run an entry script's `main`, and turn expected failures into a message and an exit code."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")  # a GBK console cannot show every character
+            # A GBK console cannot show every character. A pipe or a file must lose none.
+            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="replace")
     # Importing torch makes so many objects that the collector would spend seconds walking them again and
     # again, and once more at exit.
     gc.set_threshold(20_000)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from pocketmind.console import say
 from pocketmind.errors import InputError
+from pocketmind.hub_paths import hub_model, is_hub_path, looks_like_hub_model
 from pocketmind.model.config import PRESETS, LMConfig
 from pocketmind.model.origin import remarks
 from pocketmind.trainer.cli.command import DTYPES, Parser, home
@@ -34,6 +35,8 @@ def find_weights(
     name: str, out_dir: Path, shape: Mapping[str, Any], shape_flags: str = "--d_model and --use_moe"
 ) -> Path:
     """`name` is a path, or is looked up in `out_dir`, where the `shape` flags choose among several."""
+    if is_hub_path(name):
+        return hub_model(name)
     for path in (Path(name), out_dir / name, out_dir / f"{name}.pth"):
         if path.is_file() or (path / "config.json").is_file():
             return path
@@ -44,6 +47,11 @@ def find_weights(
         for path in files
         if (match := pattern.fullmatch(path.name))
     }
+    if not named and looks_like_hub_model(name):
+        raise InputError(
+            f"No weights named {name!r}: there is no such file or transformers folder. "
+            f"For the model of that name on Hugging Face, write hf://{name}"
+        )
     if not named:
         there = f"It holds {', '.join(path.name for path in files)}." if files else "It holds no weights."
         raise InputError(
@@ -131,7 +139,7 @@ def check_shape(path: Path, config: LMConfig, shape: Mapping[str, Any]) -> None:
 def add_weight_flags(parser: Parser, several: bool = False, runs: bool = True) -> None:
     """The flags of a command that reads one model or `several`, and perhaps `runs` them."""
     add = parser.add_argument
-    about = "a name in --out_dir, a .pth file, a checkpoint, or a transformers folder"
+    about = "a name in --out_dir, a .pth file, a checkpoint, a transformers folder, or hf://OWNER/NAME"
     add(
         "--weight",
         nargs="+" if several else None,

@@ -1,51 +1,183 @@
-"""Whether an answer holds an expected value. Numbers count as numbers, so that 12 is not found in 3120."""
+"""Whether the answer that a reply states is the expected one: a value, a choice, yes or no, or some words."""
 
 import re
 import unicodedata
-from collections.abc import Sequence
 from decimal import Decimal
+from importlib.util import find_spec
 
-# A dash after a digit or a bracket is a subtraction, and a comma joins only groups of three digits.
-_NUMBER = re.compile(
-    r"(?:(?<![0-9a-z)])-)?(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+|(?=\.[0-9])(?<![\w.]))(?:\.[0-9]+)?"
-    r"(?:e[-+]?[0-9]{1,3}(?![0-9]))?"
+from pocketmind.dataset.prompts import Expected
+from pocketmind.dataset.results import marked_results
+from pocketmind.errors import InputError
+from pocketmind.trainer.rl.conclusion import (
+    NUMBER,
+    announced,
+    concluding_value,
+    last_words,
+    sentences,
+    values_in,
+    with_digits,
 )
+from pocketmind.trainer.rl.math_worker import same_value
 
-_COMPOUND = re.compile(r"[0-9.]+[/^][0-9]+|\^[0-9]+")  # 1/2 holds neither 1 nor 2, and m² no 2
+_DECIMAL = re.compile(rf"[-+]?{NUMBER}", re.ASCII)
+_UNFINISHED = re.compile(rf"[-( ]*{NUMBER}(?:[ )]*(?:[-+*×÷]|\\times|\\cdot|\\div)[-( ]*{NUMBER})+[ )]*")
+_TEXT = re.compile(r"\\(?:text\w*|mathrm|mathbf|mbox)\s*\{([^{}]*)\}")
+_WORD = re.compile(r"(?<![\\A-Za-z{])(?!sqrt|sin|cos|tan|log|exp)[A-Za-z]{3,}|[\u4e00-\u9fff]")
+_UNIT = r"°[CF]|[a-z]{2,}(?: [a-z]+)?|[\u4e00-\u9fff]{1,4}|\([A-Za-z ]{2,}\)"
+_WITH_UNIT = re.compile(rf"\$?(-?{NUMBER}(?:/\d+)?%?) ?(?:{_UNIT})")
+_DATE_OR_TIME = re.compile(r"\d:\d|\d([-/.])\d+\1\d|\d ?[ap]m\b")
 # A choice's letter, and not the first word of "A good guess" or "I think".
 _LETTER = re.compile(r"(?<![A-Za-z])(?![AI](?:'| (?!is\b|or\b|and\b)[a-z]))[A-J](?![A-Za-z])")
+_THEREFORE = re.compile(r"(?:so|thus|therefore|hence)\b|所以|因此|综上", re.IGNORECASE)
+_MOST_RESULTS = 4  # a reply may mark a step, or correct itself. More than this are guesses
+_VERDICTS = {"yes": True, "true": True, "no": False, "false": False}
 _YES_OR_NO = set("是否对错能会有")  # each is also a part of countless words, such as 答案是 and 可能
 
 
-def fraction_found(expected: Sequence[str], answer: str) -> float:
-    letters = set(_LETTER.findall(unicodedata.normalize("NFKC", answer)))
-    chosen = letters if letters <= set(expected) else set()  # to name every choice is to choose none
-    found = [value in chosen if _LETTER.fullmatch(value) else _holds(answer, value) for value in expected]
-    return sum(found) / len(found) if found else 0.0
+def check_libraries() -> None:
+    """Without them some right answers would earn nothing, and no one would know."""
+    if not (find_spec("math_verify") and find_spec("cn2an")):
+        raise InputError(
+            "The answer reward needs two libraries. Install them with: pip install math-verify cn2an"
+        )
+
+
+def fraction_right(expected: Expected, reply: str, question: str = "") -> float:
+    """The fraction of the required values that the reply gives as its answer."""
+    expected = tuple(tuple(map(_as_form, forms)) for forms in expected)
+    reply, question = _plain(re.sub(r"<<[^<>]*>>", "", reply)), _plain(question)  # <<>> is GSM8K's calculator
+    marked = marked_results(reply)
+    if len(expected) == 1 and len(set(marked)) > _MOST_RESULTS:
+        return 0.0
+    if len(expected) == 1:
+        return float(_is_right(expected[0], marked[-1] if marked else reply, bool(marked), question))
+    return _fraction_of_several(expected, "; ".join(marked) or reply, question) if expected else 0.0
+
+
+def is_value(expected: str) -> bool:
+    """A number, a formula or a choice's letter, as against words."""
+    return bool(_LETTER.fullmatch(form := _as_form(expected)) or _value_of(form))
+
+
+def _is_right(forms: tuple[str, ...], text: str, is_marked: bool, question: str) -> bool:
+    if text.strip().rstrip(".。") in forms:
+        return True
+    words = _TEXT.sub(r"\1", text)
+    if any(map(_LETTER.fullmatch, forms)):
+        last = "".join(sentences(words)[-1:])
+        said = announced(words) or (last if _THEREFORE.match(last) else words)
+        said = said.upper() if len(said.strip("() .")) == 1 else said
+        if letters := set(_LETTER.findall(said)):  # to name every choice is to choose none
+            return len(letters) == 1 and letters <= set(forms)
+    for form in filter(lambda form: not _LETTER.fullmatch(form), forms):
+        if re.fullmatch("A?B?C?D?E?F?G?", form):  # several choices, all of them right
+            named = re.findall("(?<![A-Za-z])[A-G]+(?![A-Za-z])", announced(words) or words)
+            is_right = set("".join(named)) == set(form) and bool(form)
+        elif (value := _value_of(form)) is None:
+            is_right = _says(announced(words) or words, form)
+        elif is_marked and not _WORD.search(_TEXT.sub("", text)) and not _WORD.match(words.strip()):
+            is_right = _equal(value, text)
+        else:
+            stated = [concluding_value(words, question)] + [last_words(words)] * (
+                not _DECIMAL.fullmatch(value)
+            )
+            is_right = any(_equal(value, each) for each in stated if each)
+        if is_right:
+            return True
+    return False
+
+
+def _fraction_of_several(expected: Expected, text: str, question: str) -> float:
+    """They may stand anywhere in the answer, among a few other numbers but not among many."""
+    stated, wanted = set(values_in(text)), {form for forms in expected for form in forms}
+    others = {value for value in stated - wanted - set(values_in(question)) if _DECIMAL.fullmatch(value)}
+    if len(others) > len(expected) + 2:
+        return 0.0
+    letters = set(_LETTER.findall(text))
+
+    def is_given(form: str) -> bool:
+        if _LETTER.fullmatch(form):
+            return form in letters and letters <= wanted
+        value = _value_of(form)
+        return any(_equal(value, each) for each in stated) if value else _holds(text, form) is not None
+
+    return sum(any(map(is_given, forms)) for forms in expected) / len(expected)
 
 
 def _plain(text: str) -> str:
     text = re.sub("[²³]", r"^\g<0>", text).replace("，", ", ")  # that comma never groups digits
-    return " ".join(unicodedata.normalize("NFKC", text).replace("−", "-").casefold().split())
+    text = re.sub(r"(?<=\d)(?:\{,\}|,\\! ?|\\,)(?=\d{3}(?!\d))", "", text)  # and these always do
+    text = re.sub(r"√(\d+)", r"\\sqrt{\1}", text).replace("π", r"\pi ")
+    return unicodedata.normalize("NFKC", text).replace("−", "-").replace("⁄", "/")
 
 
-def _holds(answer: str, value: str) -> bool:
-    answer, value = _plain(answer), _plain(value)
-    value = value.rstrip(".。!") or value
-    if value in _YES_OR_NO:
-        return re.search(rf"(^|\W|(?<!不)[是为]){value}的?($|\W)", answer) is not None
-    if _NUMBER.fullmatch(value):
-        wanted = Decimal(value.replace(",", ""))
+def _as_form(text: str) -> str:
+    text = re.sub(r"\\?\$|\\[()]", "", _plain(text)).strip()
+    text = match[1].strip() if (match := _TEXT.fullmatch(text)) else text
+    # "(C)" and "C: 12" are the choice C. "C. Darwin" is a name.
+    return re.sub(
+        r"^\(([A-J])\)(?: [^(]*)?$|^([A-J])[.:] (?![A-Z][a-z]).*", r"\1\2", text.rstrip(".。") or text
+    )
+
+
+def _value_of(form: str) -> str | None:
+    """As LaTeX. None if it is words."""
+    if _DATE_OR_TIME.search(form) and "\\" not in form:
+        return None
+    if _DECIMAL.fullmatch(digits := with_digits(form).removesuffix("%").replace("/", "", 1)) and digits:
+        return with_digits(form)
+    if match := _WITH_UNIT.fullmatch(with_digits(form) if form[:1].isdigit() else form):
+        return match[1]
+    is_formula = re.search(r"[\d\\^+=<>]|\b[a-z] ?[-/] ?[a-z]\b", form) and (
+        "\\" in form or not _WORD.search(form)
+    )
+    return form if is_formula else None
+
+
+def _equal(expected: str, stated: str) -> bool:
+    stated = re.sub(r"\\?\$|\\[()]", "", stated).strip().rstrip(".")
+    if expected.replace(" ", "") == stated.replace(" ", ""):
+        return True
+    bare = [re.sub(r" ?\\?%$", "", formula) for formula in (expected, stated)]
+    if bare != [expected, stated] and all(map(_DECIMAL.fullmatch, bare)) and _equal(*bare):
+        return True  # "How many percent?" is answered with the sign and without it
+    if _DECIMAL.fullmatch(expected) and _DECIMAL.fullmatch(stated):  # most are, and need no parser
         # 3.14159 is right for 3.14, which was rounded. 12.4 is wrong for 12 or 12.0, and 0.54 for 0.5.
-        places = len(value.partition(".")[2].rstrip("0")) if "e" not in value else 0
+        places = len(expected.partition(".")[2].rstrip("0")) if "e" not in expected.lower() else 0
         slack = Decimal(5).scaleb(-places - 1) if places >= 2 else 0
-        return any(
-            abs(Decimal(found.replace(",", "")) - wanted) <= slack
-            for found in _NUMBER.findall(_COMPOUND.sub(" ", answer))
+        return abs(Decimal(stated.replace(",", "")) - Decimal(expected.replace(",", ""))) <= slack
+    if _DECIMAL.fullmatch(expected) and _UNFINISHED.fullmatch(stated):  # to copy the sum is not to do it
+        return False
+    return same_value(*(re.sub(r"(?<!\\)%", r"\\%", formula) for formula in (expected, stated)))
+
+
+def _says(text: str, form: str) -> bool:
+    """Words count anywhere, unless they are denied, or are one guess among several."""
+    if form.casefold() in _VERDICTS:
+        said = re.findall(
+            r"\A\W*(yes|no|true|false)\b|\b(yes|true|false|no(?! (?!or\b|and\b)\w))\b", text.casefold()
         )
-    # Whole words and whole numbers. Chinese puts no space between words, so there any occurrence counts.
-    not_in_a_number = r"(?<![0-9])(?<![0-9][.,])(?<!(?<![0-9a-z)])-)"
-    before = not_in_a_number if value[0].isdigit() else r"(?<![a-z])" * value[0].isalpha()
-    after = r"(?![0-9]|[.,][0-9])" if value[-1].isdigit() else r"(?![a-z])" * value[-1].isalpha()
-    before, after = before if value[0].isascii() else "(?<![不没])", after * value[-1].isascii()
-    return re.search(before + re.escape(value) + after, answer) is not None
+        return {_VERDICTS["".join(word)] for word in said} == {_VERDICTS[form.casefold()]}
+    if not (match := _holds(text, form)):
+        return False
+    before, after = match.string[: match.start()], match.string[match.end() :]
+    item = r"\w+(?: \w+)?"
+    is_listed = any(
+        re.search(rf"(?:{item}[,、;] ?){{{count}}}$", before[-200:])
+        and re.match(rf"(?:[,、;] ?{item}(?=$|[^\w ])){{{3 - count}}}", after)
+        for count in range(4)
+    )
+    is_guess = re.search(r"(\bor|\bnot|n't|或者?|还是|不是) ?$", before[-9:]) or re.match(
+        r",? ?(or\b|或|还是)", after
+    )
+    return not is_listed and not is_guess
+
+
+def _holds(text: str, form: str) -> re.Match[str] | None:
+    """As whole words. Chinese puts no space between words, so there any occurrence counts."""
+    text, form = " ".join(text.casefold().split()), " ".join(form.casefold().split())
+    form = (form.rstrip("!") or form).removeprefix("the ")
+    if form in _YES_OR_NO:
+        return re.search(rf"(^|\W|(?<!不)[是为]){form}的?($|\W)", text)
+    before = r"(?<![a-z0-9])" if form[:1].isascii() else "(?<![不没])"
+    return re.search(before + re.escape(form) + r"(?![a-z0-9])" * form[-1:].isascii(), text) if form else None

@@ -11,13 +11,13 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pocketmind.dataset.prompts import Prompt
+from pocketmind.dataset.prompts import Prompt, prompt_of
 from pocketmind.errors import InputError, RunError, nearest
 from pocketmind.model.generation.answer import final_words, parse_call, written_calls
 from pocketmind.model.generation.episodes import Episode
 from pocketmind.trainer.config import TrainConfig
 from pocketmind.trainer.rl.deadline import Deadline, Overdue
-from pocketmind.trainer.rl.matching import fraction_found
+from pocketmind.trainer.rl.matching import check_libraries, fraction_right
 from pocketmind.trainer.rl.reward_model import RewardModel
 from pocketmind.user_code import explain, import_file
 
@@ -51,9 +51,18 @@ class Attempt:
         return final_words(self.turns[-1])
 
 
-def answer_reward(attempt: Attempt) -> float:
-    """The fraction of the record's expected values that the final answer holds."""
-    return fraction_found(attempt.prompt.expected, attempt.answer)
+def judge_answer(attempt: Attempt) -> float:
+    # Some chat formats open the thought in the prompt, so that the reply only closes it.
+    answer = attempt.answer.rpartition("</think>")[2]
+    return fraction_right(attempt.prompt.expected, answer, attempt.prompt.question)
+
+
+def answer_reward(reply: str, record: dict[str, Any]) -> float:
+    """The built-in `answer` reward, from 0 to 1: whether the reply's final answer is the record's."""
+    if not isinstance(reply, str) or not isinstance(record, dict):
+        raise InputError('answer_reward takes a text and a record, as in ("It is 4.", {"answer": 4}).')
+    check_libraries()
+    return judge_answer(Attempt(prompt_of(record), [reply], tokens=0, cut_off=False))
 
 
 def is_well_formed(attempt: Attempt) -> bool:
@@ -91,11 +100,13 @@ def load_reward(
     name: str, config: TrainConfig, deadline: Deadline | None = None
 ) -> Callable[[Attempt], float]:
     built_in: dict[str, Callable[[Attempt], float]] = {
-        "answer": answer_reward,
+        "answer": judge_answer,
         "format": format_reward,
         "length": partial(length_reward, limit=config.max_gen_len),
         "repetition": repetition_reward,
     }
+    if name == "answer":
+        check_libraries()
     if name in built_in:
         return built_in[name]
     if not name.endswith(".py"):
@@ -148,7 +159,7 @@ class Rewards:
         if "answer" in names and not checkable:
             raise InputError(
                 '--reward answer needs records with a "gt", or with a short answer of their own, and '
-                f"{typical[0].place} has neither. Add one to each, or choose another --reward."
+                f"{typical[0].place} has neither. Give --fields answer=KEY, or another --reward."
             )
         self.parts: dict[str, Callable[[Attempt], float]] = {}
         for name in dict.fromkeys(names):

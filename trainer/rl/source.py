@@ -44,11 +44,14 @@ class ReplySource:
     """An algorithm adds `with_advantages`: grpo.py and ppo.py."""
 
     def __init__(self, run: Run) -> None:
-        self.run, self.options, self.watch = run, read_options(run.config), Watch(run)
+        self.run, self.watch = run, Watch(run)
+        self.options = read_options(run.config, run.record["identity"]["split"])
         self.figures: dict[str, float] = {}  # of the latest step's replies
         train = run.files.train
         typical = [self._prompt(train, i) for i in range(0, len(train), max(1, len(train) // 200))]
         self.roller = Roller(run, Rewards(run.config, typical, run.device, run.processes.say, Deadline(run)))
+        if self.options.old_rules and "answer" in self.roller.rewards.parts:
+            run.processes.say("This run began with an older answer reward. It goes on with today's.")
         self.reference = make_reference(run) if run.config.kl_coef else None
         run.execution.meter.also_resident["reference"] = (
             list(self.reference.parameters()) if self.reference else []

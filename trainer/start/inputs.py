@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from pocketmind.dataset.held_out import SPLIT_VERSION
 from pocketmind.dataset.mixing import Samples
 from pocketmind.dataset.preparing import Request, check_weights, prepare
 from pocketmind.dataset.read.reader import ReadOptions, find_files
@@ -49,9 +50,11 @@ def out_dir(config: TrainConfig) -> Path:
     return Path(config.out_dir).expanduser()
 
 
-def read_options(config: TrainConfig) -> ReadOptions:
+def read_options(config: TrainConfig, split_version: int = SPLIT_VERSION) -> ReadOptions:
+    """A run's way of holding out tells which release it began under."""
     tools = Toolbox(config.tools).schemas if config.tools else None
-    return ReadOptions(config.text_key, config.encoding, config.skip_bad_records, tools, config.fields)
+    reading = config.text_key, config.encoding, config.skip_bad_records, tools, config.fields
+    return ReadOptions(*reading, old_rules=split_version == 1)
 
 
 def tokenizer_path(config: TrainConfig) -> Path | None:
@@ -173,7 +176,8 @@ def make_model(start: Start, config: TrainConfig, length: int, processes: Proces
 def read_data(stage: Stage, config: TrainConfig, start: Weights, **choices: Any) -> tuple[Samples, Samples]:
     """The samples to train on, and those held out. `choices` go to `prepare`."""
     request = Request(**{field.name: getattr(config, field.name) for field in fields(Request)})
-    reading = start.tokenizer, start.chat_format, out_dir(config) / "cache", read_options(config)
+    options = read_options(config, choices.get("split_version", SPLIT_VERSION))
+    reading = start.tokenizer, start.chat_format, out_dir(config) / "cache", options
     data = prepare(request, stage.encoder, *reading, stage.most_held_out, **choices)
     return data.train, data.validation
 

@@ -35,6 +35,7 @@ def tokenizer_for(config: TrainConfig, options: ReadOptions) -> Tokenizer:
     data = [
         sorted(file_digests(find_files(config.data_path), folder / "cache/digests.json")),
         config.text_key,
+        *config.fields,
     ]
     if found and note.get("data") == data and size in (None, note.get("size"), found.vocab_size):
         return found

@@ -100,7 +100,7 @@ def test_the_harness_gets_our_accuracy_through_the_server(tmp_path, monkeypatch)
         )
         path, result = evaluate(theirs, "arc/arc_easy.yaml", tmp_path, monkeypatch)
     scores, harness = (
-        score_exam(server.loaded, read_exam([str(path)], DEFAULT_OPTIONS, 60), 1024, 2048),
+        score_exam(server.loaded, read_exam([str(path)], DEFAULT_OPTIONS, 60), 1024, 2048)[0],
         result["results"]["local"],
     )
     assert (scores["accuracy"], scores["accuracy_norm"]) == pytest.approx(
@@ -124,7 +124,7 @@ def test_the_same_likelihoods_picks_and_accuracy(models, task_file, tmp_path, mo
     gap = max(
         np.abs(np.subtract(found[i], expected[i])).max() for i in range(count) if "\r" not in prompts[i]
     )
-    scores, harness = score_exam(ours, exam, 2048, 2048), result["results"]["local"]
+    scores, harness = score_exam(ours, exam, 2048, 2048)[0], result["results"]["local"]
     print(f"{name}: {scores['accuracy']}, {scores['accuracy_norm']}; {harness}; largest gap {gap:.1e}")
     assert gap < 2e-3
     assert list(map(np.argmax, found)) == list(map(np.argmax, expected))

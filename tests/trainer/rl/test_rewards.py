@@ -1,7 +1,6 @@
 """The built-in rewards, what a record expects, and reward models."""
 
 import json
-import random
 from dataclasses import replace
 
 import pytest
@@ -14,12 +13,11 @@ from pocketmind.model import InputError
 from pocketmind.model.chat import Message
 from pocketmind.model.formats.huggingface_export import write_tokenizer
 from pocketmind.model.loading import read_weights
-from pocketmind.trainer.rl.matching import fraction_found
 from pocketmind.trainer.rl.reward_model import RewardModel
 from pocketmind.trainer.rl.rewards import (
     Attempt,
-    answer_reward,
     format_reward,
+    judge_answer,
     length_reward,
     repetition_reward,
 )
@@ -38,66 +36,36 @@ def attempt(*turns, tokens=10, cut_off=False):
 
 
 @pytest.mark.parametrize(
-    ("value", "holding", "lacking"),
-    [
-        (
-            "12",
-            ["It is 12.", "答案是１２。", "12.0", "20-12", "x=12cm", "3,12"],
-            ["3120", "12.5", "-12", "0.12", "12,000"],
-        ),
-        ("10063", ["10,063", "10063元"], ["100630", "1,0063"]),
-        ("-4", ["是-4", "−4"], ["4", "9-4"]),
-        ("3.14", ["3.14159", "3.140"], ["3.1", "3.15"]),
-        ("0.5", [".5", "0.50", "5e-1"], ["0.54", "5"]),
-        ("1/2", ["so 1/2."], ["11/2", "1/23", "-1/2"]),
-        ("Paris.", ["paris!", "是Paris吧"], ["comparison", "Parish"]),
-        ("2", ["x=2"], ["1/2", "5²", "2^8", "9 m²", "5 m^2"]),
-        ("A", ["(A)", "选Ａ。", "I think A is right"], ["It is a cat, so B", "A good guess is C.", "A or B"]),
-        ("I", ["I."], ["I think it is B", "I'd say no"]),
-        ("能", ["能。", "答案是能"], ["不可能", "功能"]),
-        ("是", ["是的", "答案：是"], ["不是", "答案是：否", "不，这个说法是错的"]),
-        ("北京", ["首都是北京。"], ["南京"]),
-    ],
-)
-def test_values_are_found_as_what_they_are(value, holding, lacking):
-    found = {text: fraction_found([value], text) for text in holding + lacking}
-    assert found == dict.fromkeys(holding, 1) | dict.fromkeys(lacking, 0)
-
-
-def test_a_number_is_found_exactly_when_it_was_written():
-    draw = random.Random(0)
-    for _ in range(500):
-        numbers = [draw.randint(-(10**size), 10**size) for size in draw.choices(range(7), k=3)]
-        text = draw.choice([" and ", "，", ", ", "或"]).join(
-            format(n, draw.choice([",", "d", ".1f"])) for n in numbers
-        )
-        wanted = int(str(abs(numbers[0]))[draw.randrange(len(str(abs(numbers[0])))) :])
-        assert fraction_found([str(wanted), str(numbers[1])], text + ".") == 0.5 + 0.5 * (wanted in numbers)
-
-
-@pytest.mark.parametrize(
     ("record", "expected"),
     [
-        ({"conversations": chat("Q", ""), "gt": ["1", 2.5]}, ("1", "2.5")),
-        ({"Prompt": "Q", "GT": '["a", "b"]'}, ("a", "b")),
-        ({"question": "Q", "answer": 0}, ("0",)),
-        ({"question": "Q", "answer": "Long working. " * 20 + "\n#### 1,200"}, ("1,200",)),
-        ({"problem": "Q", "solution": r"So \boxed{7}."}, ("7",)),
-        ({"messages": chat("Q", "<think>\n9\n</think>\n\nParis")}, ("Paris",)),
-        ({"instruction": "Q", "output": "An essay. " * 20}, ()),
-        ({"messages": chat("Q")}, ()),
-        ({"conversations": chat("Q", "无")}, ()),
-        ({"prompt": "Q", "gt": "false", "label": False}, ("false",)),
-        ({"prompt": chat("Q"), "reward_model": {"ground_truth": "7"}}, ("7",)),
-        ({"problem": "Q", "solution": r"So \boxed{\frac{1}{2}}."}, (r"\frac{1}{2}",)),
-        ({"question": "Q", "answer": "#### Conclusion\n" + "An essay. " * 20}, ()),
-        ({"question": "Q", "answer": {"any": ["a", "b"]}}, ()),
-        ("Q", ()),
+        ({"conversations": chat("Q", ""), "gt": ["1", 2.5]}, [["1"], ["2.5"]]),
+        ({"Prompt": "Q", "GT": '["a", "b"]'}, [["a"], ["b"]]),
+        ({"question": "Q", "answer": 0}, [["0"]]),
+        ({"question": "Q", "answer": "Long working. " * 20 + "\n#### 1,200"}, [["1,200"]]),
+        ({"problem": "Q", "solution": r"So \boxed{7}."}, [["7"]]),
+        ({"messages": chat("Q", "<think>\n9\n</think>\n\nParis")}, [["Paris"]]),
+        ({"instruction": "Q", "output": "An essay. " * 20}, []),
+        ({"messages": chat("Q")}, []),
+        ({"conversations": chat("Q", "无")}, []),
+        ({"prompt": "Q", "gt": "false", "label": False}, [["false"]]),
+        ({"prompt": chat("Q"), "reward_model": {"ground_truth": "7"}}, [["7"]]),
+        ({"prompt": chat("Q"), "reward_model": {"ground_truth": 0}}, [["0"]]),
+        ({"prompt": "Q", "reward_model": '{"ground_truth": {"target": ["a", "b"]}}'}, [["a", "b"]]),
+        ({"prompt": "Q", "label": 0}, [["0"]]),
+        ({"prompt": "Q", "completion": "Paris", "label": 1}, [["Paris"]]),
+        ({"question": "Q", "golden_answers": ["a", "b"]}, [["a", "b"]]),
+        ({"question": "Q", "answer": ["a", "b"]}, [["a", "b"]]),
+        ({"question": "Q", "answers": {"text": ["a"], "answer_start": [3]}}, [["a"]]),
+        ({"question": "Q", "answer": "[0, 1]"}, [["[0, 1]"]]),
+        ({"problem": "Q", "solution": r"So \boxed{\frac{1}{2}}."}, [[r"\frac{1}{2}"]]),
+        ({"question": "Q", "answer": "#### Conclusion\n" + "An essay. " * 20}, []),
+        ({"question": "Q", "answer": {"any": ["a", "b"]}}, []),
+        ("Q", []),
     ],
 )
 def test_a_record_gives_its_question_and_what_it_expects(record, expected):
     prompt = prompt_of(record)
-    assert (prompt.messages, prompt.expected) == ([Message("user", "Q")], expected)
+    assert (prompt.messages, list(map(list, prompt.expected))) == ([Message("user", "Q")], expected)
     assert prompt.record == (record if isinstance(record, dict) else {"text": "Q"})
 
 
@@ -105,9 +73,9 @@ CALL = '<tool_call>\n{"name": "f", "arguments": {"x": 42}}\n</tool_call>'
 
 
 def test_only_the_final_words_count_as_the_answer():
-    assert answer_reward(attempt(CALL, "<think>\n1\n</think>\n\n42")) == 1
+    assert judge_answer(attempt(CALL, "<think>\n1\n</think>\n\n42")) == 1
     for turns in (["<think>\n42"], ["<think>\n42\n</think>\n\n41"], [CALL], ["42" + CALL, "No"]):
-        assert answer_reward(attempt(*turns)) == 0
+        assert judge_answer(attempt(*turns)) == 0
 
 
 def test_the_rewards_for_form():

@@ -1,0 +1,107 @@
+"""hf:// paths, through the real huggingface_hub. Data comes from a stand-in on loopback."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import pytest
+
+from pocketmind.errors import InputError
+from pocketmind.model.formats.huggingface_export import write_transformers
+from pocketmind.trainer.cli.weight_flags import find_weights
+from tests.helpers import run, write_jsonl
+from tests.scripts.parrot import CHATS, GREETING, parrot
+
+COMMIT = "c" * 40
+STORIES = {
+    "data/train-0.txt": b"One.\n<|endoftext|>\nTwo.\n<|endoftext|>\n",
+    "data/train-1.txt": b"Three.\n",
+    "data/test-0.txt": b"Held out.\n",
+}
+
+
+class StandInHub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path = unquote(urlsplit(self.path).path)
+        self.server.asked.append(path)
+        repo = next((repo for repo in self.server.repos if f"/{repo}/" in f"{path}/"), None)
+        files, name = self.server.repos.get(repo, {}), path.partition("/resolve/")[2].partition("/")[2]
+        if repo and "/tree/" in path:
+            tree = [{"type": "file", "path": n, "size": len(d), "oid": oid(d)} for n, d in files.items()]
+            return self.send(200, json.dumps(tree).encode())
+        if repo and path.startswith("/api/"):
+            about = {"id": repo, "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+            return self.send(200, json.dumps(about).encode())
+        return self.send(200, files[name]) if name in files else self.send(404, b"")
+
+    do_HEAD = do_GET
+
+    def send(self, status, body):
+        self.send_response(status)
+        for key, value in {"Content-Length": len(body), "ETag": oid(body), "X-Repo-Commit": COMMIT}.items():
+            self.send_header(key, str(value))
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    def log_message(self, *_):
+        pass
+
+
+def oid(data):
+    return hashlib.sha1(data).hexdigest()
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), StandInHub)
+    server.asked, server.repos = [], {"mara/stories": STORIES}
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    settings = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_CACHE": tmp_path / "hf"}
+    for name, value in {**settings, "HF_HUB_OFFLINE": 0, "no_proxy": "127.0.0.1"}.items():
+        monkeypatch.setenv(name, str(value))
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def test_only_the_files_of_the_pattern_are_fetched_and_then_need_no_network(hub, tmp_path):
+    def inspect(path, **options):
+        return run("scripts/inspect_data.py", "--json", "--out_dir", tmp_path, "--data_path", path, **options)
+
+    assert "hf://datasets/" in inspect("mara/stories", expect=2).stderr and not hub.asked
+    assert "PATTERN names its files" in inspect("hf://datasets/mara/stories", expect=2).stderr
+    assert "No file" in inspect("hf://datasets/mara/stories/*.csv", expect=2).stderr
+    assert "Check the name" in inspect("hf://datasets/mara/tales/*", expect=2).stderr
+    train = "hf://datasets/mara/stories/data/train-*"
+    assert json.loads(inspect(train).stdout)["records"] == 3
+    assert not any("test-0" in path for path in hub.asked)
+    hub.shutdown()
+    hub.server_close()
+    assert json.loads(inspect(train).stdout)["records"] == 3
+    assert "HF_ENDPOINT" in inspect("hf://datasets/mara/tales/*", expect=1).stderr
+
+
+def test_a_model_chats_is_tuned_and_is_found_again_by_its_adapter(hub, tmp_path):
+    (folder := tmp_path / "export").mkdir()
+    write_transformers(parrot(), folder)
+    files = {file.name: file.read_bytes() for file in folder.iterdir()}
+    hub.repos["mara/parrot"] = files | dict.fromkeys(("pytorch_model.bin", "onnx/a.json", "own.py"), b"x")
+    name, flags = "hf://mara/parrot", ["--out_dir", tmp_path / "out", "--device", "cpu"]
+    assert (
+        run("eval_model.py", "--weight", name, "--prompt", "你好", "--top_k", 1, *flags).stdout
+        == f"{GREETING}\n"
+    )
+    assert not any(path.endswith((".bin", "a.json", ".py")) for path in hub.asked)
+    flags += ["--data_path", write_jsonl(tmp_path / "a.jsonl", [{"messages": turns} for turns in CHATS])]
+    run("trainer/train_lora.py", "--from_weight", name, "--lora_name", "mine", "--max_steps", 1, *flags)
+    done = run("scripts/score_model.py", "--weight", "mine", "--replies", 0, "--json", *flags)
+    assert "models--mara--parrot" in json.loads(done.stdout)["base"]
+
+
+def test_a_name_without_hf_is_told_the_form(tmp_path):
+    with pytest.raises(InputError, match="write hf://HuggingFaceTB/SmolLM2-135M-Instruct"):
+        find_weights("HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path, {})
+    with pytest.raises(InputError, match="hf://OWNER/NAME"):
+        find_weights("hf://gpt2", tmp_path, {})

@@ -1,0 +1,242 @@
+"""pocketmind.answer_reward. The replies and their verdicts are model-written."""
+
+import random
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from fractions import Fraction
+
+import cn2an
+import pytest
+
+from pocketmind import InputError, answer_reward
+from pocketmind.trainer.rl import matching, math_worker
+from tests.helpers import FIXTURES, ROOT, read_jsonl
+
+
+def reward(reply, answer, question="Work it out."):
+    return answer_reward(reply, {"question": question, "answer": answer})
+
+
+def test_the_reported_cases():
+    lines = read_jsonl(FIXTURES / "cases/rewards.jsonl")
+    assert [answer_reward(line["reply"], line["record"]) for line in lines] == [x["reward"] for x in lines]
+
+
+@pytest.mark.parametrize(
+    ("answer", "right", "wrong"),
+    [
+        (
+            "12",
+            [
+                "It is 12.",
+                "答案是１２。",
+                "12.0",
+                "x=12cm",
+                "**12** apples",
+                "$12",
+                "十二个",
+                "twelve",
+                "It costs $12.00.",
+                "12.0%",
+                "It is 12, not 13.",
+                "有12个。这是一个好问题！",
+            ],
+            ["3120", "12.5", "-12", "0.12", "12,000", "20-12", "3,12", "", "It is not 12.", "不是12", "12万"],
+        ),
+        (
+            "12",
+            [
+                "3 + 9 = 12",
+                "First 13. No, wait: the answer is 12.",
+                "The answer is 12, since 3 + 9 has 2 terms.",
+                "3 boxes of 4.\nSo she has 12 in all.",
+                r"\boxed{13}. On second thought, \boxed{12}",
+                "#### 12\n",
+                "#### 12 apples",
+                "<answer>x = 12</answer>",
+                r"\boxed{\textbf{12}}",
+                r"\boxed 12",
+                "Answer:\n\n12",
+                "13?</think>12",
+                r"\boxed{12^\circ}",
+                r"\boxed{12\text{ cm}^2}",
+                r"\boxed{12个}",
+            ],
+            [
+                "12 + 1 = 13",
+                "12 boxes.\nSo she has 13.",
+                r"12, so \boxed{13}",
+                "<answer>13</answer> 12",
+                r"12 \boxed{}",
+                "10 11 12",
+                "12 13 14",
+                "11 or 12",
+                "12 or 13",
+                "10\n11\n12",
+                "11或12",
+                r"\boxed{11} \boxed{12}",
+                r"\boxed{11, 12}",
+                "The answer is 12, 13, 14",
+                "<answer>12</answer><answer>11</answer>",
+                r"\boxed{3 \times 4}",
+                "It is 9. It is 10. It is 11. It is 12.",
+                "x = 11 or x = 12",
+                "10个、11个、12个",
+                "1. 10\n2. 11\n3. 12",
+            ],
+        ),
+        ("10063", ["10,063", "10063元", r"\boxed{10{,}063}", "一万零六十三"], ["100630", "1,0063"]),
+        ("35000", ["3.5万", "三万五千元"], ["3.5", "35"]),
+        ("-4", ["是-4", "−4", "负四", "-$4"], ["4", "9-4"]),
+        ("0", ["0", "零", "So 0 are left."], ["10", "0.5"]),
+        ("3.14", ["3.14159", "3.140"], ["3.1", "3.15"]),
+        ("0.5", [".5", "0.50", "5e-1", "1/2", r"\frac12", "二分之一", "50%"], ["0.54", "5"]),
+        ("1/2", ["so 1/2.", "0.5", r"$\dfrac{2}{4}$"], ["11/2", "1/23", "-1/2", "1", "2"]),
+        (
+            "2",
+            ["x=2", "两个"],
+            [
+                "1/2",
+                "5²",
+                "2^8",
+                "9 m²",
+                "5 m^2",
+                r"\boxed{\sqrt{2}}",
+                r"2\pi",
+                "√2",
+                "two hundred",
+                "forty-two",
+            ],
+        ),
+        ("25%", ["25%", "0.25", "百分之二十五", r"\boxed{25\%}", "25 percent"], ["2.5%"]),
+        ("4万", ["40000", "四万元"], ["4"]),
+        ("9 (apples)", ["9", "It is 9 apples."], ["19"]),
+        ("C: 12", ["C", "The answer is (C)."], ["B"]),
+        ("C. Darwin", ["It was C. Darwin"], ["C"]),
+        ("18 metres", ["18", "It is 18 m."], ["180 metres"]),
+        (
+            r"2\sqrt{3}",
+            [r"\boxed{\sqrt{12}}", r"So it is $2 \sqrt 3$.", r"It is 2\sqrt{3}.", "2√3"],
+            [r"\boxed{3\sqrt{2}}", "2", "3"],
+        ),
+        ("x^2+2x+1", [r"\boxed{(x+1)^2}", "It is x^2 + 2x + 1"], [r"\boxed{(x-1)^2}", "1"]),
+        ("(1, 2]", [r"\boxed{(1,2]}", "It is (1, 2]."], [r"\boxed{[1,2]}", r"\boxed{(2,1]}"]),
+        (
+            "-1, 3",
+            [r"\boxed{3, -1}", r"\boxed{-1} and \boxed{3}", "x = -1 or x = 3"],
+            [r"\boxed{3}", r"\boxed{-1, 3, 5}"],
+        ),
+        ("4:30", ["At 4:30.", r"\boxed{4:30}"], ["14:30", "2:15"]),
+        (
+            "Paris.",
+            ["paris!", "是Paris吧", r"\boxed{\text{Paris}}", "Paris is the capital.", "It is Paris, France."],
+            [
+                "comparison",
+                "Parish",
+                "Not Paris.",
+                "Paris or Rome",
+                "Rome, Paris, Oslo, Bern",
+                "<answer>Rome</answer> Paris",
+            ],
+        ),
+        ("The Beatles", ["the beatles", "Beatles"], ["The Who"]),
+        ("Apollo 11", ["It was Apollo 11."], ["Apollo 13", "11"]),
+        (
+            "A",
+            [
+                "(A)",
+                "选Ａ。",
+                "I think A is right",
+                "B is too big. The answer is A.",
+                r"\boxed{\text{(A)}}",
+                "a",
+            ],
+            ["It is a cat, so B", "A good guess is C.", "A or B", "A B C D"],
+        ),
+        ("AC", ["AC", "答案：AC", "A、C"], ["A", "ABC", "A, B, C"]),
+        ("I", ["I."], ["I think it is B", "I'd say no"]),
+        ("yes", ["Yes, it is.", "True", "Yes, there is no doubt."], ["No.", "Yes or no", "eyes"]),
+        ("能", ["能。", "答案是能"], ["不可能", "功能"]),
+        ("是", ["是的", "答案：是"], ["不是", "答案是：否", "不，这个说法是错的"]),
+        ("北京", ["首都是北京。"], ["南京", "不是北京"]),
+    ],
+)
+def test_a_reply_is_judged_by_the_answer_that_it_states(answer, right, wrong):
+    assert [text for text in right + wrong if reward(text, answer) != (text in right)] == []
+
+
+def test_a_number_from_the_question_is_not_taken_for_the_answer():
+    for reply in ("She has 12 apples in her 3 boxes.", "3个盒子里共有12个苹果。"):
+        assert [reward(reply, answer, "3 boxes of 4?") for answer in (12, 3)] == [1, 0]
+
+
+def test_an_option_is_named_by_its_letter_or_its_words():
+    record = {"question": "Which?", "choices": ["red", "blue"], "answer": 1}
+    assert answer_reward("B", {"question": "Which?", "options": ["A)red", "B)blue"], "correct": "B"}) == 1
+    replies = {"B": 1, "It is blue.": 1, "B. blue": 1, "A. red": 0, "red": 0, "red or blue": 0}
+    assert {reply: answer_reward(reply, record) for reply in replies} == replies
+
+
+def test_gt_lists_required_values_and_other_lists_accepted_forms():
+    replies = ["42", "42 and 7", " ".join(map(str, range(50)))]
+    assert [answer_reward(reply, {"prompt": "Q", "gt": [42, 7]}) for reply in replies] == [0.5, 1, 0]
+    assert [answer_reward(reply, {"ground_truth": [42, 7]}) for reply in ("42", "7", "8")] == [1, 1, 0]
+
+
+def test_values_are_equal_exactly_when_fractions_are():
+    draw = random.Random(0)
+
+    def written(value):
+        above, below = value.numerator, value.denominator
+        forms = [f"{2 * above}/{2 * below}", rf"$\frac{{{above}}}{{{below}}}$", f"{float(value):,}"]
+        return draw.choice(forms + [cn2an.an2cn(above)] * (below == 1))
+
+    for _ in range(200):
+        value = Fraction(draw.randint(-(10**5), 10**5) // 10 ** draw.randrange(5), draw.choice([1, 1, 2, 5]))
+        stated = draw.choice([value, value, -value, value + 1, value * 10])
+        reply = draw.choice(["{}", "So it is {}.", "#### {}", "<answer>{}</answer>", "7加8，答案是{}。"])
+        reply, answer = reply.format(written(stated)), written(value)
+        assert reward(reply, answer) == (stated == value), (reply, answer)
+
+
+def test_a_list_of_guesses_earns_nothing_wherever_the_answer_is_in_it():
+    draw = random.Random(0)
+    for _ in range(200):
+        guesses = draw.sample(range(1000), draw.randint(5, 30))
+        item = draw.choice(
+            ["{}", "{} cats", "maybe {}", "It is {}.", "{}个", r"\boxed{{{}}}", "#### {}", "答案是{}"]
+        )
+        reply = draw.choice([" ", ", ", "\n", " or ", "；"]).join(map(item.format, guesses))
+        assert not any(reward(reply, answer) for answer in (guesses[0], guesses[2], guesses[-1])), reply
+
+
+def test_no_text_breaks_it():
+    draw = random.Random(0)
+    pieces = [r"\boxed{", r"\frac", "####", "<answer>", "</answer>", "e999", "分之", "is"]
+    pieces += "{}$10.,/-万点负百=%A(\\²"
+    for _ in range(300):
+        reply, answer = ("".join(draw.choices([*pieces, " ", "\n", "\ud800"], k=k)) for k in (12, 3))
+        assert reward(reply, draw.choice([answer, "1", "A"])) in (0, 1)
+
+
+def test_a_formula_that_never_ends_is_wrong_in_any_thread(monkeypatch):
+    monkeypatch.setattr(math_worker, "SECONDS", 0.5)
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(reward, r"\boxed{9^{9^{9}}}", "7").result() == 0
+        monkeypatch.undo()
+        assert pool.submit(reward, r"\boxed{\sqrt{49}}", "7").result() == 1
+
+
+def test_without_its_library_it_refuses_and_does_not_judge_worse(monkeypatch):
+    monkeypatch.setattr(matching, "find_spec", lambda name: None)
+    with pytest.raises(InputError, match="pip install math-verify"):
+        reward("7", "7")
+
+
+def test_a_program_can_import_it_and_end():
+    code = r"import pocketmind; print(pocketmind.answer_reward(r'\boxed{\sqrt{4}}', {'answer': 2}))"
+    done = subprocess.run(
+        [sys.executable, "-W", "error", "-c", code], cwd=ROOT, capture_output=True, text=True
+    )
+    assert (done.stdout, done.stderr) == ("1.0\n", "")
