@@ -12,6 +12,7 @@ import tempfile
 from collections import Counter
 from dataclasses import fields, replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +22,12 @@ if __name__ == "__main__":  # so that a checkout needs no install
 from pocketmind.console import say
 from pocketmind.dataset.bpe import learn_tokenizer
 from pocketmind.dataset.dedup import DEDUP
-from pocketmind.dataset.encoding import detect_encoder
+from pocketmind.dataset.encoding import DOCUMENTS, Encoder, detect_encoder
 from pocketmind.dataset.fitting import OVERLONG
 from pocketmind.dataset.mixing import Mixture
 from pocketmind.dataset.preparing import Request, parts_of, prepare
 from pocketmind.dataset.prompts import PROMPTS, read_prompt
-from pocketmind.dataset.read.reader import ReadOptions, add_read_flags
+from pocketmind.dataset.read.reader import Reader, ReadOptions, add_read_flags, find_files
 from pocketmind.dataset.standard_files import default_file
 from pocketmind.dataset.summary import describe, examples, spread
 from pocketmind.errors import InputError
@@ -95,6 +96,23 @@ def fill_in_defaults(args: argparse.Namespace, options: ReadOptions) -> None:
             setattr(args, name, getattr(stages()[args.stage].defaults, name))
 
 
+def temporary_tokenizer(
+    args: argparse.Namespace, encoder: Encoder, options: ReadOptions, scratch: Path
+) -> Tokenizer:
+    """From the text that the stage reads, so that it takes and refuses the records that the stage does."""
+    if encoder == DOCUMENTS:
+        return learn_tokenizer(args.data_path, options=options, sample_mb=4, weights=args.data_weights)
+    chat_format, texts = CHAT_FORMATS[args.chat_format], []
+    for path in args.data_path:
+        records = Reader(find_files([path]), options).records(
+            lambda f: encoder.render(f, options, chat_format)
+        )
+        for record in islice(records, 4000):
+            texts += [piece for pieces in record.sequences for piece, _ in pieces if isinstance(piece, str)]
+    (sample := scratch / "sample.json").write_text(json.dumps([text for text in texts if text.strip()]))
+    return learn_tokenizer([str(sample)], sample_mb=4)
+
+
 def inspect(args: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     options, cache_dir = ReadOptions.from_flags(args), args.out_dir / "cache"
     may_lengthen = partial(min, LONGEST_UNASKED) if args.max_seq_len is None else None
@@ -106,10 +124,7 @@ def inspect(args: argparse.Namespace, scratch: Path) -> dict[str, Any]:
         tokenizer = Tokenizer.load(args.tokenizer_path or args.out_dir)
     else:
         say(f"There is no tokenizer in {args.out_dir}, so token counts are estimates, from a temporary one.")
-        tokenizer, cache_dir = (
-            learn_tokenizer(args.data_path, options=options, sample_mb=4, weights=args.data_weights),
-            scratch,
-        )
+        tokenizer, cache_dir = temporary_tokenizer(args, encoder, options, scratch), scratch
 
     request = Request(**{field.name: getattr(args, field.name) for field in fields(Request)})
     reading = tokenizer, CHAT_FORMATS[args.chat_format], cache_dir, options

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pocketmind.dataset.read.fields import Fields, has_text
-from pocketmind.dataset.read.layouts import ASKING, SIDES
+from pocketmind.dataset.read.layouts import ASKING, PROMPT_ONLY, SIDES
 from pocketmind.dataset.read.problems import BadRecord
 
 _CHAT = '{"conversations": [{"role": "user", "content": ...}, {"role": "assistant", "content": ...}]}'
@@ -23,7 +23,8 @@ _HINTS = {
 
 
 def no_text(fields: Fields, text_key: str) -> BadRecord:
-    return refusal(fields, f'a record has no "{text_key}"', likely_fields(fields, text_key))
+    remedy = "Prompts alone suit trainer/train_grpo.py, or --stage grpo. " * PROMPT_ONLY.matches(fields)
+    return refusal(fields, f'a record has no "{text_key}"', remedy + likely_fields(fields, text_key))
 
 
 def likely_fields(fields: Fields, text_key: str) -> str:

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, compress
 from typing import Any
 
 from pocketmind.console import say
@@ -86,7 +86,8 @@ def score_answers(
             prediction("answer", prompt.question, attempt.turns[-1], expected, verdict, **more)
         )
 
-    scores: dict[str, Any] = {"open_ended_records": sum(is_open)}
+    copies = [a for a in compress(attempts, is_open) if (a.answer.strip(),) in a.prompt.expected]
+    scores: dict[str, Any] = {"open_ended_records": sum(is_open), "word_for_word_records": len(copies)}
     for name, key in (("answer", "verdict"), ("call", "call"), ("format", "format")):
         if right := [line[key] for line in predictions if line[key] is not None]:
             scores[f"{name}_accuracy"] = sum(right) / len(right)

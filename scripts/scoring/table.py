@@ -49,9 +49,13 @@ def _loss_table(results: Sequence[_Scores]) -> str:
     lines = [_aligned([["Data", *(result["weight"] for result in results)], *rows])]
     lines += _comparisons(results, "gap", "{:+.4f}", better=-1)
     if len({result["bytes"] for result in results}) > 1:
+        shortest, longest = (pick(result["max_seq_len"] for result in results) for pick in (min, max))
+        remedy = (
+            f"--max_seq_len {shortest}" if shortest < longest else "a --max_seq_len that holds them whole"
+        )
         lines.append(
             "The models were not scored on the same text, since long records were cut at different places. "
-            "For a fair gap, give a --max_seq_len that holds them whole."
+            f"For a fair gap, give {remedy}."
         )
     return "\n".join(lines)
 
@@ -94,6 +98,11 @@ def _answer_table(results: Sequence[_Scores]) -> str:
             f"{count:,} records are open-ended, with no short answer to check, and are not judged. "
             "Read the replies with --predictions, or leave --answers out to score the loss."
         )
+    lines += [
+        f"{result['weight']} gives {same:,} of those the record's own answer, word for word."
+        for result in results
+        if (same := result["word_for_word_records"])
+    ]
     return "\n".join(lines)
 
 

@@ -81,6 +81,14 @@ def test_it_works_before_there_is_a_tokenizer_and_leaves_none(inspect, tmp_path)
     assert not (tmp_path / "new").exists()
 
 
+def test_with_no_tokenizer_a_stage_still_reads_and_refuses_in_its_own_way(inspect, tmp_path):
+    flags = ["--out_dir", tmp_path / "new", "--stage"]
+    of_verl = [{"prompt": chat("What is 2 - 2?"), "reward_model": {"ground_truth": 0}}]
+    assert json.loads(inspect(of_verl, "--json", *flags, "grpo").stdout)["expected"] == [[["0"]]]
+    assert "--stage grpo" in inspect(of_verl, expect=2).stderr
+    assert "--fields question=x answer=y" in inspect([{"x": "a", "y": "b"}], *flags, "sft", expect=2).stderr
+
+
 def test_pairs_are_read_with_the_defaults_of_dpo(inspect):
     pairs = [{"prompt": f"q{n}", "chosen": "a", "rejected": "b"} for n in range(2000)]
     defaults = train_dpo.STAGE.defaults

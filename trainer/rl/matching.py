@@ -21,6 +21,7 @@ from pocketmind.trainer.rl.math_worker import same_value
 
 _DECIMAL = re.compile(rf"[-+]?{NUMBER}", re.ASCII)
 _UNFINISHED = re.compile(rf"[-( ]*{NUMBER}(?:[ )]*(?:[-+*×÷]|\\times|\\cdot|\\div)[-( ]*{NUMBER})+[ )]*")
+_MIXED = re.compile(r"^(\d+) (\d+)/(\d+)$")  # 2 1/2
 _TEXT = re.compile(r"\\(?:text\w*|mathrm|mathbf|mbox)\s*\{([^{}]*)\}")
 _WORD = re.compile(r"(?<![\\A-Za-z{])(?!sqrt|sin|cos|tan|log|exp)[A-Za-z]{3,}|[\u4e00-\u9fff]")
 _UNIT = r"°[CF]|[a-z]{2,}(?: [a-z]+)?|[\u4e00-\u9fff]{1,4}|\([A-Za-z ]{2,}\)"
@@ -136,6 +137,7 @@ def _value_of(form: str) -> str | None:
 
 def _equal(expected: str, stated: str) -> bool:
     stated = re.sub(r"\\?\$|\\[()]", "", stated).strip().rstrip(".")
+    expected, stated = (_MIXED.sub(r"\1\\frac{\2}{\3}", formula) for formula in (expected, stated))
     if expected.replace(" ", "") == stated.replace(" ", ""):
         return True
     bare = [re.sub(r" ?\\?%$", "", formula) for formula in (expected, stated)]

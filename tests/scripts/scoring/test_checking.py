@@ -97,6 +97,8 @@ def test_open_ended_answers_get_no_accuracy(score, tmp_path):
     data = write_jsonl(tmp_path / "a.jsonl", [{"messages": chat("你好", answer)} for answer in answers])
     printed = score("--data_path", data, "--answers")
     assert "right answers" not in printed and "3 records are open-ended" in printed
+    data = write_jsonl(data, [{"messages": chat("你好", GREETING)}])
+    assert "full_sft gives 1 of those" in score("--data_path", data, "--answers")
 
 
 def test_an_exams_picks_and_free_replies_are_predictions_too(score, tmp_path):
