@@ -8,6 +8,7 @@ import copy
 import warnings
 from functools import partial
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,12 +16,17 @@ from torch import Tensor, nn
 from pocketmind.console import say
 from pocketmind.errors import first_line
 from pocketmind.model.generation.decoding import Step, agree, decode
-from pocketmind.model.generation.kv_cache import KVCache, Prefill
+from pocketmind.model.generation.kv_cache import KVCache, Prefill, stored
 from pocketmind.model.kernels.int8_weights import Int8Output, Int8Weights
 from pocketmind.model.kernels.matmul import Linear
 from pocketmind.model.transformer import Transformer
 
 _STREAMS = 4  # a core reads memory faster from several places at once: 1.4 times, for these weights
+_OPTIONS: dict[str, Any] = {
+    "cpp_wrapper": True,  # or Python would make the step's 400 buffers, which takes a quarter of its time
+    "size_asserts": False,  # torch has checked every size before the call
+    "cpp.enable_floating_point_contract_flag": "fast",  # multiply and add in one instruction
+}
 
 
 class _OneRow(nn.Module):
@@ -32,11 +38,12 @@ class _OneRow(nn.Module):
         self.scale = None if scale is None else nn.Parameter(scale, requires_grad=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        sums = torch.cat([(x.float() * part.float()).sum(1) for part in self.weight.chunk(_STREAMS)])
+        row = stored(x.float())
+        sums = torch.cat([(row * part.float()).sum(1) for part in self.weight.chunk(_STREAMS)])
         return (sums if self.scale is None else sums * self.scale).to(x.dtype)[None]
 
 
-@torch.compile(fullgraph=True)
+@torch.compile(fullgraph=True, options=_OPTIONS)
 def _compiled_decode(copied: Transformer, cache: KVCache, inputs: Tensor, places: Tensor) -> Tensor:
     return decode(copied, cache, inputs, len(places))
 
@@ -44,8 +51,6 @@ def _compiled_decode(copied: Transformer, cache: KVCache, inputs: Tensor, places
 def _step(copied: Transformer, cache: KVCache, inputs: Tensor, length: int) -> Tensor:
     places = torch.empty(length)  # a size can be marked as free to change, where a number cannot
     torch._dynamo.maybe_mark_dynamic(places, 0)
-    for layer in cache.layers:
-        torch._dynamo.maybe_mark_dynamic(layer, 3)
     return _compiled_decode(copied, cache, inputs, places)
 
 
@@ -88,5 +93,7 @@ def _for_one_row(model: Transformer) -> Transformer:
 @torch.inference_mode()
 def _try(step: Step, model: Transformer, slots: int) -> Tensor:
     cache = KVCache(model.config, slots, 301, like=model.lm_head.weight)
+    for layer in cache.layers:  # what is compiled then serves a cache of any length
+        torch._dynamo.maybe_mark_dynamic(layer, 3)
     model.hidden_states(torch.arange(10), Prefill(cache, 0, 10))
     return step(cache, torch.tensor([[10], [10]]), 11)

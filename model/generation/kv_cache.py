@@ -84,7 +84,7 @@ class Decode:
             slots = zip(q[:, None], keys, values, self.positions[:, None], strict=True)
             return torch.cat([attention.plain_attention(*one, config) for one in slots])
         # The heads that share a key stand where several queries would, so the cache is read once.
-        grouped = q.view(len(q), k.shape[1], -1, q.shape[2])
+        grouped = stored(q).view(len(q), k.shape[1], -1, q.shape[2])
         return fused_attention(grouped, keys, values, self.mask).reshape(q.shape)
 
     def previous(self, x: Tensor) -> Tensor:
@@ -92,3 +92,8 @@ class Decode:
         before = rows.clone()
         rows.copy_(x)
         return before
+
+
+def stored(x: Tensor) -> Tensor:
+    """x itself. The compiler must then work it out once, and not again inside every loop that reads it."""
+    return x.as_strided(x.shape, x.stride()) if torch.compiler.is_compiling() else x
