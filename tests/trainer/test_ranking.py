@@ -11,13 +11,13 @@ import yaml
 from scipy import stats
 
 from pocketmind.trainer.report import ranking
-from pocketmind.trainer.report.facts import Facts
+from pocketmind.trainer.report.facts import Facts, read_facts
 from pocketmind.trainer.report.history import History, read_histories
 from pocketmind.trainer.report.page import write_report
 from pocketmind.trainer.report.ranking import Setting, rank, settings_of, t_quantile
 from pocketmind.trainer.report.status import Status
 from pocketmind.trainer.report.write_up import write_up
-from tests.helpers import run, write_jsonl
+from tests.helpers import FIXTURES, run, write_jsonl
 
 FACTS = Facts(1234, given=["learning_rate", "seed"], code=["c0de"], tokenizer="t", inputs="i", held_out="h")
 FINISHED = Status("finished", 10, 10, elapsed_s=61, ending="steps", rollbacks=0)
@@ -92,6 +92,8 @@ def test_a_reward_is_better_when_higher():
 def test_the_edge_of_the_grid(scores, note):
     assert re.findall(r"edge of its grid: try a (\w+)", str(rank(grid(scores)))) == [note] * bool(note)
     assert "edge" not in str(rank(grid({0.0: [3], 0.1: [4]}, "dropout")))  # there is none lower
+    assert "edge" not in str(rank(grid({1.0: [3], 0.5: [4]}, "alpha")))  # or higher
+    assert "edge" not in str(rank(grid({1: [3], 2: [3]})))  # a tie has no best
 
 
 def test_the_runs_that_survived_do_not_make_a_winner():
@@ -157,3 +159,8 @@ def test_text_stays_text_in_the_csv_and_the_figure(tmp_path):
     assert [row["text_key"] for row in rows[::2]] == [*(f"'{word}" for word in words[:4]), *words[4:]]
     assert [float(row["val_loss"]) for row in rows] == [i / 2 for i in range(12)]
     assert "text_key=a$_{$" in svg.read_text("utf-8")
+
+
+def test_stored_facts_open_whole(tmp_path):
+    read_facts(FIXTURES / "v4").save(tmp_path)
+    assert (tmp_path / "facts.json").read_bytes() == (FIXTURES / "v4/facts.json").read_bytes()

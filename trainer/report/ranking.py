@@ -114,7 +114,7 @@ def rank(given: Sequence[Setting]) -> Ranking:
     complete = [setting for setting in ranked if setting.is_complete]
     if complete and len(complete) < len(ranked):
         notes.append("A setting with a run that has no score is ranked last, and left out of the verdict.")
-    notes += _at_the_edge(ranked) if complete else []
+    notes += _at_the_edge(ranked) if _differ(setting.mean for setting in complete) else []
     return Ranking(metric, ranked, _verdict(complete, sign, first=given[0]), notes)
 
 
@@ -156,7 +156,7 @@ def _verdict(ranked: Sequence[Setting], sign: int, first: Setting) -> str:
         change, word, baseline = (rival, "worse", best) if best is first else (best, "better", rival)
         return f"{change.label} is {word} than {baseline.label}, by {gap}."
     if rival.scores == best.scores:
-        return f"{best.label} and {rival.label} gave exactly the same scores: is that setting used at all?"
+        return f"{best.label} and {rival.label} gave exactly the same scores. Has the setting any effect?"
     count = {0: "no seed in common", 1: "1 seed"}.get(seeds, f"{seeds} seeds")
     return f"{best.label} leads {rival.label} by {gap}, which is too close to call with {count}."
 
@@ -166,7 +166,7 @@ def _at_the_edge(ranked: Sequence[Setting]) -> list[str]:
     for name, value in ranked[0].values.items():
         tried = [setting.values[name] for setting in ranked]
         is_grid = _differ(tried) and all(type(each) in (int, float) for each in tried)
-        if is_grid and value in {min(tried), max(tried)} - {0, SETTINGS[name].get("least")}:
+        if is_grid and value in {min(tried), max(tried)} - {0, *map(SETTINGS[name].get, ("least", "most"))}:
             way = "lower" if value == min(tried) else "higher"
             notes.append(f"The best {name}, {value:g}, is at the edge of its grid: try a {way} one.")
     return notes
