@@ -137,7 +137,7 @@ def test_a_comparison_names_what_differs_and_is_not_flattened(train, tmp_path):
 
 def test_the_wall_clock_time_is_all_accounted_for(train, capsys):
     start = time.monotonic()
-    train("pretrain", "a", before_step=lambda run: time.sleep(0.1))
+    train("pretrain", "a", before_step={3: lambda run: time.sleep(0.6)})
     total, parts = re.search(r"Wall-clock time: (\S+) s \((.*)\)", capsys.readouterr().err).groups()
     seconds = {name: float(value) for name, value in map(str.split, parts.split(", "))}
     assert 0.6 <= seconds["steps"] <= float(total) <= time.monotonic() - start + 0.05
