@@ -3,15 +3,15 @@
 import json
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pocketmind.dataset.corpus import Corpus
 from pocketmind.dataset.encoding import Encoder, Rendered, first_question
-from pocketmind.dataset.read.fields import SWITCHES, Fields, as_fields, has_text, is_ignored, tidy
+from pocketmind.dataset.read.fields import SWITCHES, Fields, as_fields, decoded, has_text, is_ignored, tidy
 from pocketmind.dataset.read.layouts import EXPECTED, REASONING
 from pocketmind.dataset.read.problems import BadRecord, EmptyRecord
-from pocketmind.dataset.read.questions import as_letter, options_of
+from pocketmind.dataset.read.questions import as_letter, options_of, with_options
 from pocketmind.dataset.read.reader import DEFAULT_OPTIONS, ReadOptions
 from pocketmind.dataset.read.records import as_messages
 from pocketmind.dataset.results import marked_results
@@ -21,6 +21,9 @@ from pocketmind.model.messages import tool_name, with_tools
 
 _LONGEST_CHECKABLE = 100  # characters. A longer answer has too many right wordings to look for
 _OWN_ANSWERS = ("answer", "answers", "output", "target", "solution")
+_CLOSING_WORDS = re.compile(
+    r"(?:\b[Aa]nswer is\b|答案[是为：:])[:： ]*([^\n]{1,40}?)[.。]?\Z"
+)  # as in MetaMath
 _PLACEHOLDER = "无"  # what MiniMind's RL records have where the answer would be
 Expected = tuple[tuple[str, ...], ...]  # the values that a right answer gives, each in its accepted forms
 
@@ -55,6 +58,8 @@ def as_prompt(fields: Fields, options: ReadOptions, place: str = "") -> Prompt:
     if not any(message.content.strip() for message in last or messages[:end]):
         raise EmptyRecord("the record has no question")
     asked, rest = messages[:end], messages[end:]
+    if last and not all(text in last[0].content for text in options_of(fields).values()):
+        asked[-1] = replace(last[0], content=with_options(fields, last[0].content))
     answer = rest[-1].content if rest and rest[-1].role == "assistant" and rest[-1].trained else ""
     asked = with_tools(asked, options.tools) if options.tools else asked
     calls = rest[0].tool_calls if rest else ()
@@ -75,7 +80,7 @@ def prompt_of(record: dict[str, Any]) -> Prompt:
     with suppress(BadRecord, EmptyRecord):
         return as_prompt(as_fields(record, "text"), DEFAULT_OPTIONS)
     fields = Fields(tidy(record))
-    fields.used = set()
+    fields.used, fields.remarks = set(), ()
     own = [fields[key] for key in _OWN_ANSWERS if key in fields]
     return Prompt([], _named_values(fields) or _own_values(fields, own), (), record)
 
@@ -92,9 +97,9 @@ def _take_own_answers(fields: Fields) -> list[Any]:
 
 
 def _name_what_is_left(fields: Fields) -> None:
-    """A single word, such as "algebra" or "en", is about the record, and is no part of a question."""
-    texts = [key for key in fields if has_text(fields[key]) and not re.fullmatch("[a-z_]+", str(fields[key]))]
-    left = [key for key in texts if key not in {*fields.used, *SWITCHES, *REASONING}]
+    left = [
+        key for key in fields if has_text(fields[key]) and key not in {*fields.used, *SWITCHES, *REASONING}
+    ]
     fields.remarks += tuple(
         f"{is_ignored(key)}: it is no part of the prompt, and only your own reward sees it" for key in left
     )
@@ -105,8 +110,7 @@ def _named_values(fields: Fields) -> Expected:
     """From a field that is there to say what is right."""
     for key in EXPECTED:
         if key == "gt" and isinstance(gt := fields.get(key), str) and gt.startswith("["):  # a table's cell
-            with suppress(ValueError, RecursionError):
-                fields[key] = json.loads(gt)
+            fields[key] = decoded(gt)
         if values := _values(fields, fields.take(key)):
             # MiniMind's list is of values that are all required. Any other is of accepted forms.
             is_required = key == "gt" and isinstance(fields[key], list)
@@ -132,9 +136,8 @@ def _own_values(fields: Fields, own: list[Any]) -> Expected:
 
 def _values(fields: Fields, value: Any) -> list[str]:
     """Of a worked solution, its result. Anything but texts and numbers is for a user's own reward."""
-    if isinstance(value, str) and re.match(r'[\[{]\s*"', value):  # a table's cell. [0, 1] is an interval
-        with suppress(ValueError, RecursionError):
-            value = json.loads(value)
+    if isinstance(value, str) and re.match(r"[\[{]\s*[\"']", value):  # a table's cell. [0, 1] is an interval
+        value = decoded(value)
     if isinstance(value, dict):  # as verl, Search-R1, SQuAD and TriviaQA have them
         value = [value[key] for key in ("ground_truth", "target", "text", "value", "aliases") if key in value]
     if isinstance(value, list):
@@ -142,13 +145,15 @@ def _values(fields: Fields, value: Any) -> list[str]:
     if not isinstance(value, str | int | float):
         return []
     text = final_words(str(as_letter(fields, value)))
-    return [result] if (result := [text, *marked_results(text)][-1]) else []
+    return [result] if (result := [text, *_CLOSING_WORDS.findall(text), *marked_results(text)][-1]) else []
 
 
 def _forms(fields: Fields, values: list[str]) -> tuple[str, ...]:
     """An option may be named by its letter or by its words."""
     options = options_of(fields).items()
     letters = [value for value in values if value in dict(options)]
+    if len(letters) == len(values) > 1:  # several are right, and all must be chosen
+        return ("".join(sorted(letters)),)
     others = [text for letter, text in options if letter in letters and len(text) > 1]
     others += [letter for letter, text in options if letter and text in values and not letters]
     return tuple(dict.fromkeys(values + others))

@@ -28,7 +28,8 @@ def marked_results(text: str) -> list[str]:
         for match in _AFTER_HASHES.finditer(text, end)
         if match.end() >= len(text.rstrip()) or re.fullmatch(r"[\s$]*-?[\d,./]+\s*", match[1])
     ]
-    return [*(", ".join(dict.fromkeys(group)) for group in groups), *hashes]
+    results = [*(", ".join(dict.fromkeys(group)) for group in groups), *hashes]
+    return [*filter(None, results)] or results  # an empty box is a mention of one, unless it is all there is
 
 
 def _closing_brace(text: str, start: int) -> int | None:

@@ -5,20 +5,24 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from pocketmind.dataset.read.fields import Fields, has_text
-from pocketmind.dataset.read.layouts import ASKING, PROMPT_ONLY, SIDES
+from pocketmind.dataset.read.fields import Fields, has_text, is_text
+from pocketmind.dataset.read.layouts import ASKING, BEFORE_QUESTION, OPTIONS, PROMPT_ONLY, SIDES
 from pocketmind.dataset.read.problems import BadRecord
 
 _CHAT = '{"conversations": [{"role": "user", "content": ...}, {"role": "assistant", "content": ...}]}'
-_ABOUT_A_RECORD = re.compile(r"(^|[._])(u?u?id|url|date|time|lang|language|category|type|tools|functions)$")
+_ABOUT_A_RECORD = re.compile(
+    r"(^|[._])(u?u?id|url|date|time|lang|language|category|type|tools|functions|name|tags|tokens|score|count)$"
+)
 # What the name of a role's key often holds. These only choose what a refusal suggests.
 _HINTS = {
     "system": "system|meta_instruction",
     "reasoning": "reason|think|thought|cot|思考",
     "rejected": "reject|worse|bad|los[ei]|negative",
     "chosen": "cho(se|ice$)|better|good|win|prefer|positive|accept",
-    "answer": "answer|output|respon|reply|completion|target|tgt|solution|assistant|bot$|summary|答|输出",
-    "question": "question|query|prompt|instruct|input|problem|ask|request|src|user|human|context|问|题|输入",
+    "answer": "answer|^ans$|output|respon|reply|completion|target|tgt|solution|assistant|bot$"
+    "|summary|答|输出",
+    "question": "question|query|prompt|instruct|input|problem|(?<!t)ask|request|src|user|human"
+    "|context|问|题|输入",
 }
 
 
@@ -30,6 +34,8 @@ def no_text(fields: Fields, text_key: str) -> BadRecord:
 def likely_fields(fields: Fields, text_key: str) -> str:
     """For a command that can read any layout."""
     texts, roles = _texts(fields), _guess(fields)
+    if "turns" in roles and is_text(dict(_leaves(fields.original))[key := roles["turns"][0]]):
+        roles = roles if re.search("data|dialog|chat|conv|turn|utter|对话", key.lower()) else {}  # or lines
     if not (
         "turns" in roles or {"question", "answer"} <= roles.keys() or {"chosen", "rejected"} < roles.keys()
     ):
@@ -94,6 +100,8 @@ def _suggest(roles: dict[str, list[str]]) -> str:
 def _guess(fields: Fields, needed: tuple[str, ...] = ()) -> dict[str, list[str]]:
     """Roles go by the keys' names. Those that are `needed` then go to the longest texts left, in order."""
     left, roles = dict(_leaves(fields.original)), dict[str, list[str]]()
+    options = [key for key in left if key.lower().rpartition(".")[2] in OPTIONS]
+    left = {key: value for key, value in left.items() if key not in options}
     for role, hint in _HINTS.items():
         keys = [key for key in left if re.search(hint, key.lower()) and isinstance(left[key], str)]
         if keys and not (role == "answer" and "chosen" in needed):
@@ -105,6 +113,9 @@ def _guess(fields: Fields, needed: tuple[str, ...] = ()) -> dict[str, list[str]]
     texts = [key for key in left if isinstance(left[key], str)]
     longest = sorted(texts, key=lambda key: -len(left[key]))[: len(unfilled)]
     roles |= {role: [key] for role, key in zip(unfilled, sorted(longest, key=texts.index), strict=False)}
+    if "question" in roles:
+        before = [key for key in texts if key.lower() in BEFORE_QUESTION and key not in longest]
+        roles["question"] = [*before, *roles["question"], *options]
     order = ("system", "turns", "question", "reasoning", "answer", "chosen", "rejected")
     return {role: roles[role] for role in order if role in roles}
 
@@ -115,7 +126,11 @@ def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         for key, item in value.items():
             if key.isprintable() and not _ABOUT_A_RECORD.search(key.lower()):
                 yield from _leaves(item, f"{path}.{key}" if path else key)
-    elif isinstance(value, list) and value and (len(value) == 1 or re.search("answer|instance", path)):
+    elif (
+        isinstance(value, list)
+        and value
+        and (len(value) == 1 or re.search("answer|instance|respon|repl", path))
+    ):
         yield from _leaves(value[0], f"{path}.0")
     elif path and has_text(value):
         yield path, value

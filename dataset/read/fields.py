@@ -1,10 +1,12 @@
 """One record, and an account of which of its fields were read, so that none is dropped unseen."""
 
+import ast
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
-from pocketmind.dataset.read.layouts import READ, Layout, find_layout
+from pocketmind.dataset.read.layouts import QUESTIONS, READ, Layout, find_layout
 from pocketmind.dataset.read.problems import BadRecord
 
 # What the usual tools write, on a turn or on a record, to keep it from being learned.
@@ -51,6 +53,14 @@ def as_fields(value: Any, text_key: str, old_rules: bool = False) -> Fields:
     fields.original, fields.used, fields.remarks, fields.old_rules = value, set(), (), old_rules
     if len(fields) < len(value) and isinstance(value, dict) and not old_rules:
         _check_spellings(fields, text_key)
+        # A null is how pandas writes a blank cell. Where the record lacks only its question, that is blank.
+        nulls = QUESTIONS.intersection(key.strip().lower() for key in value) - fields.keys()
+        if (
+            not fields.layout()
+            and text_key.lower() not in fields
+            and find_layout((*fields, *nulls), (), False)
+        ):
+            fields.update(dict.fromkeys(nulls, ""))
     return fields
 
 
@@ -103,6 +113,11 @@ def is_switched_off(fields: dict[str, Any], numbered_classes: bool = False) -> b
     return False
 
 
+def is_text(value: Any) -> bool:
+    """A text, or a list of its lines, that is not empty."""
+    return bool(value) and all(isinstance(line, str) for line in (value if type(value) is list else [value]))
+
+
 def as_text(value: Any, key: str) -> str:
     if isinstance(value, str):
         return value
@@ -111,6 +126,17 @@ def as_text(value: Any, key: str) -> str:
     if isinstance(value, list) and all(isinstance(line, str) for line in value):
         return "\n".join([line.removesuffix("\n") for line in value[:-1]] + value[-1:])
     raise BadRecord(f'"{key}" is not a string', "Put the text in double quotes.", f"found {repr(value)[:40]}")
+
+
+def decoded(value: Any) -> Any:
+    """The value that a text spells in JSON, however often it was encoded, or in Python's quoting."""
+    with suppress(ValueError, RecursionError):
+        while isinstance(value, str):
+            value = json.loads(value)
+    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return json.loads(json.dumps(ast.literal_eval(value.strip())))  # it runs nothing
+    return value
 
 
 def as_list(value: Any, key: str) -> list[Any]:

@@ -56,28 +56,21 @@ LAYOUTS = (
 # fmt: on
 PROMPT_ONLY = Layout("prompts", question=ASKING)
 
-BEFORE_QUESTION = ("passage", "body")
+BEFORE_QUESTION = ("article", "passage", "body")
 OPTIONS = ("options", "choices", "选项")
-REASONING: tuple[str, ...] = (
-    "reasoning_content",
-    "reasoning",
-    "thinking",
-    "think",
-    "thought",
-    "thoughts",
-    "rationale",
+# fmt: off
+REASONING = (
+    "reasoning_content", "reasoning", "reasoning_trace", "reasoning_steps", "reasoning_process", "rationale",
+    "thinking", "thinking_process", "think", "thought", "thoughts", "thought_process",
+    "complex_cot", "long_cot", "cot", "chain_of_thought", "chain-of-thought",
+    "思考", "思考过程", "推理", "推理过程", "思维链",
 )
-REASONING += ("complex_cot", "long_cot", "cot", "chain_of_thought", "reasoning_trace", "思考", "思考过程")
 # Where RL finds what a right reply says, if that is not the record's own answer. The first comes first.
-EXPECTED: tuple[str, ...] = (
-    "gt",
-    "ground_truth",
-    "reward_model",
-    "final_answer",
-    "expected_answer",
-    "golden_answers",
+EXPECTED = (
+    "gt", "ground_truth", "reward_model", "final_answer", "expected_answer", "golden_answers", "gold_answer",
+    "answerkey", "correct_answer",
 )
-EXPECTED += ("answerkey", "correct_answer")
+# fmt: on
 
 QUESTIONS = {key for layout in LAYOUTS for key in layout.question}
 TURNS = {layout.turns for layout in LAYOUTS if layout.turns}

@@ -59,6 +59,8 @@ def with_named_fields(value: Any, text_key: str, items: Sequence[str]) -> Fields
         if len(keys) > 1:
             texts = (_as_part(part, key) for key, part in parts.items())
             found[_ROLES[role][0]] = "\n".join(filter(str.strip, texts))
+            for key in filter(_are_options, parts):  # the answer may be the position of one
+                found["options"] = parts[key]
         elif parts:
             found[text_key.lower() if role == "text" else _ROLES[role][0]] = parts[keys[0]]
 
@@ -75,8 +77,12 @@ def with_named_fields(value: Any, text_key: str, items: Sequence[str]) -> Fields
     return fields
 
 
+def _are_options(key: str) -> bool:
+    return key.lower().rpartition(".")[2] in layouts.OPTIONS
+
+
 def _as_part(value: Any, key: str) -> str:
-    if key.lower() in layouts.OPTIONS or isinstance(value, dict):
+    if _are_options(key) or isinstance(value, dict):
         return written_options(value, key)
     return as_text(value, key)
 

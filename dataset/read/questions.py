@@ -1,17 +1,17 @@
 """A question that a record spreads over several fields: its parts, its copies and its options."""
 
 import re
-from contextlib import suppress
+from functools import lru_cache
 from string import ascii_uppercase
 from typing import Any
 
-from pocketmind.dataset.read.fields import Fields, as_list, as_text
+from pocketmind.dataset.read.fields import Fields, as_text, decoded, is_text
 from pocketmind.dataset.read.layouts import ANSWERS, BEFORE_QUESTION, EXPECTED, OPTIONS
-from pocketmind.dataset.read.problems import BadRecord
 
 _LETTERED = re.compile(r"\s*[(（]?([A-Za-z])\s*[)）.．、:：]\s*(.*)", re.DOTALL)
+_OPTION_COLUMN = re.compile(r"(?:op|option|choice|选项)[_ ]?([a-j\d])")
 _SAYS_WHICH = {*ANSWERS, *EXPECTED, "label"} - {"a"}
-_MATERIAL = ("input", "context", *BEFORE_QUESTION)  # what a question is about, and so may quote
+_MATERIAL = ("context", *BEFORE_QUESTION)  # what a question is about, and so may quote
 _LEAST_COPIED_BYTES = 11  # a shorter text may be in another by chance
 
 
@@ -24,8 +24,11 @@ def whole_question(fields: Fields, asked: dict[str, str]) -> str:
             text for key, text in asked.items() if key in kept or len(text) <= 10 or text not in prompt
         )
     if any(map(str.strip, asked.values())):
-        before = {key: as_text(fields.take(key), key) for key in BEFORE_QUESTION if _is_text(fields.get(key))}
-        asked = before | asked
+        before = [key for key in BEFORE_QUESTION if is_text(fields.get(key))]
+        before = [
+            key for key in before if fields[key] not in map(fields.get, ANSWERS)
+        ]  # or it gives that away
+        asked = {key: as_text(fields.take(key), key) for key in before} | asked
     parts = {key: "".join(text.split()) for key, text in asked.items()}
     for key, part in list(parts.items())[::-1]:
         is_long = (
@@ -33,18 +36,19 @@ def whole_question(fields: Fields, asked: dict[str, str]) -> str:
         )
         others = {name: text for name, text in parts.items() if name != key}
         if part in others.values() or any(
-            is_long and part in text for name, text in others.items() if name not in _MATERIAL
+            is_long and (text.startswith(part) if name == "input" else part in text)
+            for name, text in others.items()
+            if name not in _MATERIAL
         ):
             del parts[key]
-    question = "\n".join(asked[key] for key in parts)
+    return with_options(fields, "\n".join(asked[key] for key in parts))
+
+
+def with_options(fields: Fields, question: str) -> str:
     options = options_of(fields)
     if not question.strip() or _lists(question, options):
         return question
     return f"{question}\n{_written(options)}"
-
-
-def _is_text(value: Any) -> bool:
-    return bool(value) and all(isinstance(line, str) for line in (value if type(value) is list else [value]))
 
 
 def _lists(question: str, options: dict[str, str]) -> bool:
@@ -56,24 +60,28 @@ def _lists(question: str, options: dict[str, str]) -> bool:
 
 
 def options_of(fields: Fields) -> dict[str, str]:
-    """Each option by its letter. They are in one field, or in the columns A, B, C and so on."""
+    """Each option by its letter. They are in one field, or in columns such as A or option1."""
     for key in OPTIONS:
         if fields.get(key) and (options := _by_letter(fields[key], key)):
             fields.take(key)
             return options
-    has_columns = "a" in fields and "b" in fields
-    if not has_columns or not any(
-        re.fullmatch(r" ?[A-Ja-j]+ ?", str(fields.get(key))) for key in _SAYS_WHICH
-    ):
+    columns = _columns(tuple(fields))
+    if "a" in fields and "b" in fields:
+        says_which = (re.fullmatch(r"[A-Ja-j, 、]+", str(fields.get(key))) for key in _SAYS_WHICH)
+        columns = [key for key in "abcdefghij" if key in fields] if any(says_which) else columns
+    if len(columns) < 2:
         return {}
-    columns = {letter: fields.take(letter.lower()) for letter in "ABCDEFGHIJ" if letter.lower() in fields}
-    return {letter: as_text(text, letter) for letter, text in columns.items() if text != ""}
+    return _by_letter({key[-1].upper(): fields.take(key) for key in columns if fields[key] != ""}, "options")
+
+
+@lru_cache(maxsize=256)
+def _columns(keys: tuple[str, ...]) -> list[str]:
+    return sorted(filter(_OPTION_COLUMN.fullmatch, keys))
 
 
 def _by_letter(value: Any, key: str) -> dict[str, str]:
     """Nothing, if they are something else, such as a request's settings."""
-    with suppress(BadRecord):
-        value = as_list(value, key) if isinstance(value, str) else value
+    value = decoded(value) if isinstance(value, str) and value.startswith(("[", "{")) else value
     if isinstance(value, str):
         return {"": value}  # already written out
     if isinstance(value, dict) and all(isinstance(value.get(name), list) for name in ("label", "text")):
@@ -89,7 +97,8 @@ def _by_letter(value: Any, key: str) -> dict[str, str]:
         value = lettered if list(lettered) == list(texts) else texts
     if not isinstance(value, dict) or any(len(label) > 2 for label in value):
         return {}
-    return {label: as_text(text, key) for label, text in value.items() if text is not None}
+    present = {label: text for label, text in value.items() if text is not None}
+    return {label: as_text(text, key) if is_text(text) else str(text) for label, text in present.items()}
 
 
 def _written(options: dict[str, str]) -> str:
@@ -106,5 +115,8 @@ def as_letter(fields: Fields, answer: Any) -> Any:
         return answer
     options = options_of(fields)
     given = next((fields[key] for key in OPTIONS if isinstance(fields.get(key), list)), options.values())
-    is_position = int(answer) < len(options) > 1 and answer not in given and str(answer) not in options
-    return list(options)[int(answer)] if is_position else answer
+    is_position = int(answer) < len(options) > 1 and answer not in given and "1" not in options
+    if not is_position:
+        return answer
+    fields.remarks += ("an answer that is a number is taken for an option's position, with 0 for the first",)
+    return list(options)[int(answer)]

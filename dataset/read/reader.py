@@ -118,11 +118,16 @@ def find_files(paths: Sequence[str], old_rules: bool = False) -> list[Path]:
 
 
 def _data_files_in(folder: Path, old_rules: bool) -> list[Path]:
-    """Beside JSON or Parquet, a script or a paper is about the data. In any other folder it is the data."""
+    """Beside JSON or Parquet, a script or a paper is about the data, unless most files are such."""
     files: list[Path] = []
     left_out: list[Path] = []
     held = sorted(_walk(folder, {folder.resolve()}), key=Path.as_posix)
-    is_data_set = folder.resolve() == _OUR_FOLDER or any(f.suffix.lower() in _OF_A_DATA_SET for f in held)
+    data, documents = (
+        [file.stat().st_size for file in held if file.suffix.lower() in kinds and file.is_file()]
+        for kinds in (_OF_A_DATA_SET, {*AS_THEY_ARE, *CONVERTED})
+    )
+    are_most = not data or len(documents) > 2 * len(data) and sum(documents) > sum(data)
+    is_data_set = folder.resolve() == _OUR_FOLDER or not are_most
     suffixes = {*_DATA_SUFFIXES} if is_data_set or old_rules else {*_DATA_SUFFIXES, *AS_THEY_ARE, *CONVERTED}
     for file in held:
         is_data = file.suffix.lower() in suffixes and not _ABOUT_THE_DATA.match(file.name)

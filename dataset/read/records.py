@@ -98,7 +98,7 @@ def as_messages(fields: Fields, text_key: str) -> list[Message]:
     _obey_switch(fields)
     found, asks = convention(fields, text_key), PROMPT_ONLY.matches(fields)
     if found == "text" and (text_key != "text" or not asks):
-        return [Message("user", as_text(fields[text_key.lower()], text_key))]
+        return [Message("user", as_text(fields.take(text_key.lower()), text_key))]
     if not found and not asks:
         raise advice.no_prompt(fields)
     return _conversation(fields)
@@ -182,7 +182,7 @@ def _is_transcript(fields: Fields, layout: Layout) -> bool:
 def _with_reasoning(fields: Fields, messages: list[Message]) -> list[Message]:
     """Reasoning in a field of its own is the last answer's, unless that has some already."""
     (key, thought), last = reasoning_in(fields), messages[-1]
-    if thought and last.role == "assistant" and not last.reasoning and "</think>" not in last.content:
+    if thought and _is_answer(last) and not last.reasoning and "</think>" not in last.content:
         fields.take(key)
         if thought not in last.content:
             messages[-1] = replace(last, reasoning=thought)
@@ -227,8 +227,10 @@ def _opening(fields: Fields, layout: Layout) -> list[Any]:
     turns = read_turns(fields.take("history") or [], "history", fields)
     keys = [key for key in layout.question if key in fields]
     keys = [key for key in keys if fields[key] not in ("", [])] or keys[:1]
-    if keys[:2] == ["instruction", "prompt"]:  # that is the same again, inside a template
-        keys.remove("prompt")
+    if keys[:2] == ["instruction", "prompt"]:  # often the same again, inside a template
+        both = ["".join(text.split()) for key in keys[:2] if isinstance(text := fields[key], str)]
+        if fields.old_rules or len(both) < 2 or both[0] in both[1]:
+            keys.remove("prompt")
     texts: dict[str, str] = {}
     for key in keys:
         given = turns_in(fields[key], key, fields)
@@ -241,7 +243,15 @@ def _opening(fields: Fields, layout: Layout) -> list[Any]:
             turns += [said("system", "\n".join(texts.values()))] * bool(texts)  # said of them all
             turns += _as_prompt(given)
             texts = {}
-            if given and given[-1].get("role") in ("user", "tool"):  # it has asked: the rest only repeat it
+            if given and given[-1].get("role") in ("user", "tool"):  # it has asked: others only repeat it
+                more = fields.get("input")
+                if (
+                    not fields.old_rules
+                    and isinstance(more, str)
+                    and key == "instruction"
+                    and isinstance(fields[key], str)
+                ):
+                    turns[-1]["content"] += "" if more in fields[key] else f"\n{fields.take('input')}"
                 return turns
             continue
         texts[key] = as_text(fields.take(key), key)
@@ -259,6 +269,8 @@ def _parse(fields: Fields, turns: list[Any]) -> list[Message]:
     tools = fields.take("tools") or fields.take("functions")
     try:
         messages = parse_messages(turns, clean_tools(tools) if tools else None)
+        if not fields.old_rules:
+            messages = [with_calls_in_json(m) if "<tool_call>" in m.content else m for m in messages]
     except InputError as error:
         cause, _, detail = str(error).partition(" (")
         raise BadRecord(cause, "Fix that record.", detail.replace(") (", ", ").removesuffix(")")) from None
@@ -266,8 +278,6 @@ def _parse(fields: Fields, turns: list[Any]) -> list[Message]:
     if fields.get(key) and (messages[0].role != "system" or messages[0].content == fields[key]):
         system = Message("system", as_text(fields.take(key), "system"))
         messages = messages if messages[0].role == "system" else [system, *messages]
-    if not fields.old_rules:
-        messages = [with_calls_in_json(m) if "<tool_call>" in m.content else m for m in messages]
     return _with_calls_together(messages)
 
 

@@ -1,23 +1,25 @@
 """Turns, in whichever tool's spelling -> OpenAI's. parse_messages then says what is wrong with one."""
 
-import ast
 import json
 import re
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from pocketmind.dataset.read import advice
 from pocketmind.dataset.read.fields import (
     SWITCHES,
     Fields,
     as_list,
     as_text,
+    decoded,
     has_text,
     is_ignored,
     is_switched_off,
+    is_text,
     tidy,
 )
-from pocketmind.dataset.read.layouts import REASONING, find_layout
+from pocketmind.dataset.read.layouts import ANSWERS, REASONING, SIDES, find_layout
 from pocketmind.dataset.read.problems import BadRecord
 from pocketmind.model.messages import ROLES, Message, parse_messages
 
@@ -33,9 +35,10 @@ _ROLE_KEYS, _CONTENT_KEYS = ("role", "from", "speaker"), ("content", "value", "t
 _READ = {"reasoning_content", "reasoning", "tool_calls", "function_call", "tools", "functions", *SWITCHES}
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
 _NOT_TEXT = {"id", "name", "type", "tool_call_id"}
-_ASKER, _ANSWERER = "Human|User|USER|用户", "Assistant|ASSISTANT|助手"
+_ASKER, _ANSWERER = "(?i:human|user)|用户|人类", "(?i:assistant)|AI|助手"
 _HH_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 _SPEAKER = re.compile(rf"(?:\A|\n)\s{{0,9}}(?:### ?)?({_ASKER}|{_ANSWERER})[:：] ?")
+_SPEAKER_IN_A_LINE = re.compile(r"(?:\A|\s|###) ?(?:### ?)?(Human|Assistant): ?")
 _WRAPPED_TURN = re.compile(r"\A<\|\w+\|>: (.*)<eo[hm]>\s*\Z", re.DOTALL)  # MOSS
 _WRITTEN_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 _WRAPPED_RESULT = re.compile(r"<tool_response>\s*(.*?)\s*</tool_response>\s*", re.DOTALL)
@@ -75,6 +78,8 @@ def turns_in(value: Any, key: str, record: Fields) -> list[Any] | None:
         with suppress(BadRecord):
             value = as_list(value if value[0] == "[" else f"[{value}]", key)
     if isinstance(value, dict):
+        if tidy(value).keys().isdisjoint({*_ROLE_KEYS, *ANSWERS}):
+            raise advice.no_pair(record) if key in SIDES else advice.no_conversation(record, "text")
         return read_turns([value], key, record)
     if isinstance(value, list) and not (value and all(isinstance(line, str) for line in value)):
         return read_turns(value, key, record)
@@ -90,19 +95,24 @@ def open_transcript(text: str, key: str) -> list[Any] | None:
 
     One that ends with the assistant's words is a text to be worked on, such as a chat to sum up.
     """
-    before, *parts = _SPEAKER.split(text)
+    speaker = _SPEAKER if "\n" in text.strip() else _SPEAKER_IN_A_LINE
+    before, *parts = speaker.split(text)
     turns = [{**turn, "content": turn["content"].strip()} for turn in _spoken(parts)]
     if len(turns) < 2 or turns[0]["role"] != "user":
         return None
     if turns[-1] == said("assistant", ""):
-        return [said("system", before.strip())] * bool(before.strip()) + turns
+        system = re.sub("^(?i:system|系统)[:：] ?", "", before.strip())
+        return [said("system", system)] * bool(system) + turns
     takes_turns = [turn["role"] for turn in turns[-2:]] == ["assistant", "user"]
     return turns if takes_turns and not before and key not in ("input", "context") else None
 
 
 def rest_of_transcript(answer: str) -> list[Any]:
-    """The answer to an open transcript, which may go on for more turns."""
-    return _spoken(_SPEAKER.split(answer if _SPEAKER.match(answer) else f"Assistant:{answer}")[1:])
+    """The answer to an open transcript, which may go on for more turns, if the last is the assistant's."""
+    answer = answer if _SPEAKER.match(answer) else f"Assistant:{answer}"
+    turns = _spoken(_SPEAKER.split(answer)[1:])
+    goes_on = len(turns) % 2 and all(turn["role"] == "user" for turn in turns[1::2])
+    return turns if goes_on else _spoken(_SPEAKER.split(answer, maxsplit=1)[1:])
 
 
 def _spoken(parts: list[str]) -> list[Any]:
@@ -114,7 +124,8 @@ def _spoken(parts: list[str]) -> list[Any]:
 def reasoning_in(fields: dict[str, Any]) -> tuple[str, str]:
     """The key that holds reasoning, and its text. A single word, such as "on" or "high", is a setting."""
     for key in REASONING:
-        if isinstance(text := fields.get(key), str) and not re.fullmatch(r"[A-Za-z\s]?[A-Za-z]*", text):
+        text = as_text(fields[key], key) if is_text(fields.get(key)) else ""
+        if text and not re.fullmatch(r"[A-Za-z_/-]*", text.strip()):
             return key, text.strip().removeprefix("<think>").removesuffix("</think>").strip()
     return "", ""
 
@@ -123,7 +134,8 @@ def calls_in(value: Any) -> list[Any] | None:
     """If that is all that it holds."""
     calls = _objects(value, lambda call: call)
     are_calls = isinstance(calls, list) and all(
-        isinstance(call, dict) and ("function" in call or "name" in call and call.keys() & {*_ARGUMENTS})
+        isinstance(call, dict)
+        and ("function" in call or "name" in call and (len(call) == 1 or call.keys() & {*_ARGUMENTS}))
         for call in calls
     )
     return [_clean_call(call) for call in calls] if are_calls else None
@@ -131,18 +143,25 @@ def calls_in(value: Any) -> list[Any] | None:
 
 def with_calls_in_json(message: Message) -> Message:
     """A call that is written out in Python's quoting would teach the model calls that nothing can run."""
-    written = [
-        text.strip().removeprefix("\\n").removesuffix("\\n")
-        for text in _WRITTEN_CALL.findall(message.content)
-    ]
-    if message.role != "assistant" or all(not text.startswith("{") or _is_json(text) for text in written):
+    thought, end, words = message.content.rpartition("</think>")
+    written = [text.strip().removeprefix("\\n").removesuffix("\\n") for text in _WRITTEN_CALL.findall(words)]
+    if message.role != "assistant" or not any(map(_needs_repair, written)):
         return message
-    if (calls := calls_in(written)) is None:
+    found = [calls_in(text) for text in written]
+    if not all(found):
+        if not words.rstrip().endswith("</tool_call>"):  # words about calls
+            return message
         remedy = 'Write it like {"name": ..., "arguments": {...}}.'
-        raise BadRecord("a <tool_call> is neither JSON nor a Python dict", remedy)
+        raise BadRecord("a <tool_call> is neither JSON nor a Python dict of a name and arguments", remedy)
+    calls = [call for each in found for call in each or ()]
     (parsed,) = parse_messages([{"role": "assistant", "tool_calls": calls}])
-    words = _WRITTEN_CALL.sub("", message.content).strip()
+    words = (thought + end + _WRITTEN_CALL.sub("", words)).strip()
     return replace(message, content=words, tool_calls=parsed.tool_calls + message.tool_calls)
+
+
+def _needs_repair(call: str) -> bool:
+    has_quoted_arguments = re.search(r"arguments\": ?\"\{'", call)
+    return call.startswith(("{", "[{")) and (not _is_json(call) or bool(has_quoted_arguments))
 
 
 def _is_json(text: str) -> bool:
@@ -166,8 +185,8 @@ def _from_object(turn: dict[str, Any], key: str, record: Fields) -> list[Any]:
         turns = _from_message(turn, turn.get(role_key), turn.get(content_key))
         read = {role_key, content_key, *_READ, *_NOT_TEXT}
     thought_key, thought = reasoning_in({} if record.old_rules else turn)
-    if thought and turns[-1]["role"] == "assistant" and not turns[-1].keys() & {*REASONING}:
-        turns[-1]["reasoning"] = thought
+    if thought and turns[-1]["role"] == "assistant" and not any(map(turns[-1].get, REASONING)):
+        turns[-1]["reasoning_content"] = thought
         read.add(thought_key)
     record.remarks += tuple(
         is_ignored(f"{key}[].{name}") for name in turn.keys() - read if has_text(turn[name])
@@ -234,35 +253,22 @@ def clean_tools(tools: Any) -> Any:
 
 def _objects(value: Any, clean: Any) -> Any:
     """A list of objects, of which the list or any object may be JSON text. Only Arrow pads with nulls."""
-    value = _decoded(value) if isinstance(value, str) else without_nulls(value)
+    value = decoded(value) if isinstance(value, str) else without_nulls(value)
     if not isinstance(value, list | dict):
         return value
-    items = map(_decoded, value if isinstance(value, list) else [value])
+    items = map(decoded, value if isinstance(value, list) else [value])
     return [clean(item) if isinstance(item, dict) else item for item in items]
 
 
 def _clean_call(call: dict[str, Any]) -> dict[str, Any]:
-    function = _decoded(call.get("function") or call)
+    function = decoded(call.get("function") or call)
     if not isinstance(function, dict):
         return call
     arguments = next((function[key] for key in _ARGUMENTS if key in function), None)
     # They were encoded twice, or more, or by Python's str().
     if isinstance(arguments, str) and (arguments.lstrip().startswith('"') or not _is_json(arguments)):
-        decoded = _decoded(arguments)
-        arguments = decoded if isinstance(decoded, dict) else arguments
+        arguments = inner if isinstance(inner := decoded(arguments), dict) else arguments
     return {"name": function.get("name"), "arguments": arguments}
-
-
-def _decoded(value: Any) -> Any:
-    with suppress(ValueError, RecursionError):
-        while isinstance(value, str):
-            value = json.loads(value)
-    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return json.loads(
-                json.dumps(ast.literal_eval(value.strip()))
-            )  # it reads values, and runs nothing
-    return value
 
 
 def without_nulls(value: Any) -> Any:

@@ -12,12 +12,20 @@ _SUM = rf"(?<![A-Za-z\d^_.])(?:(?<!\))-\$?)?{NUMBER}(?: \d+/\d+|(?: ?[-+*/^×÷]
 _BARE_LATEX = r"-?\d{0,9}(?:\\(?:[dt]?frac|sqrt|pi)(?:\{(?:[^{}]|\{[^{}]*\})*\}|\d)*)+(?:/\d+)?"
 _VALUE = re.compile(f"{_FORMULA}|{_BARE_LATEX}|{_SUM}", re.DOTALL | re.ASCII)
 _DENIED = re.compile(r"(?:\bnot|n't|不是|不等于|≠)[ $*]*$")
-_LISTING = re.compile(r"(?:[\s,;、/|$*]|\. |-\s|or\b|and\b|maybe\b|perhaps\b|或者?|和|还是)*", re.IGNORECASE)
+_LISTING = re.compile(
+    r"(?:[\s,;、/|$*~到至]|\. |-\s|or\b|and\b|maybe\b|perhaps\b|或者?|和|还是)*", re.IGNORECASE
+)
 _OR = re.compile(r"\W*(\w+\W+)?(or|或者?|还是)\W*(maybe\W*|\w ?= ?)?|\w{1,2}(或者?|还是)")  # 5 cats or 6
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|[。\n]")
 _ANNOUNCED = re.compile(
-    r"\banswer\**\s*(?:(?:is|would be|should be)\b\s*:?|[:=])|答案\**\s*(?:[是为]:?|:)|答:|故选",
+    r"\b(?:answer|(?:correct|right|best) (?:option|choice))[*\"]*\s*(?:(?:is|would be|should be)\b\s*:?|[:=])"
+    r"|(?:答案|正确的?选项)[*\"]*\s*(?:应?该?[是为选]:?|[:】])|答:|[故应]选",
     re.IGNORECASE,
+)
+# What may follow an answer in its sentence: a reason, or a remark in brackets. And the day beside a year.
+_ASIDE = re.compile(
+    r"\b(?:because|since)\b.*|因为.*|(?<=[a-z\d] )\([^()]*\)\W*$"
+    r"|(?<=[a-z] )\d\d?,(?= [12]\d{3}\b(?!,))|(?<=\d{4}年)\d\d?月(?:\d\d?日)?"
 )
 _EQUALS = r"(?<!or \w )(?<!or \w)(?<!或\w)="  # not the second in "x = 1 or x = 3"
 _IS = re.compile(rf"{_EQUALS}|≈|\b(?:is|are|was|were|be|equals?)\b|等于|(?<!因)为|是|:")
@@ -72,8 +80,10 @@ def concluding_value(text: str, question: str) -> str | None:
     is_series = len({match[0] for match in last}) == 3 and len(between) == 1  # It is 4. It is 5. It is 6.
     if is_series and "=" not in min(between) and (not said or _ANNOUNCED.search(min(between))):
         return ", ".join(_bare(match[0]) for match in last)
-    if said and (lists := _lists(re.split(_EQUALS, said)[-1]) or _lists(said)):
-        return lists[0]
+    given, said = set(values_in(question)), _without_asides(said or "")
+    if lists := _lists(re.split(_EQUALS, said)[-1]) or _lists(said):
+        is_sentence = "答:" in text or not _VALUE.match(said.lstrip('*" '))  # which may repeat the question
+        return next((value for value in lists if is_sentence and value not in given), lists[0])
     if re.search(r"\d", text):
         text = _ONE_AS_A_WORD.sub("", text)
     else:
@@ -83,7 +93,7 @@ def concluding_value(text: str, question: str) -> str | None:
         return None
     if len(parts) > 2 and not re.search(r"[^\W\d]|=", "".join(parts[-3:])):  # a list, one to a line
         return ", ".join(values_in("\n".join(parts[-3:])))
-    sentence, given = parts[-1], set(values_in(question))
+    sentence = _without_asides(parts[-1])
     if len(bold := _lists(" ... ".join(re.findall(r"\*\*(.+?)\*\*", sentence)))) == 1:
         return bold[0]
     # What follows the last "is" or "=" comes first. A number from the question is seldom the answer.
@@ -95,6 +105,12 @@ def concluding_value(text: str, question: str) -> str | None:
 def last_words(text: str) -> str:
     """What it says that something is, for an answer such as 5 - 3k that is written with no $ around it."""
     return _bare(_IS.split(announced(text) or "".join(sentences(text)[-1:]))[-1].strip(" .*"))
+
+
+def _without_asides(sentence: str) -> str:
+    """A sentence that opens with its reason goes on to its answer."""
+    rest = _ASIDE.sub("", sentence)
+    return rest if _lists(rest) and not re.search(r"\bso\b|所以", sentence) else sentence
 
 
 def _masked(sentence: str) -> str:

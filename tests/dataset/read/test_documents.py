@@ -49,6 +49,13 @@ def test_a_damaged_document_and_a_missing_converter_are_explained(tmp_path, monk
         read(tmp_path)
 
 
+def test_documents_beside_json_are_read_if_they_are_most_of_the_folder(tmp_path):
+    (tmp_path / "data.jsonl").write_text('{"text": "A"}')
+    for name, read_files in (("load.py", 1), ("a.rst", 1), ("b.rst", 4)):
+        (tmp_path / name).write_text("Some words. " * 9)
+        assert len(find_files([str(tmp_path)])) == read_files
+
+
 def test_our_own_source_in_the_data_folder_is_no_data(monkeypatch):
     monkeypatch.setattr("pocketmind.dataset.read.reader._walk", lambda *_: [ROOT / "dataset/cache.py"])
     with pytest.raises(InputError, match="No data files"):

@@ -7,6 +7,7 @@ import shlex
 import pytest
 
 from pocketmind.dataset.encoding import CONVERSATIONS, DOCUMENTS, PAIRS, detect_encoder
+from pocketmind.dataset.prompts import as_prompt
 from pocketmind.dataset.read.reader import ReadOptions
 from pocketmind.errors import InputError
 from pocketmind.model.chat import MINIMIND2, encode_chat, parse_messages
@@ -44,6 +45,24 @@ def assert_reads_as(path, turns, tools=None, **options):
         ({"question": "Q", "choices": ["x", "y"], "answer": 1}, CHOOSES),
         ({"question": "Q", "A": "x", "B": "y", "C": "", "answer": "B"}, CHOOSES),
         ({"question": "Q\nA. x\nB. y", "options": ["x", "y"], "answer": "B"}, CHOOSES),
+        ({"question": "Q", "option_a": "x", "option_b": "y", "answer": "B"}, CHOOSES),
+        ({"question": "Q", "options": "['x', 'y']", "answer": "B"}, CHOOSES),
+        ({"question": "Q", "options": [True, False], "answer": "B"}, chat("Q\nA. True\nB. False", "B")),
+        ({"instruction": "Write", "body": "Dear Tom", "output": "Dear Tom"}, chat("Write", "Dear Tom")),
+        ({"instruction": "Be brief.", "prompt": ASKED, "output": "A"}, chat(f"Be brief.\n{ASKED}", "A")),
+        ({"question": ASKED, "input": f"{ASKED} Think.", "answer": "A"}, chat(f"{ASKED} Think.", "A")),
+        ({"question": ASKED, "reasoning_steps": [THOUGHT], "answer": "A"}, THINKS),
+        ({"messages": [user(ASKED), assistant("A", thinking=THOUGHT, reasoning_content="")]}, THINKS),
+        ({"input": ASKED, "output": "A", "cot": "zero_shot"}, chat(ASKED, "A")),
+        ({"instruction": "Human: hi Assistant: hello Human: more? Assistant:", "output": "yes"}, GOES_ON),
+        ({"instruction": "human: hi\nAI: hello\nhuman: more?\nAI:", "output": "yes"}, GOES_ON),
+        ({"instruction": "User: Fix\nAssistant:", "input": "teh", "output": "the"}, chat("Fix\nteh", "the")),
+        ({"instruction": "User: q\nAssistant:", "output": "As\nUser: root"}, chat("q", "As\nUser: root")),
+        ({"input": "q", "output": f"<tool_call>{[CALL]}</tool_call>"}, CALLS),
+        (
+            {"input": "q", "output": "<tool_call>{...}</tool_call> calls"},
+            chat("q", "<tool_call>{...}</tool_call> calls"),
+        ),
         ({"question": "Q", "options": [0, 1], "answer": 1}, chat("Q\nA. 0\nB. 1", "1")),
         ({"question": "Q", "a": 3, "b": 4, "options": {"seed": 1}, "answer": 7}, chat("Q", "7")),
         ({"question": ASKED, "thinking": f"<think>\n{THOUGHT}\n</think>", "answer": "A"}, THINKS),
@@ -89,6 +108,14 @@ def test_an_answer_that_is_calls_to_the_records_tools_is_calls(tmp_path):
     assert_reads_as(write_jsonl(tmp_path / "a.jsonl", [record]), CALLS, [TOOL])
 
 
+def test_a_prompt_gets_its_options_and_names_what_it_leaves():
+    record = {"prompt": [user("Q")], "options": ["x", "y"], "hint": "air", "answer": "B"}
+    fields = ReadOptions().fields_of(record)
+    assert as_prompt(fields, ReadOptions()).question == "Q\nA. x\nB. y"
+    (remark,) = fields.all_remarks()
+    assert "'hint'" in remark
+
+
 def test_a_broken_call_is_refused(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", [{"input": "q", "output": "<tool_call>{name: f}</tool_call>"}])
     with pytest.raises(InputError, match="line 1: a <tool_call> is neither"):
@@ -98,7 +125,8 @@ def test_a_broken_call_is_refused(tmp_path):
 def test_blank_questions_are_counted_and_left_out(tmp_path):
     talks = [{"messages": turns} for turns in (chat("q", "a"), chat(" \n", "a"), chat("q", "a", "", "b"))]
     pairs = [{"prompt": prompt, "chosen": "a", "rejected": "b"} for prompt in ("q", "", "\u3000")]
-    for records, encoder in ((talks, CONVERSATIONS), (pairs, PAIRS)):
+    rows = [{"question": question, "answer": "a"} for question in ("q", None, float("nan"))]
+    for records, encoder in ((talks, CONVERSATIONS), (pairs, PAIRS), (rows, CONVERSATIONS)):
         corpus = corpus_of(write_jsonl(tmp_path / "a.jsonl", records), encoder)
         assert (len(corpus), corpus.skipped.counts) == (1, {"a question is blank": 2})
 
@@ -118,6 +146,7 @@ def test_blank_questions_are_counted_and_left_out(tmp_path):
         ),
         ({"a.b": "P", "m": {"q": "Q"}, "answer": "A"}, "question=a.b question=m.q", chat("P\nQ", "A")),
         ({"s": "Q", "o": {"A": "x", "B": "y"}, "k": '{"v": ["B"]}'}, "question=s,o answer=k.v.0", CHOOSES),
+        ({"s": "Q", "choices": ["x", "y"], "k": 1}, "question=s,choices answer=k", CHOOSES),
         ({"question": "A", "answer": "Q"}, "question=answer answer=question", chat("Q", "A")),
         (
             {"log": ["Q", "A"], "p": "S"},
@@ -177,6 +206,17 @@ def test_the_fields_that_a_refusal_suggests_read_the_file(tmp_path, name, encode
             "text=content",
         ),
         ({"id": "a1", "x": "first", "y": "the second"}, CONVERSATIONS, "question=x answer=y"),
+        ({"title": "T", "paragraphs": ["One line", "Another"]}, DOCUMENTS, "text=paragraphs"),
+        (
+            {"task": "t", "output_tokens": 9, "ask": "Q", "reply": "A"},
+            CONVERSATIONS,
+            "question=ask answer=reply",
+        ),
+        (
+            {"question": {"stem": "Q", "choices": ["x", "y"]}, "answer": "A"},
+            CONVERSATIONS,
+            "question=question.stem,question.choices answer=answer",
+        ),
         ({"ask": "Q", "worse": "b", "better": "a"}, PAIRS, "question=ask chosen=better rejected=worse"),
         (
             {"question": "Q", "answers": {"text": ["A", "a"]}},

@@ -160,6 +160,45 @@ def test_the_reported_cases():
         ("yes", ["Yes, it is.", "True", "Yes, there is no doubt."], ["No.", "Yes or no", "eyes"]),
         ("能", ["能。", "答案是能"], ["不可能", "功能"]),
         ("是", ["是的", "答案：是"], ["不是", "答案是：否", "不，这个说法是错的"]),
+        (
+            "72",
+            [
+                "So she sold 72 clips (48 + 24).",
+                "The answer is 72 because 72 - 24 = 48.",
+                "Since there are 3 rows, it is 72.",
+                r"\boxed{72}, in a \boxed{} as asked",
+                '{"answer": "72", "confidence": 0.9}',
+                r"\boxed{\text{72 clips}}",
+                r"\boxed{72 km/h}",
+                r"\boxed{72°}",
+                r"\boxed{￥72}",
+            ],
+            ["72 million", r"\boxed{72 \text{ million}}", "70到72", "The answer is 96 because 96 - 24 = 72."],
+        ),
+        ("3 million", ["3,000,000", "3 million", "300万"], ["3"]),
+        ("1.5", ["1½", "1又1/2"], ["11/2"]),
+        ("0.05", ["0.050"], ["0.054"]),
+        ("90°", ["90", r"\boxed{90^\circ}", "90度"], ["45°"]),
+        ("12 cm^2", ["12"], ["144"]),
+        ("4xy", [r"\boxed{4yx}"], ["4"]),
+        ("n", [r"\boxed{n}"], [r"\boxed{n+1}"]),
+        ("1945", ["On September 2, 1945.", "1945年9月2日"], ["On September 2, 1944."]),
+        ("H2O", ["Water is H2O, a molecule."], ["CO2"]),
+        ("True", ["True."], ["That is not true."]),
+        ("A, C", ["AC", "C和A"], ["A"]),
+        ("O'Neil", ["O’Neil"], ["Hale\nRoe\nO'Neil\nBell", "O'Neil, Hale, or Roe", "O'Neil/Hale"]),
+        (
+            "B",
+            [
+                "The correct option is B, because A is too small.",
+                "The answer is B, not A.",
+                "B) Vitamin C",
+                "B\n\nExplanation: A is too small.",
+                "答案选B。A项错误。",
+                "选B，因为A不对。",
+            ],
+            ["Not B.", "The answer is A, not B.", "B, C", "B. cat C. dog"],
+        ),
         ("北京", ["首都是北京。"], ["南京", "不是北京"]),
     ],
 )
@@ -170,6 +209,24 @@ def test_a_reply_is_judged_by_the_answer_that_it_states(answer, right, wrong):
 def test_a_number_from_the_question_is_not_taken_for_the_answer():
     for reply in ("She has 12 apples in her 3 boxes.", "3个盒子里共有12个苹果。"):
         assert [reward(reply, answer, "3 boxes of 4?") for answer in (12, 3)] == [1, 0]
+
+
+def test_the_question_says_what_is_asked_for():
+    assert reward("答：4月和5月一共卖了72个。", 72, "4月卖48个，5月卖24个，共几个？") == 1
+    assert [reward("一共4万元。", 4, question) for question in ("共多少万元？", "共多少元？")] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("record", "right", "wrong"),
+    [
+        ({"response": "Add 3 and 11. " * 9 + "\nThe answer is: 14"}, "14", "11"),
+        ({"reward_model": str({"ground_truth": "4", "style": "rule"})}, "4", "5"),
+        ({"options": ["x", "y", "z"], "answer": ["A", "C"]}, "A and C", "A"),
+        ({"option_a": "air", "option_b": "oil", "answer": "B"}, "oil", "air"),
+    ],
+)
+def test_the_expected_value_is_found(record, right, wrong):
+    assert [answer_reward(reply, {"query": "Q", **record}) for reply in (right, wrong)] == [1, 0]
 
 
 def test_an_option_is_named_by_its_letter_or_its_words():
