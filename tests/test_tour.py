@@ -36,10 +36,8 @@ def test_the_sentence_goes_through_as_shown(tmp_path, monkeypatch):
 
 
 def test_every_file_of_ours_that_it_names_exists():
-    ours = PAGE.partition("## Coming from MiniMind")[0]
-    ours += "".join(
-        re.findall(r"^\|.*?\|(.*)\|$", PAGE.partition("## Coming from MiniMind")[2], re.MULTILINE)
-    )
+    moved = (ROOT / "docs/minimind.md").read_text("utf-8").partition("## Where its files went")[2]
+    ours = PAGE + "".join(re.findall(r"^\|.*?\|(.*)\|$", moved, re.MULTILINE))
     named = set(re.findall(r"`((?:model|dataset|trainer)/[\w/.]*)`", ours))
     assert len(named) > 15 and [name for name in named if not (ROOT / name).exists()] == []
 

@@ -1,8 +1,9 @@
 """The training loop that every stage shares. `train_step` is the learning, and `train` repeats it safely.
 
 What is imported from the subfolders keeps a run alive or makes it fast, so you can take each call by its
-name and read on. Only two last resorts change what is learned, and both say so loudly: a lower learning
-rate after divergence, and shorter samples when even one will not fit in memory.
+name and read on. Three last resorts change what is learned, and each says so: skipping a step whose loss
+has blown up, rolling back at a lower learning rate, and shorter samples when even one will not fit in memory.
+Smaller micro-batches change only the rounding, the dropout masks and the MoE balance loss.
 """
 
 import math

@@ -1,6 +1,6 @@
 """The scaling law behind --preset auto: the loss that a shape reaches on so many tokens.
 
-docs/performance.md says which runs its constants were fitted to.
+docs/training.md says which runs its constants were fitted to.
 """
 
 import math
