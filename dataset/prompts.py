@@ -24,6 +24,7 @@ _OWN_ANSWERS = ("answer", "answers", "output", "target", "solution")
 _CLOSING_WORDS = re.compile(
     r"(?:\b[Aa]nswer is\b|答案[是为：:])[:： ]*([^\n]{1,40}?)[.。]?\Z"
 )  # as in MetaMath
+_ABOUT_A_RECORD = ("task", "language", "ability", "data_source")  # in the quick start's records, and verl's
 _PLACEHOLDER = "无"  # what MiniMind's RL records have where the answer would be
 Expected = tuple[tuple[str, ...], ...]  # the values that a right answer gives, each in its accepted forms
 
@@ -97,13 +98,16 @@ def _take_own_answers(fields: Fields) -> list[Any]:
 
 
 def _name_what_is_left(fields: Fields) -> None:
-    left = [
-        key for key in fields if has_text(fields[key]) and key not in {*fields.used, *SWITCHES, *REASONING}
-    ]
+    texts = [key for key in fields if has_text(fields[key]) and not _is_a_tag(key, fields[key])]
+    left = [key for key in texts if key not in {*fields.used, *SWITCHES, *REASONING}]
     fields.remarks += tuple(
         f"{is_ignored(key)}: it is no part of the prompt, and only your own reward sees it" for key in left
     )
     fields.used.update(fields)
+
+
+def _is_a_tag(key: str, value: Any) -> bool:
+    return key in _ABOUT_A_RECORD and bool(re.fullmatch(r"[\w/-]+", str(value), re.ASCII))
 
 
 def _named_values(fields: Fields) -> Expected:

@@ -109,7 +109,7 @@ def test_an_answer_that_is_calls_to_the_records_tools_is_calls(tmp_path):
 
 
 def test_a_prompt_gets_its_options_and_names_what_it_leaves():
-    record = {"prompt": [user("Q")], "options": ["x", "y"], "hint": "air", "answer": "B"}
+    record = {"prompt": [user("Q")], "options": ["x", "y"], "hint": "air", "task": "sums", "answer": "B"}
     fields = ReadOptions().fields_of(record)
     assert as_prompt(fields, ReadOptions()).question == "Q\nA. x\nB. y"
     (remark,) = fields.all_remarks()
