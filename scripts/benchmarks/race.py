@@ -56,10 +56,10 @@ def add_flags(parser: Parser) -> None:
     add("--n_layers", type=int, default=4, help="its depth")
     add("--vocab_size", type=int, default=512, help="with the defaults, embeddings are 14%% of the model")
     add("--tokens_per_parameter", type=float, default=10, help="that the baseline trains on")
-    add("--learning_rate", type=float, default=2e-3, help="the baseline's")
+    add("--learning_rate", type=float, default=4e-3, help="the baseline's")
     add("--batch_size", type=int, default=16, help="the baseline's")
     parser.add_switch("--search", default=True, help="move those two until they are the best")
-    add("--fraction", type=float, default=0.4, help="of the baseline's tokens, for our first try")
+    add("--fraction", type=float, default=0.55, help="of the baseline's tokens, for our first try")
     add("--ours", default="", help='more flags for our runs, such as --ours="--architecture plus"')
     add("--seeds", type=int, nargs="+", default=[1, 2], help="one race each")
     parser.add_switch("--use_compile", default=True, help="for both")
@@ -172,15 +172,23 @@ class _Race:
         say(f"{' '.join(map(str, flags))}: {last['val_loss']:.4f} in {curve[-1][0]:.1f} s")
         return Result(last["val_loss"], lines[-1]["tokens"], curve)
 
+    def _timed_peer(self, attention: str, source: FileSource) -> tuple[float, Peer]:
+        torch.manual_seed(source.seed)
+        peer = Peer(self.bench, self.shape, "padded", source.step_size, compiled=self.args.use_compile)
+        peer.model.set_attn_implementation(attention)
+        rows, times = [send(part, self.bench.device) for part in next(peer.batches(source.samples(1)))], []
+        for _ in range(10):  # the first compiles it
+            times.append(now(self.bench.device))
+            peer.loss(*rows).backward()
+        peer.optimizer.zero_grad()
+        return float(np.diff(times).min()), peer
+
     def baseline(self, lr: float, batch: int, seed: int) -> Result:
-        torch.manual_seed(seed)
-        peer = Peer(self.bench, self.shape, "padded", batch, compiled=self.args.use_compile)
+        """With the faster of its two attentions: on a CPU, the fused one can be slow in bfloat16."""
         source = FileSource(self.text, self.held_out, batch, seed, drop_last=True)
         device, total = self.bench.device, self.steps(self.tokens, batch)
-        for rows in peer.batches(source.samples(1)):  # compiles it
-            peer.loss(*(send(part, device) for part in rows)).backward()
-        peer.optimizer.zero_grad()
-
+        peers = [self._timed_peer(attention, source) for attention in ("sdpa", "eager")]
+        peer = min(peers, key=lambda timed: timed[0])[1]
         classic = TrainConfig(warmup_steps=min(100, total // 10))
         start, curve, tokens = now(device), [], 0
         for step in range(1, total + 1):
