@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple
@@ -135,7 +135,7 @@ def encode_records(tokenizer: Tokenizer, records: Sequence[Rendered]) -> Encoded
             differs = tokens[chosen : chosen + common] != tokens[rejected : rejected + common]
             needed[index] = max(needed[index], differs.argmax() + 1)
 
-    content = [_hash(list(chain.from_iterable(record.sequences))) for record in records]
+    content = [_hash(chain.from_iterable(record.sequences)) for record in records]
     split = [h if r.prompt is None else _hash(r.prompt) for r, h in zip(records, content, strict=True)]
     exact, loose = (np.frombuffer(b"".join(digests), "<u8") for digests in zip(*content, strict=True))
     exact_split, loose_split = (
@@ -158,7 +158,7 @@ def encode_records(tokenizer: Tokenizer, records: Sequence[Rendered]) -> Encoded
     )
 
 
-def _hash(pieces: list[Piece]) -> tuple[bytes, bytes]:
+def _hash(pieces: Iterable[Piece]) -> tuple[bytes, bytes]:
     """Of the text and not of its ids, so that runs with different tokenizers hold out the same records."""
     text = "\0".join([content for content, _ in pieces if isinstance(content, str)])
     try:

@@ -17,7 +17,7 @@ class ToolCall:
     arguments: str  # JSON text
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)  # never changed, but freezing it would slow reading a data set by a tenth
 class Message:
     role: str  # one of ROLES
     content: str
