@@ -187,10 +187,12 @@ def _paused(pid: int) -> Iterator[None]:
 
 
 def private_memory_mb(pid: int) -> float:
-    """Resident memory that no file backs, so the system cannot take it back. 0 where there is no /proc."""
+    """Resident memory that no file backs, with that of its workers. 0 where there is no /proc."""
     try:
         status = Path(f"/proc/{pid}/status").read_text(encoding="utf-8")
-        return int(status.split("RssAnon:")[1].split()[0]) / 1024
+        workers = Path(f"/proc/{pid}/task/{pid}/children").read_text(encoding="utf-8").split()
+        own = int(status.split("RssAnon:")[1].split()[0]) / 1024
+        return own + sum(private_memory_mb(int(worker)) for worker in workers)
     except (OSError, IndexError):
         return 0.0
 
@@ -206,7 +208,8 @@ def _prepare(corpus_path: str, tokenizer_path: str, cache: str) -> None:
         return len(corpus.tokens)
 
     start, cpu = time.time(), time.process_time()
-    report = {"tokens": prepare(), "start": start, "end": time.time(), "cpu_s": time.process_time() - cpu}
+    report = {"tokens": prepare(), "start": start, "end": time.time()}
+    report["cpu_s"] = time.process_time() - cpu + os.times().children_user + os.times().children_system
     prepare()  # a file's digest is noted only once the file is some seconds old
     cpu = time.process_time()
     prepare()
