@@ -17,6 +17,11 @@ gc.set_threshold(20_000)  # as run_command does
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_collection_modifyitems(items):
+    """The longest go first, so that no core is idle at the end."""
+    items.sort(key=lambda item: item.path.name not in ("test_quickstart.py", "test_pretend_gpu.py"))
+
+
 def pytest_collection_finish():
     gc.freeze()  # every run starts with a collection, which would otherwise walk all that has been imported
 

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.forked import run_forked
+
 ROOT = Path(__file__).resolve().parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's limits, signals or /proc")
@@ -25,16 +27,16 @@ def command(script, *flags):
     return [sys.executable, str(ROOT / script), *map(str, flags)]
 
 
-def run(script, *flags, expect=0, env=None, timeout=600, **options):
-    """Run an entry script in a real subprocess, and check its exit code."""
-    done = subprocess.run(
-        command(script, *flags),
-        capture_output=True,
-        encoding="utf-8",
-        env={**os.environ, **(env or {})},
-        timeout=timeout,
-        **options,
-    )
+def run(script, *flags, expect=0, env=None, timeout=600, fresh=False, **options):
+    """Run an entry script in a process of its own, and check its exit code. A `fresh` one is never forked."""
+    line = command(script, *flags)
+    if fresh or env or options.keys() - {"cwd"} or sys.platform != "linux" or "benchmark" in str(script):
+        variables = {**os.environ, **(env or {})}
+        done = subprocess.run(
+            line, capture_output=True, encoding="utf-8", env=variables, timeout=timeout, **options
+        )
+    else:
+        done = run_forked(line, options.get("cwd"), timeout)
     assert done.returncode == expect, f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
     assert "Traceback" not in done.stderr, done.stderr
     return done

@@ -42,7 +42,16 @@ def own_files(tmp_path):
 
 def test_the_sample_gives_a_model_worth_seeing(tmp_path):
     in_our_venv = Path(sys.prefix).resolve() == (ROOT / ".venv").resolve()  # a test should not create it
-    first = run(SCRIPT, "--out_dir", tmp_path, "--no_venv", int(not in_our_venv), cwd=tmp_path, timeout=1200)
+    first = run(
+        SCRIPT,
+        "--out_dir",
+        tmp_path,
+        "--no_venv",
+        int(not in_our_venv),
+        cwd=tmp_path,
+        timeout=1200,
+        fresh=True,
+    )
     right, asked = map(int, re.search(r"Score: (\d+)/(\d+)", first.stdout).groups())
     assert asked >= 50 and right >= 0.9 * asked
     assert f"{asked} replies ended" in first.stdout
