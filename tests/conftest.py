@@ -4,10 +4,12 @@ import gc
 import json
 import random
 import signal
+import sys
 from types import SimpleNamespace
 
 import pytest
 
+from tests.forked import start_server
 from tests.helpers import FIXTURES, read_jsonl, write_jsonl
 
 WORDS = ["猫", "狗", "喜欢", "看见", "小鸟", "。", "the", "cat", "dog", "sees", "likes", "a", "bird", "."]
@@ -23,6 +25,8 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
+    if sys.platform == "linux":
+        start_server()
     gc.freeze()  # every run starts with a collection, which would otherwise walk all that has been imported
 
 

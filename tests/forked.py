@@ -11,12 +11,18 @@ import runpy
 import subprocess
 import sys
 import tempfile
+from multiprocessing import forkserver
 from pathlib import Path
+
+
+def start_server():
+    """A process has only one. The benchmark's would preload libraries that read variables on import."""
+    forkserver.set_forkserver_preload(["torch", "torch._dynamo"])
+    forkserver.ensure_running()
 
 
 def run_forked(line, cwd, timeout):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "torch._dynamo"])
     with tempfile.TemporaryDirectory() as folder:
         outputs = [Path(folder, name) for name in ("stdout", "stderr")]
         process = context.Process(target=_main, args=(line[1:], cwd or Path.cwd(), dict(os.environ), outputs))
