@@ -21,11 +21,11 @@ def start_server():
     forkserver.ensure_running()
 
 
-def run_forked(line, cwd, timeout):
+def run_forked(line, cwd, variables, timeout):
     context = multiprocessing.get_context("forkserver")
     with tempfile.TemporaryDirectory() as folder:
         outputs = [Path(folder, name) for name in ("stdout", "stderr")]
-        process = context.Process(target=_main, args=(line[1:], cwd or Path.cwd(), dict(os.environ), outputs))
+        process = context.Process(target=_main, args=(line[1:], cwd or Path.cwd(), variables, outputs))
         process.start()
         process.join(timeout)
         process.kill()

@@ -29,14 +29,14 @@ def command(script, *flags):
 
 def run(script, *flags, expect=0, env=None, timeout=600, fresh=False, **options):
     """Run an entry script in a process of its own, and check its exit code. A `fresh` one is never forked."""
-    line = command(script, *flags)
-    if fresh or env or options.keys() - {"cwd"} or sys.platform != "linux" or "benchmark" in str(script):
-        variables = {**os.environ, **(env or {})}
+    line, variables = command(script, *flags), {**os.environ, **(env or {})}
+    fresh = fresh or any(not name.startswith("POCKETMIND_") for name in env or ())  # Python's or torch's
+    if fresh or options.keys() - {"cwd"} or sys.platform != "linux" or "benchmark" in str(script):
         done = subprocess.run(
             line, capture_output=True, encoding="utf-8", env=variables, timeout=timeout, **options
         )
     else:
-        done = run_forked(line, options.get("cwd"), timeout)
+        done = run_forked(line, options.get("cwd"), variables, timeout)
     assert done.returncode == expect, f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
     assert "Traceback" not in done.stderr, done.stderr
     return done
