@@ -20,6 +20,7 @@ from tqdm import tqdm
 from pocketmind.console import say
 from pocketmind.dataset.standard_files import PRETRAIN_FILE, SFT_FILE
 from pocketmind.errors import InputError, RunError, first_line
+from pocketmind.files import move_into_place
 
 HUGGINGFACE_REPO, MODELSCOPE_REPO = "jingyaogong/minimind_dataset", "gongjy/minimind_dataset"
 _TIMEOUT_S = 30
@@ -218,7 +219,7 @@ def _fetch(source: Source, remote: RemoteFile, path: Path) -> None:
     if not _matches(partial, remote):
         partial.unlink()
         raise RunError(f"{path.name} arrived damaged: its checksum is not the hub's. Run the command again.")
-    partial.replace(path)
+    move_into_place(partial, path)
     for leftover in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
         leftover.unlink()
     say(
