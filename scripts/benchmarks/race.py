@@ -154,7 +154,7 @@ class _Race:
         return max(1, round(tokens / batch / float(self.text.lengths.mean())))
 
     def classic_loss(self, lr: float, batch: int) -> float:
-        """The baseline's recipe in our own loop, which learns the same in less time."""
+        """The baseline's recipe in our own loop, for the search alone."""
         try:
             return self._ours(self.tokens, batch, self.args.seeds[0], "--learning_rate", lr).loss
         except RunError:  # it diverged
