@@ -29,7 +29,6 @@ def describe(data: Prepared) -> dict[str, Any]:
     overlong = int(np.count_nonzero(positions > whole[0].max_seq_len))
     tokens, supervised = sum(part.token_count() for part in whole), sum(map(supervised_tokens, whole))
     skipped = sum((Counter(corpus.skipped.counts) for corpus in corpora), Counter[str]())
-    _, held_out = leaks(data.train, data.validation)
     given = [part for part in parts_of(data.validation) if part.corpus not in corpora]  # by --val_path
     overlap = sum(leaks(Mixture(whole, (), ()), part)[0] for part in given)
     return {
@@ -52,7 +51,7 @@ def describe(data: Prepared) -> dict[str, Any]:
         "histogram": _histogram(positions),
         "duplicates": int(np.count_nonzero(~is_first)),
         "largest_groups": _largest_groups(corpora, first),
-        "validation_records": held_out,
+        "validation_records": sum(part.record_count() for part in parts_of(data.validation)),
         "validation_overlap": overlap,
     }
 

@@ -19,6 +19,7 @@ from pocketmind.console import say
 from pocketmind.scripts.check_imports import FOLDERS, wrong_imports
 from pocketmind.scripts.environment import enter_venv
 from pocketmind.trainer.cli.command import ROOT, Parser, run_command
+from pocketmind.workers import usable_cores
 
 MAX_WORKERS = 4
 
@@ -57,9 +58,8 @@ def main() -> None:
     args, for_pytest = parser.parse_known_args()
     if not args.no_venv:
         enter_venv(dev=True)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # One more than the cores, since tests often wait: for a server, a browser or the disk.
-    workers = ["-n", str(min(cores + 1, MAX_WORKERS)), "--dist=worksteal"]
+    workers = ["-n", str(min(usable_cores() + 1, MAX_WORKERS)), "--dist=worksteal"]
     with ThreadPoolExecutor() as beside:  # mypy keeps only one core busy, and its first run takes a minute
         results = {"ruff check": passes("ruff", "check"), "ruff format": passes("ruff", "format", "--check")}
         types = beside.submit(types_are_right)

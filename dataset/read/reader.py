@@ -1,6 +1,5 @@
 """The one reader that every command shares: paths -> files -> records."""
 
-import argparse
 import glob
 import gzip
 import os
@@ -66,7 +65,8 @@ class ReadOptions:
         return as_fields(record, self.text_key, self.old_rules)
 
     @classmethod
-    def from_flags(cls, args: argparse.Namespace) -> "ReadOptions":
+    def from_flags(cls, args: Any) -> "ReadOptions":
+        """Of a command's parsed flags, or of a TrainConfig."""
         return cls(args.text_key, args.encoding, args.skip_bad_records, fields=tuple(args.fields or ()))
 
 
@@ -187,10 +187,11 @@ class Reader:
         results = map_in_processes(work, rows, processes) if processes > 1 else (work(each) for each in rows)
         with closing(results):
             for combined, formats, skipped, problem in results:
-                self.formats, self._first_problem = formats | self.formats, self._first_problem or problem
+                for file_index, name in formats.items():
+                    self.formats.setdefault(file_index, name)
+                self._first_problem = self._first_problem or problem
                 self.skipped.extend(skipped)
                 yield from combined
-        self.formats = dict(sorted(self.formats.items()))
         self._check_not_empty()
 
     def _check_not_empty(self) -> None:

@@ -1,8 +1,9 @@
 """Scores as text, with a column for each model."""
 
-import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+from pocketmind.trainer.report.overview import aligned
 
 _Scores = Mapping[str, Any]
 
@@ -124,11 +125,5 @@ def _exam_table(results: Sequence[_Scores]) -> str:
     return "\n".join([_aligned(rows), *verdicts, *_comparisons(results, "accuracy_gap", "{:+.1%}", better=1)])
 
 
-def _width(text: str) -> int:
-    return sum(2 if unicodedata.east_asian_width(character) in "WF" else 1 for character in text)
-
-
 def _aligned(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
-    padded = ([cell + " " * (w - _width(cell)) for cell, w in zip(row, widths, strict=True)] for row in rows)
-    return "\n".join("   ".join(row).rstrip() for row in padded)
+    return aligned(rows, gap="   ")

@@ -125,10 +125,7 @@ def share_tokenizer(trials: Sequence[Trial]) -> None:
         if "data_path" in varied and path.exists():
             tokenizer = Tokenizer.load(path)
         else:
-            options = ReadOptions(
-                config.text_key, config.encoding, config.skip_bad_records, fields=config.fields
-            )
-            tokenizer = tokenizer_for(replace(config, out_dir=str(folder)), options)
+            tokenizer = tokenizer_for(replace(config, out_dir=str(folder)), ReadOptions.from_flags(config))
         for trial in sharing:
             shape = {**trial.config.shape, **({"vocab_size": tokenizer.vocab_size} if size else {})}
             given = trial.config.given | {"tokenizer_path"}

@@ -74,6 +74,7 @@ def project(tmp_path):
         "pocketmind/console",
         "pocketmind/errors",
         "pocketmind/torch_builds",
+        "pocketmind/workers",
     ):
         write(root / f"{name}.py", (ROOT / f"{name}.py").read_text(encoding="utf-8"))
     for file in (

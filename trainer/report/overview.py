@@ -110,10 +110,10 @@ def text_table(runs: Sequence[History]) -> str:
     return aligned([columns, *([row.get(name, "–") for name in columns] for row in rows)])
 
 
-def aligned(lines: Sequence[Sequence[str]]) -> str:
+def aligned(lines: Sequence[Sequence[str]], gap: str = "  ") -> str:
     widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
     return "\n".join(
-        "  ".join(
+        gap.join(
             cell + " " * (width - _width(cell)) for cell, width in zip(line, widths, strict=True)
         ).rstrip()
         for line in lines

@@ -294,8 +294,8 @@ def _settings(runs: Sequence[History]) -> str:
     common = _table(("Setting", "Value"), (row[:2] for row in rows if row not in differing), "text")
     if not differing:
         return f"<h2>Settings</h2>{common}"
-    header, *columns = zip(("Setting", *(run.name for run in runs)), *differing, strict=True)
-    table = _table(("Setting", *(run.name for run in runs)), differing)
+    header, *rows = ("Setting", *(run.name for run in runs)), *differing
     if len(runs) > _MOST_IN_A_LEGEND:  # a row for each run
-        table = _table(("Run", *header[1:]), columns)
+        header, *rows = zip(("Run", *header[1:]), *rows, strict=True)
+    table = _table(header, rows)
     return f"<h2>Settings that differ</h2>{table}<h2>Settings in common</h2>{common}"

@@ -53,8 +53,7 @@ def out_dir(config: TrainConfig) -> Path:
 def read_options(config: TrainConfig, split_version: int = SPLIT_VERSION) -> ReadOptions:
     """A run's way of holding out tells which release it began under."""
     tools = Toolbox(config.tools).schemas if config.tools else None
-    reading = config.text_key, config.encoding, config.skip_bad_records, tools, config.fields
-    return ReadOptions(*reading, old_rules=split_version == 1)
+    return replace(ReadOptions.from_flags(config), tools=tools, old_rules=split_version == 1)
 
 
 def tokenizer_path(config: TrainConfig) -> Path | None:
@@ -64,7 +63,7 @@ def tokenizer_path(config: TrainConfig) -> Path | None:
 def check_flags(stage: Stage, config: TrainConfig) -> None:
     """Refuse what can be refused before any file is made."""
     stage.check(config)
-    ReadOptions(config.text_key, config.encoding, fields=config.fields)
+    ReadOptions.from_flags(config)  # it checks them
     if config.overlong == "split" and not stage.encoder.can_split:
         raise InputError("--overlong split would part answers from their questions. Use truncate or drop.")
     if config.extend and config.restart:
