@@ -1,6 +1,7 @@
 """The trainers that are compared. Each takes one optimizer step on a list of samples."""
 
 import secrets
+import timeit
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import redirect_stderr
 from io import StringIO
@@ -37,6 +38,7 @@ class Ours:
         name = f"ours{secrets.token_hex(4)}"
         text = bench.folder / f"{name}.txt"  # a run must have data, though none of it is used
         text.write_text("unused", encoding="utf-8")
+        flags += ("--batch_size", STAGE.defaults.batch_size)  # which would shrink to suit so little data
         config = read_flags(STAGE, None, bench.flags(name, "--data_path", text, "--val_fraction", 0, *flags))
         with redirect_stderr(StringIO()), open_run(STAGE, config) as (_, run):
             assert run is not None
@@ -90,6 +92,14 @@ class Peer:
         self.scaler = torch.GradScaler(bench.device.type, enabled=bench.dtype == torch.float16)
         self.loss = torch.compile(self.summed_loss) if compiled else self.summed_loss
         self.left_over = np.zeros((2, 0), np.int64)
+        if bench.device.type == "cpu":  # where the fused kernel can be the slower one
+            self.model.set_attn_implementation(min(("sdpa", "eager"), key=self._seconds_with))
+            self.optimizer.zero_grad()
+
+    def _seconds_with(self, attention: str) -> float:
+        self.model.set_attn_implementation(attention)
+        batch = [torch.zeros(self.rows, self.length, dtype=torch.int64) for _ in range(2)]
+        return min(timeit.repeat(lambda: self.loss(*batch).backward(), number=1, repeat=4))  # one compiles
 
     def summed_loss(self, inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         with mixed_precision(self.bench.device, self.bench.dtype):

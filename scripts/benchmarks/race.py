@@ -172,23 +172,11 @@ class _Race:
         say(f"{' '.join(map(str, flags))}: {last['val_loss']:.4f} in {curve[-1][0]:.1f} s")
         return Result(last["val_loss"], lines[-1]["tokens"], curve)
 
-    def _timed_peer(self, attention: str, source: FileSource) -> tuple[float, Peer]:
-        torch.manual_seed(source.seed)
-        peer = Peer(self.bench, self.shape, "padded", source.step_size, compiled=self.args.use_compile)
-        peer.model.set_attn_implementation(attention)
-        rows, times = [send(part, self.bench.device) for part in next(peer.batches(source.samples(1)))], []
-        for _ in range(10):  # the first compiles it
-            times.append(now(self.bench.device))
-            peer.loss(*rows).backward()
-        peer.optimizer.zero_grad()
-        return float(np.diff(times).min()), peer
-
     def baseline(self, lr: float, batch: int, seed: int) -> Result:
-        """With the faster of its two attentions: on a CPU, the fused one can be slow in bfloat16."""
         source = FileSource(self.text, self.held_out, batch, seed, drop_last=True)
         device, total = self.bench.device, self.steps(self.tokens, batch)
-        peers = [self._timed_peer(attention, source) for attention in ("sdpa", "eager")]
-        peer = min(peers, key=lambda timed: timed[0])[1]
+        torch.manual_seed(seed)
+        peer = Peer(self.bench, self.shape, "padded", batch, compiled=self.args.use_compile)
         classic = TrainConfig(warmup_steps=min(100, total // 10))
         start, curve, tokens = now(device), [], 0
         for step in range(1, total + 1):
