@@ -27,7 +27,12 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish():
     if sys.platform == "linux":
         start_server()
-    gc.freeze()  # every run starts with a collection, which would otherwise walk all that has been imported
+
+
+def pytest_runtest_logstart():
+    """Every run collects garbage twice. Walking all that has been imported would take a third of its time."""
+    gc.collect()
+    gc.freeze()
 
 
 def sentence(draw, most=24):
