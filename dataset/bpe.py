@@ -1,12 +1,13 @@
 """Training a byte-level BPE tokenizer on a sample of the data."""
 
 import heapq
+import math
 import random
 import shutil
 import sys
 import threading
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
@@ -68,14 +69,17 @@ def learn_tokenizer(
     min_frequency: int = 2,
     sample_mb: float = SAMPLE_MB,
     weights: Sequence[float] = (),
+    num_workers: int = 0,
 ) -> Tokenizer:
     """Sample the files, learn merges from most of the sample, and measure them on the rest."""
     if not BASE_VOCAB <= vocab_size <= MAX_VOCAB:
         raise InputError(
             f"--vocab_size must be from {BASE_VOCAB} (256 bytes and 3 markers) to {MAX_VOCAB:,}."
         )
-    if (num_merges or 0) < 0 or not 0 <= min_frequency < 2**32 or not 0 < sample_mb < float("inf"):
-        raise InputError("--num_merges and --min_frequency must be 0 or more, and --sample_mb more than 0.")
+    if min(num_merges or 0, num_workers) < 0 or not (0 <= min_frequency < 2**32 and 0 < sample_mb < math.inf):
+        raise InputError(
+            "--num_merges, --min_frequency and --num_workers must be 0 or more, and --sample_mb more than 0."
+        )
     tag_count = len(TAGS) if vocab_size >= BASE_VOCAB + len(TAGS) else 0
     if not tag_count:
         say(
@@ -85,11 +89,8 @@ def learn_tokenizer(
         vocab_size = min(vocab_size, BASE_VOCAB + num_merges + tag_count)
 
     max_bytes = int(sample_mb * 2**20)
-    passages = (
-        _sample_mixture(paths, weights, max_bytes, options, seed)
-        if weights
-        else _sample(paths, max_bytes, options, seed)
-    )
+    sample = partial(_sample, options=options, seed=seed, processes=num_workers)
+    passages = _mixture(sample, paths, weights, max_bytes, seed) if weights else sample(paths, max_bytes)
     training, held_out = _hold_out(passages)
     say(
         f"Training a tokenizer of {vocab_size:,} entries on {_utf8_size(training) / 2**20:.1f} MB of text ..."
@@ -109,11 +110,13 @@ def learn_tokenizer(
     return tokenizer
 
 
-def _sample(paths: Sequence[str], max_bytes: int, options: ReadOptions, seed: int) -> list[str]:
+def _sample(
+    paths: Sequence[str], max_bytes: int, options: ReadOptions, seed: int, processes: int
+) -> list[str]:
     reader = Reader(find_files(paths), options)
     # Most of a large corpus is dropped where it is parsed. Escapes and keys may be 7/8 of a file.
     thin = partial(_some_passages, 8 * max_bytes / max(1, reader.size), seed)
-    batches = reader.batches(partial(as_documents, text_key=options.text_key), thin, 0, "Sampling")
+    batches = reader.batches(partial(as_documents, text_key=options.text_key), thin, processes, "Sampling")
     passages = sample_passages(chain.from_iterable(batches), max_bytes, seed)
     for line in reader.skipped.describe(reader.files):
         say(line)
@@ -129,19 +132,14 @@ def _some_passages(fraction: float, seed: int, records: list[list[str]]) -> list
     return [passage for passage in passages if draw() < fraction]
 
 
-def _sample_mixture(
-    paths: Sequence[str], weights: Sequence[float], max_bytes: int, options: ReadOptions, seed: int
+def _mixture(
+    sample_of: Callable[..., list[str]], paths: Sequence[str], weights: Sequence[float], size: int, seed: int
 ) -> list[str]:
     """By shares of the bytes, as there are no tokens yet. A small source is repeated, as in training."""
     check_weights(paths, weights)
     shares = [weight / sum(weights) for weight in weights]
-    samples = [
-        _sample([path], int(share * max_bytes), options, seed)
-        for path, share in zip(paths, shares, strict=True)
-    ]
-    total = min(
-        max_bytes, max(_utf8_size(sample) / share for sample, share in zip(samples, shares, strict=True))
-    )
+    samples = [sample_of([path], int(share * size)) for path, share in zip(paths, shares, strict=True)]
+    total = min(size, max(_utf8_size(sample) / share for sample, share in zip(samples, shares, strict=True)))
     passages: list[str] = []
     for sample, share in zip(samples, shares, strict=True):
         count = max(1, round(len(sample) * share * total / _utf8_size(sample)))

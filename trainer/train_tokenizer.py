@@ -31,6 +31,7 @@ def main() -> None:
         help="text to train on; each MB takes up to 100 MB of memory",
     )
     add("--seed", type=int, default=1337, help="chooses the sample")
+    add("--num_workers", type=int, default=0, help="processes that read the data; 0 is one for each core")
     parser.add_switch("--restart", help="replace a different tokenizer.json, keeping a copy of it")
     add_read_flags(parser)
     args = parser.parse_args()
@@ -44,6 +45,7 @@ def main() -> None:
         min_frequency=args.min_frequency,
         sample_mb=args.sample_mb,
         weights=args.data_weights or (),
+        num_workers=args.num_workers,
         restart=args.restart,
     )
 

@@ -14,6 +14,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from pocketmind.dataset.bpe import learn_tokenizer
 from pocketmind.dataset.cache import build_corpus
 from pocketmind.dataset.code_version import TOKEN_SOURCES
 from pocketmind.dataset.encoding import CONVERSATIONS, DOCUMENTS
@@ -91,6 +92,14 @@ def test_tokens_and_what_is_left_out_are_the_same_in_any_number_of_processes(pat
     assert corpus.skipped.places["not valid JSON"] == bad[:20]
     with pytest.raises(InputError, match=f"line {bad[0][1]}: not valid JSON"):
         corpus_of(path)
+
+
+def test_the_tokenizers_sample_is_the_same_in_any_number_of_processes(toy, many_processes):
+    alone = learn_tokenizer([str(toy.text)], 280, num_workers=1)
+    assert not many_processes
+    assert (
+        learn_tokenizer([str(toy.text)], 280, num_workers=2).json == alone.json and len(many_processes) == 2
+    )
 
 
 def test_a_worker_that_dies_is_an_error_and_no_shorter_corpus(many_processes):

@@ -43,7 +43,7 @@ def tokenizer_for(config: TrainConfig, options: ReadOptions) -> Tokenizer:
         f"{path} was made for another run's data or size" if found else f"There is no tokenizer at {path} yet"
     )
     say(f"{why}, so one is trained first, on this run's data.")
-    settings = {"options": options, "weights": config.data_weights}
+    settings = {"options": options, "weights": config.data_weights, "num_workers": config.num_workers}
     made = train_tokenizer(config.data_path, folder, size or 6400, restart=True, **settings)
     with atomic_write(folder / MADE_FROM) as file:
         file.write(json.dumps({"tokenizer": made.fingerprint, "data": data, "size": size or 6400}).encode())
