@@ -99,7 +99,7 @@ class Peer:
     def _seconds_with(self, attention: str) -> float:
         self.model.set_attn_implementation(attention)
         batch = [torch.zeros(self.rows, self.length, dtype=torch.int64) for _ in range(2)]
-        return min(timeit.repeat(lambda: self.loss(*batch).backward(), number=1, repeat=4))  # one compiles
+        return min(timeit.repeat(lambda: self.loss(*batch).backward(), number=1, repeat=3))  # one compiles
 
     def summed_loss(self, inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         with mixed_precision(self.bench.device, self.bench.dtype):

@@ -8,7 +8,12 @@ import torch
 import torch.nn.functional as F
 
 from pocketmind.model import load_model
+from pocketmind.model.config import PRESETS
 from pocketmind.scripts import benchmark
+from pocketmind.scripts.benchmarks.contenders import Ours
+from pocketmind.scripts.benchmarks.harness import Bench
+from pocketmind.scripts.benchmarks.turns import take_turns
+from pocketmind.trainer.speed.plan import MOST_TOKENS
 from tests.helpers import read_jsonl
 
 
@@ -51,3 +56,27 @@ def test_rl_takes_a_step_beside_trl(suite):
     flags = ["--d_model", 32, "--n_layers", 1, "--prompt_tokens", 4, "--reply_tokens", 4, "--rounds", 1]
     ours, theirs = suite("rl", *flags, "--batch_size", 1, "--num_generations", 2)["rows"]
     assert theirs["ours_is"] == pytest.approx(ours["tokens_per_s"] / theirs["tokens_per_s"])
+
+
+def test_speed_covers_sft_and_decoding(suite, toy, monkeypatch):
+    def in_this_process(makers, *given):  # test_benchmark.py has the short turns
+        return take_turns({name: make() for name, make in makers.items()}, *given)
+
+    monkeypatch.setattr("pocketmind.scripts.benchmarks.speed.take_short_turns", in_this_process)
+    monkeypatch.setitem(PRESETS, "tiny", {"d_model": 32, "n_layers": 1, "n_heads": 1, "kv_heads": 1})
+    result = suite("speed", "--sft_path", toy.chats, "--preset", "tiny", "--rounds", 1, "--use_compile", 0)
+    rate = {row["contender"]: row["tokens_per_s"] for row in result["rows"]}
+    assert result["sft_over_padded"] == rate["SFT, ours"] / rate["SFT, padded"]
+    assert result["decoding_over_transformers"] == rate["decoding, ours"] / rate["decoding, transformers"]
+
+
+def test_decoding_runs_alone(suite, monkeypatch):
+    monkeypatch.setattr("pocketmind.scripts.benchmarks.decoding.NEW_TOKENS", 4)
+    ours, theirs, *_ = suite("decoding", "--preset", "tiny", "--rounds", 1, "--use_compile", 0)["rows"]
+    assert theirs["ours_is"] == ours["tokens_per_s"] / theirs["tokens_per_s"]
+
+
+def test_our_contender_has_a_real_runs_micro_batches(toy, tmp_path):
+    bench = Bench(tmp_path, toy.tokenizer, torch.device("cpu"), torch.float32)
+    ours = Ours(bench, *toy.shape, "--tokenizer_path", toy.folder)
+    assert ours.run.execution.plan.token_budget == MOST_TOKENS["cpu"]
