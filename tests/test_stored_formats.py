@@ -169,19 +169,21 @@ def golden_run(out_dir, *more):
 @pytest.mark.parametrize("recipe", ["classic", "fast"])
 def test_the_golden_loss_curve(golden_split, tmp_path, recipe):
     """No speed-up may change what is learned."""
-    curve = golden_run(tmp_path, "--recipe", recipe, "--adam_beta1", 0.9)  # as both recipes had it then
+    then = ["--adam_beta1", 0.9, "--weight_decay", 0.1 if recipe == "fast" else 0.01]  # the recipes' own
+    curve = golden_run(tmp_path, "--recipe", recipe, *then)
     assert curve == pytest.approx(expected(f"golden_{recipe}"), abs=2e-4)
 
 
-def test_the_golden_loss_curves_of_the_fast_recipe_as_it_is_today(golden_split, tmp_path, monkeypatch):
+def test_the_golden_loss_curves_of_the_fast_recipe_of_version_3(golden_split, tmp_path, monkeypatch):
     then = json.loads((V3 / "expected.json").read_text())
-    assert golden_run(tmp_path, "--recipe", "fast") == pytest.approx(then["golden_fast"], abs=2e-4)
+    recipe = ["--recipe", "fast", "--weight_decay", "0.1"]  # which it had then
+    assert golden_run(tmp_path, *recipe) == pytest.approx(then["golden_fast"], abs=2e-4)
     monkeypatch.chdir(tmp_path)
     for name in ("tokenizer.json", "chats.jsonl"):
         shutil.copy(V1 / name, name)
     flags = "--d_model 8 --n_layers 2 --n_heads 2 --kv_heads 1 --data_path chats.jsonl --max_seq_len 32"
-    flags += " --save_weight golden --max_steps 12 --batch_size 8 --recipe fast --out_dir . --log_interval 1"
-    assert run_stage("pretrain", [*flags.split(), "--device", "cpu", "--dtype", "float32"]) == 0
+    flags += " --save_weight golden --max_steps 12 --batch_size 8 --out_dir . --log_interval 1"
+    assert run_stage("pretrain", [*flags.split(), *recipe, "--device", "cpu", "--dtype", "float32"]) == 0
     assert losses(tmp_path / "golden_8") == pytest.approx(then["golden_fast_pretraining"], abs=2e-4)
 
 

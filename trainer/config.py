@@ -101,7 +101,7 @@ class TrainConfig:
     schedule: str = _result("Optimizer", "cosine", str, "after warm-up", choices=("cosine", "hold_decay"))
     decay_fraction: float = _result("Optimizer", 0.6, float, "the part of the run in which hold_decay decays", above=0, most=1)
     warmup_steps: int | None = _result("Optimizer", None, int, "(default: 100, or a tenth of a short run)", alias="warmup_iters", least=0)
-    weight_decay: float | None = _result("Optimizer", 0.01, float, "decoupled weight decay", least=0)
+    weight_decay: float = _result("Optimizer", 0.01, float, "decoupled weight decay", least=0)
     table_decay: float | None = _result("Optimizer", None, float, "that of added embedding tables, as in --architecture plus (default: a new model's forget within a pass)", least=0)
     grad_clip: float = _result("Optimizer", 1.0, float, "largest gradient norm; 0 is no limit", least=0)
     balance_weight: float = _result("Optimizer", 0.01, float, "weight of the MoE balance loss", least=0)

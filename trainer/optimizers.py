@@ -37,7 +37,7 @@ class Optimizer(torch.optim.Optimizer):
     """
 
     def __init__(self, model: Transformer, config: TrainConfig, matmul_dtype: torch.dtype) -> None:
-        assert config.learning_rate is not None and config.weight_decay is not None
+        assert config.learning_rate is not None
         matrices, groups = _sort_weights(model, config)
         lr = (config.adamw_learning_rate if matrices else None) or config.learning_rate
 
@@ -106,7 +106,7 @@ def _sort_weights(model: Transformer, config: TrainConfig) -> tuple[list[Tensor]
     hidden = {layer.weight for layer in model.hidden_linears().values() if config.optimizer == "muon"}
     tables = {layer.weight for layer in model.modules() if isinstance(layer, nn.Embedding)}
     matrices: list[Tensor] = []
-    by_decay: dict[float | None, list[Tensor]] = defaultdict(list)
+    by_decay: dict[float, list[Tensor]] = defaultdict(list)
     for weight in (weight for weight in model.parameters() if weight.requires_grad):
         if weight in hidden:
             matrices.append(weight)

@@ -19,7 +19,6 @@ DERIVED = (
     "accumulation_steps",
     "learning_rate",
     "adamw_learning_rate",
-    "weight_decay",
     "warmup_steps",
     "final_gain",
     "table_decay",
@@ -101,7 +100,6 @@ def derive_settings(
         "accumulation_steps": accumulation,
         "learning_rate": lr,
         "adamw_learning_rate": _round(ADAMW_OVER_MUON * lr / growth) if config.optimizer == "muon" else None,
-        "weight_decay": 0.1,
         "warmup_steps": min(100, steps // (50 if config.recipe == "fast" else 10)),
         "final_gain": _round(FIRST_LOGITS_STD / (0.02 * math.sqrt(d_model))),  # embeddings start at 0.02
     }
