@@ -131,8 +131,8 @@ def test_llama_cpp_gives_our_ids_for_the_tags(data, tmp_path):
 
 def test_the_sample_of_a_large_corpus_is_even_and_the_same_on_any_number_of_cores(tmp_path, monkeypatch):
     path = write_jsonl(tmp_path / "a.jsonl", [{"text": f"{n:05} " + "x" * 44} for n in range(20_000)])
-    alone = _sample([str(path)], 50_000, DEFAULT_OPTIONS, 1)
+    alone = _sample([str(path)], 50_000, DEFAULT_OPTIONS, seed=1, processes=0)
     assert len(alone) == 1000 and 450 < sum(int(text[:5]) < 10_000 for text in alone) < 550
     monkeypatch.setattr("pocketmind.dataset.read.reader._BYTES_PER_PROCESS", 1)
     monkeypatch.setattr("pocketmind.dataset.read.reader.usable_cores", lambda: 2)
-    assert _sample([str(path)], 50_000, DEFAULT_OPTIONS, 1) == alone
+    assert _sample([str(path)], 50_000, DEFAULT_OPTIONS, seed=1, processes=0) == alone
