@@ -39,7 +39,8 @@ _SHORT = ["--max_seq_len", "128", "--batch_size", "16", "--log_interval", "50"]
 SAMPLE_FLAGS = {"pretrain": _SHORT, "sft": [*_SHORT, "--learning_rate", "0.006"]}
 TOOL_SFT_FLAGS = "--recipe fast --batch_size 12 --learning_rate 0.003 --max_seq_len 768 --log_interval 50"
 AGENT_FLAGS = "--batch_size 8 --num_generations 6 --max_gen_len 48 --max_seq_len 640 --max_total_len 768"
-AGENT_FLAGS += " --learning_rate 0.0001 --beta 0.02 --max_steps 25 --log_interval 5"
+AGENT_FLAGS += " --learning_rate 0.0001 --beta 0.02 --log_interval 5"
+AGENT_STEPS = 40  # after 25, it may still do the sums of one language without the tool
 FULL_DISK_GB = 7
 
 
@@ -217,6 +218,7 @@ def train_agent(args: argparse.Namespace, chat_model: Path) -> Path:
     """SFT on calculator dialogues, then the agent stage. Returns its weights, after scoring them."""
     from pocketmind.dataset.sample.generate import write_arithmetic
     from pocketmind.scripts.showcase import show_arithmetic
+    from pocketmind.trainer.report.status import read_status
 
     dialogues, prompts, held_out = write_arithmetic(args.out_dir / "sample")
     taught, agent = (
@@ -238,7 +240,9 @@ def train_agent(args: argparse.Namespace, chat_model: Path) -> Path:
         *TOOL_SFT_FLAGS.split(),
         *own,
     )
-    run("agent", "--data_path", prompts, "--from_weight", taught, *AGENT_FLAGS.split(), *own)
+    begun = None if args.restart else read_status(agent.with_suffix(""))  # which keeps its length
+    steps = ["--max_steps", begun.total_steps if begun else AGENT_STEPS]
+    run("agent", "--data_path", prompts, "--from_weight", taught, *AGENT_FLAGS.split(), *steps, *own)
     show_arithmetic(taught, agent, held_out, args.device or "auto")
     return agent
 

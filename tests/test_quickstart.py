@@ -9,7 +9,10 @@ from pathlib import Path
 
 import pytest
 
+from pocketmind.dataset.sample.generate import write_sample
 from pocketmind.model import Sampling, load_model, respond
+from pocketmind.scripts import quickstart as script
+from pocketmind.trainer.report.status import Status
 from tests.helpers import ROOT, command, read_jsonl, run, write_jsonl
 from tests.scripts.test_download_data import REVISIONS, hub  # noqa: F401 - the fixture
 
@@ -171,3 +174,16 @@ def test_agent_goes_through_every_stage_and_prints_three_scores(tmp_path):
 
     never_seen = operands("arithmetic_held_out") | {("29", "347")}
     assert len(never_seen) == 401 and not never_seen & (operands("tool_sft") | operands("agent"))
+
+
+@pytest.mark.parametrize(("flags", "steps"), [([], 25), (["--restart"], script.AGENT_STEPS)])
+def test_an_agent_that_is_under_way_keeps_its_length(tmp_path, monkeypatch, flags, steps):
+    write_sample(tmp_path / "sample")
+    (tmp_path / "agent_128").mkdir()
+    Status("stopped", 3, 25).save(tmp_path / "agent_128")
+    given = {}
+    monkeypatch.setattr(sys, "argv", [SCRIPT, "--agent", "--out_dir", str(tmp_path), *flags])
+    monkeypatch.setattr(script, "run", lambda name, *flags: given.update({name: flags}))
+    monkeypatch.setattr("pocketmind.scripts.showcase.show_arithmetic", lambda *_: None)
+    script.train_agent(script.parse_flags(), tmp_path / "full_sft_128.pth")
+    assert given["agent"][given["agent"].index("--max_steps") + 1] == steps
