@@ -169,8 +169,8 @@ def golden_run(out_dir, *more):
 @pytest.mark.parametrize("recipe", ["classic", "fast"])
 def test_the_golden_loss_curve(golden_split, tmp_path, recipe):
     """No speed-up may change what is learned."""
-    then = ["--adam_beta1", 0.9, "--weight_decay", 0.1 if recipe == "fast" else 0.01]  # the recipes' own
-    curve = golden_run(tmp_path, "--recipe", recipe, *then)
+    decay = ["--weight_decay", 0.1] if recipe == "fast" else []
+    curve = golden_run(tmp_path, "--recipe", recipe, "--adam_beta1", 0.9, *decay)  # as they had it then
     assert curve == pytest.approx(expected(f"golden_{recipe}"), abs=2e-4)
 
 
@@ -185,6 +185,12 @@ def test_the_golden_loss_curves_of_the_fast_recipe_of_version_3(golden_split, tm
     flags += " --save_weight golden --max_steps 12 --batch_size 8 --out_dir . --log_interval 1"
     assert run_stage("pretrain", [*flags.split(), *recipe, "--device", "cpu", "--dtype", "float32"]) == 0
     assert losses(tmp_path / "golden_8") == pytest.approx(then["golden_fast_pretraining"], abs=2e-4)
+
+
+def test_todays_fast_recipe_has_the_classic_weight_decay(tmp_path):
+    decays = {"default": [], "classic": ["--weight_decay", 0.01], "before": ["--weight_decay", 0.1]}
+    curves = {name: golden_run(tmp_path / name, "--recipe", "fast", *flags) for name, flags in decays.items()}
+    assert curves["default"] == curves["classic"] != curves["before"]
 
 
 def test_version_4s_checkpoint_of_an_adapter(tmp_path, monkeypatch):
