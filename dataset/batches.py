@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pocketmind.dataset.mixing import Samples
+from pocketmind.dataset.prepare.mixing import Samples
 from pocketmind.errors import InputError
 from pocketmind.hardware import send
 from pocketmind.model.attention import Packed

@@ -19,7 +19,7 @@ import tokenizers
 
 from pocketmind.console import say, say_once
 from pocketmind.dataset.encoding import split_at_words
-from pocketmind.dataset.preparing import check_weights
+from pocketmind.dataset.prepare.preparing import check_weights
 from pocketmind.dataset.read.reader import DEFAULT_OPTIONS, Reader, ReadOptions, find_files
 from pocketmind.dataset.read.records import as_documents
 from pocketmind.errors import InputError

@@ -6,15 +6,14 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pocketmind.dataset.corpus import Corpus
 from pocketmind.dataset.encoding import Encoder, Rendered, first_question
+from pocketmind.dataset.prepare.corpus import Corpus
 from pocketmind.dataset.read.fields import SWITCHES, Fields, as_fields, decoded, has_text, is_ignored, tidy
 from pocketmind.dataset.read.layouts import EXPECTED, REASONING
 from pocketmind.dataset.read.problems import BadRecord, EmptyRecord
 from pocketmind.dataset.read.questions import as_letter, options_of, with_options
 from pocketmind.dataset.read.reader import DEFAULT_OPTIONS, ReadOptions
 from pocketmind.dataset.read.records import as_messages
-from pocketmind.dataset.results import marked_results
 from pocketmind.model.chat import ChatFormat, Marker, Message, ToolCall, render_chat
 from pocketmind.model.generation.answer import final_words
 from pocketmind.model.messages import tool_name, with_tools
@@ -27,6 +26,14 @@ _CLOSING_WORDS = re.compile(
 _ABOUT_A_RECORD = ("task", "language", "ability", "data_source")  # in the quick start's records, and verl's
 _PLACEHOLDER = "无"  # what MiniMind's RL records have where the answer would be
 Expected = tuple[tuple[str, ...], ...]  # the values that a right answer gives, each in its accepted forms
+_TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL | re.IGNORECASE)
+_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
+_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
+_AFTER_HASHES = re.compile(r"(?<!#)####(?!#)(.+)(\Z|\n)")
+# Boxes with no more than this between them are one answer, such as an equation's two roots.
+_BETWEEN_BOXES = re.compile(
+    r"(?:[\s$,;，、*{}]|\\[()\[\], ]|\\q?quad|\\text\b|and|or|和|或|\w(_\w)? ?=){0,40}"
+)
 
 
 @dataclass(frozen=True)
@@ -177,3 +184,32 @@ PROMPTS = Encoder("prompts", can_split=False, sequences_per_sample=1, render=_re
 
 def read_prompt(corpus: Corpus, record: int, options: ReadOptions) -> Prompt:
     return as_prompt(options.fields_of(json.loads(corpus.original(record))), options, corpus.place(record))
+
+
+def marked_results(text: str) -> list[str]:
+    r"""What a worked answer marks as its result: <answer>, \boxed{} or ####. The last is the final one."""
+    if tagged := _TAGGED.findall(text):
+        return [result for inner in tagged for result in marked_results(inner) or [inner.strip()]]
+    groups, end = list[list[str]](), 0
+    while (box := _BOX.search(text, end)) and (close := _closing_brace(text, box.end())):
+        if not groups or not _BETWEEN_BOXES.fullmatch(text, end, box.start()):
+            groups.append([])
+        groups[-1].append(text[box.end() : close].strip())
+        end = close + 1
+    # Markdown's headings start with #### too, but more text follows them.
+    hashes = [
+        match[1].strip()
+        for match in _AFTER_HASHES.finditer(text, end)
+        if match.end() >= len(text.rstrip()) or re.fullmatch(r"[\s$]*-?[\d,./]+\s*", match[1])
+    ]
+    results = [*(", ".join(dict.fromkeys(group)) for group in groups), *hashes]
+    return [*filter(None, results)] or results  # an empty box is a mention of one, unless it is all there is
+
+
+def _closing_brace(text: str, start: int) -> int | None:
+    depth = 1
+    for brace in _BRACE.finditer(text, start):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if not depth:
+            return brace.start()
+    return None

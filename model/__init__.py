@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from pocketmind.model.generation.sampling import Sampling
     from pocketmind.model.generation.texts import generate, respond
     from pocketmind.model.loading import load_model
-    from pocketmind.model.saving import save_model
+    from pocketmind.model.store.saving import save_model
     from pocketmind.model.transformer import Transformer
 
 __all__ = [
@@ -31,7 +31,7 @@ _MODULES = {
     "generate": "pocketmind.model.generation.texts",
     "load_model": "pocketmind.model.loading",
     "respond": "pocketmind.model.generation.texts",
-    "save_model": "pocketmind.model.saving",
+    "save_model": "pocketmind.model.store.saving",
 }
 
 

@@ -9,15 +9,21 @@ import torch
 from pocketmind.console import say
 from pocketmind.errors import InputError
 from pocketmind.hardware import has_native_bfloat16, inference_dtype, pick_device
-from pocketmind.model.behaviour import changed_model_error, has_changed
-from pocketmind.model.building import build_model as build_model
 from pocketmind.model.chat import ChatFormat
 from pocketmind.model.generation.decoding import Step
 from pocketmind.model.kernels.int8_weights import Int8Output, round_weights
 from pocketmind.model.lora import Adapter
+from pocketmind.model.store.behaviour import changed_model_error, has_changed
+from pocketmind.model.store.building import build_model as build_model
+from pocketmind.model.store.weights import (
+    Weights,
+    checkpoint_state,
+    is_checkpoint,
+    read_description,
+    stored_base,
+)
 from pocketmind.model.tokenizer import Tokenizer
 from pocketmind.model.transformer import Transformer
-from pocketmind.model.weights import Weights, checkpoint_state, is_checkpoint, read_description, stored_base
 from pocketmind.storage import load_tensors
 
 YARN_FACTOR = 4.0

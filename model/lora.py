@@ -10,16 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from pocketmind.errors import InputError
-from pocketmind.model.behaviour import changed_model_error, has_changed
 from pocketmind.model.kernels.matmul import linear
-from pocketmind.model.transformer import Transformer
-from pocketmind.model.weights import (
+from pocketmind.model.store.behaviour import changed_model_error, has_changed
+from pocketmind.model.store.weights import (
     Weights,
     checkpoint_state,
     is_checkpoint,
     read_description,
     save_described,
 )
+from pocketmind.model.transformer import Transformer
 from pocketmind.storage import load_tensors
 
 POSITION_SETTINGS = ("max_seq_len", "rope_theta", "yarn_factor")  # of LMConfig; an adapter may have its own

@@ -34,7 +34,7 @@ from pocketmind.trainer.cli.weight_flags import (
 )
 
 if TYPE_CHECKING:
-    from pocketmind.model.weights import Weights
+    from pocketmind.model.store.weights import Weights
 
 
 def parse_flags(argv: list[str] | None) -> argparse.Namespace:

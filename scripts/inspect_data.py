@@ -21,15 +21,15 @@ if __name__ == "__main__":  # so that a checkout needs no install
 
 from pocketmind.console import say
 from pocketmind.dataset.bpe import learn_tokenizer
-from pocketmind.dataset.dedup import DEDUP
 from pocketmind.dataset.encoding import DOCUMENTS, Encoder, detect_encoder
-from pocketmind.dataset.fitting import OVERLONG
-from pocketmind.dataset.mixing import Mixture
-from pocketmind.dataset.preparing import Request, parts_of, prepare
+from pocketmind.dataset.prepare.dedup import DEDUP
+from pocketmind.dataset.prepare.fitting import OVERLONG
+from pocketmind.dataset.prepare.mixing import Mixture
+from pocketmind.dataset.prepare.preparing import Request, parts_of, prepare
+from pocketmind.dataset.prepare.summary import describe, examples, spread
 from pocketmind.dataset.prompts import PROMPTS, read_prompt
 from pocketmind.dataset.read.reader import Reader, ReadOptions, add_read_flags, find_files
 from pocketmind.dataset.standard_files import default_file
-from pocketmind.dataset.summary import describe, examples, spread
 from pocketmind.errors import InputError
 from pocketmind.model.chat import MINIMIND2, MINIMIND3
 from pocketmind.model.generation.tools import Toolbox

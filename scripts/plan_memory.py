@@ -61,7 +61,7 @@ def plan_memory(argv: list[str]) -> tuple[dict[str, Any], bool]:
         raise InputError("--preset auto depends on the data, and keeps within memory itself. Name a preset.")
 
     from pocketmind.hardware import has_native_bfloat16, inference_dtype, pick_device, training_dtype
-    from pocketmind.model.building import skeleton
+    from pocketmind.model.store.building import skeleton
     from pocketmind.trainer.speed.memory_estimate import Workload, estimate_inference
     from pocketmind.trainer.start.inputs import with_lora_targets
 

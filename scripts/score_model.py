@@ -19,8 +19,8 @@ if __name__ == "__main__":  # so that a checkout needs no install
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from pocketmind.console import say
-from pocketmind.dataset.cache import build_corpus
 from pocketmind.dataset.encoding import DOCUMENTS, Encoder, detect_encoder
+from pocketmind.dataset.prepare.cache import build_corpus
 from pocketmind.dataset.prompts import Prompt
 from pocketmind.dataset.read.reader import ReadOptions, add_read_flags
 from pocketmind.errors import InputError, RunError

@@ -19,9 +19,14 @@ if __name__ == "__main__":  # so that a checkout needs no install
 
 from pocketmind.console import say
 from pocketmind.errors import InputError, import_extra
-from pocketmind.scripts.chat.minimind_flags import add_minimind_flags, apply_minimind_flags
 from pocketmind.trainer.cli.command import Parser, run_command
-from pocketmind.trainer.cli.weight_flags import add_weight_flags, find_model, open_model
+from pocketmind.trainer.cli.weight_flags import (
+    add_minimind_flags,
+    add_weight_flags,
+    apply_minimind_flags,
+    find_model,
+    open_model,
+)
 from pocketmind.trainer.config import LONGEST
 
 if TYPE_CHECKING:

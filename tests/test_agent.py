@@ -8,10 +8,10 @@ import torch
 
 from pocketmind.model import Sampling, load_model, respond
 from pocketmind.model.chat import MINIMIND2, encode_chat, encode_prompt, parse_messages
+from pocketmind.model.generation.answer import learned_to_think
 from pocketmind.model.generation.episodes import Episode, play
 from pocketmind.model.generation.generator import Generator
 from pocketmind.model.generation.texts import generate_replies
-from pocketmind.model.generation.thinking import learned_to_think
 from pocketmind.model.generation.tools import Toolbox
 from pocketmind.model.loading import prepare_model
 from pocketmind.scripts import score_model

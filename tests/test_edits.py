@@ -7,11 +7,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from pocketmind.model import InputError, LMConfig, Transformer, attention, behaviour, load_model, save_model
-from pocketmind.model.behaviour import has_changed, record_behaviour
+from pocketmind.model import InputError, LMConfig, Transformer, attention, load_model, save_model
 from pocketmind.model.config import PRESETS
 from pocketmind.model.kernels import fast_attention
 from pocketmind.model.kernels.output_layer import OutputLayer
+from pocketmind.model.store import behaviour
+from pocketmind.model.store.behaviour import has_changed, record_behaviour
 from pocketmind.model.transformer import FeedForward, RMSNorm
 from pocketmind.scripts import convert_model, score_model
 from tests.helpers import FIXTURES

@@ -17,9 +17,9 @@ from pocketmind.model.config import LMConfig
 from pocketmind.model.generation.sampling import Sampling
 from pocketmind.model.loading import load_model
 from pocketmind.model.lora import Adapter
+from pocketmind.model.store.weights import Weights
 from pocketmind.model.tokenizer import Tokenizer
 from pocketmind.model.transformer import Decoder, Transformer
-from pocketmind.model.weights import Weights
 from pocketmind.scripts.chat.command import main
 from pocketmind.scripts.chat.session import Session
 from pocketmind.scripts.chat.terminal import CHAT_PROMPTS, TEXT_PROMPTS

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from pocketmind.allocator import within_the_card
 from pocketmind.dataset.batches import Sample
 from pocketmind.hardware import has_flash_attention, has_native_bfloat16, training_dtype
 from pocketmind.model import LMConfig, Sampling, Transformer, generate, load_model
@@ -16,7 +17,6 @@ from pocketmind.model.generation.generator import Generator
 from pocketmind.model.generation.texts import generate_replies
 from pocketmind.model.kernels.fast_attention import varlen_works
 from pocketmind.trainer.config import TrainConfig
-from pocketmind.trainer.speed.allocator import within_the_card
 from pocketmind.trainer.speed.compiling import compile_model
 from pocketmind.trainer.speed.plan import MOST_TOKENS, Plan
 from tests.trainer.interference import stop_at

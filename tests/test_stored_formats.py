@@ -18,8 +18,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from pocketmind.dataset.cache import build_corpus
 from pocketmind.dataset.encoding import CONVERSATIONS, DOCUMENTS, PAIRS
+from pocketmind.dataset.prepare.cache import build_corpus
 from pocketmind.dataset.prompts import PROMPTS
 from pocketmind.dataset.read.reader import ReadOptions
 from pocketmind.model import load_model
@@ -202,7 +202,7 @@ def test_version_4s_checkpoint_of_an_adapter(tmp_path, monkeypatch):
 
 
 def test_the_classic_curve_is_that_of_a_textbook_loop_on_transformers(tmp_path):
-    from pocketmind.dataset.fitting import fit_samples
+    from pocketmind.dataset.prepare.fitting import fit_samples
     from pocketmind.scripts.benchmarks.contenders import llama
 
     ours = golden_run(

@@ -34,8 +34,8 @@ def train(stage: str | Stage, **settings: Any) -> Result:
 
     import torch
 
+    from pocketmind.allocator import release_everything
     from pocketmind.trainer import loop
-    from pocketmind.trainer.speed.allocator import release_everything
 
     try:
         with torch.random.fork_rng(devices=[]):  # the run seeds torch, and the caller's draws go on as before

@@ -18,16 +18,22 @@ from pocketmind.dataset.batches import Sample, Source, collate_fn
 from pocketmind.errors import Stopped
 from pocketmind.hardware import mixed_precision
 from pocketmind.trainer.config import TrainConfig
+from pocketmind.trainer.distributed.parallel import gathered
+from pocketmind.trainer.distributed.processes import Metrics
 from pocketmind.trainer.objectives import Objective
 from pocketmind.trainer.optimizers import lr_schedule
 from pocketmind.trainer.run.checkpoints import save_checkpoint
-from pocketmind.trainer.run.divergence import BadStep, raise_if_unhealthy, roll_back, skip_step
 from pocketmind.trainer.run.folder import RunFolder
-from pocketmind.trainer.run.recovery import check_memory, with_recovery
+from pocketmind.trainer.run.recovery import (
+    BadStep,
+    check_memory,
+    raise_if_unhealthy,
+    roll_back,
+    skip_step,
+    with_recovery,
+)
 from pocketmind.trainer.run.state import Diverged, Run
 from pocketmind.trainer.run.summary import log_ending, log_step
-from pocketmind.trainer.speed.parallel import gathered
-from pocketmind.trainer.speed.processes import Metrics
 from pocketmind.trainer.stage import Stage
 from pocketmind.trainer.start.opening import open_run
 

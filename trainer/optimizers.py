@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from pocketmind.model.transformer import Transformer
 from pocketmind.trainer.config import TrainConfig
-from pocketmind.trainer.speed.parallel import gathered, sharded_like
+from pocketmind.trainer.distributed.parallel import gathered, sharded_like
 from pocketmind.trainer.speed.plan import MUON_GROUP_ELEMENTS
 
 

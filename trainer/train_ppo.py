@@ -27,7 +27,7 @@ STAGE = replace(
     defaults=replace(RL.defaults, save_weight="ppo_actor", batch_size=12, kl_coef=0.02, update_iters=2),
     objective=lazy("rl.ppo:ppo_loss"),
     source=lazy("rl.ppo:CriticSource"),
-    critic=lazy("rl.critic:Critic"),
+    critic=lazy("rl.ppo:Critic"),
     settings=RL.settings + settings_in("PPO"),
     check=check,
 )

@@ -13,11 +13,10 @@ from pocketmind.model.chat import ChatFormat
 from pocketmind.model.config import LMConfig
 from pocketmind.model.formats.architectures import config_of_settings, number, with_hidden_settings
 from pocketmind.model.formats.chat_template import read_template
-from pocketmind.model.formats.experts import from_granite
 from pocketmind.model.formats.minimind import config_of_tensors
-from pocketmind.model.formats.tensors import EMBEDDING, HEAD, check_tensors
+from pocketmind.model.formats.tensors import check_tensors, from_granite
+from pocketmind.model.store.weights import EMBEDDING, HEAD, Weights
 from pocketmind.model.tokenizer import END_TOKEN, START_TOKEN, Tokenizer
-from pocketmind.model.weights import Weights
 from pocketmind.storage import check_version, load_tensors
 
 NOTES_VERSION = 1  # of the "pocketmind" entry in config.json, which holds what transformers has no name for

@@ -13,13 +13,12 @@ from pocketmind.errors import InputError, import_extra
 from pocketmind.model.config import LMConfig
 from pocketmind.model.formats.architectures import model_type_of, settings_of
 from pocketmind.model.formats.chat_template import write_template
-from pocketmind.model.formats.experts import to_granite
 from pocketmind.model.formats.huggingface import NOTES_VERSION
 from pocketmind.model.formats.model_card import adapter_card, model_card
-from pocketmind.model.formats.tensors import HEAD
+from pocketmind.model.formats.tensors import to_granite
 from pocketmind.model.generation.sampling import Sampling
 from pocketmind.model.lora import Adapter
-from pocketmind.model.weights import Weights
+from pocketmind.model.store.weights import HEAD, Weights
 
 
 def transformers_tensors(tensors: Mapping[str, Tensor], config: LMConfig) -> dict[str, Tensor]:

@@ -11,12 +11,11 @@ from pocketmind.errors import InputError, import_extra
 from pocketmind.model.config import LMConfig
 from pocketmind.model.formats.architectures import model_type_of
 from pocketmind.model.formats.chat_template import write_template
-from pocketmind.model.formats.experts import PROJECTIONS, routed_experts, shared_expert
-from pocketmind.model.formats.tensors import EMBEDDING, HEAD, to_half
+from pocketmind.model.formats.tensors import PROJECTIONS, routed_experts, shared_expert, to_half
+from pocketmind.model.generation.answer import learned_to_think
 from pocketmind.model.generation.sampling import Sampling
-from pocketmind.model.generation.thinking import learned_to_think
+from pocketmind.model.store.weights import EMBEDDING, HEAD, Weights
 from pocketmind.model.tokenizer import Tokenizer
-from pocketmind.model.weights import Weights
 
 _ARCHITECTURES = {
     "llama": "llama",

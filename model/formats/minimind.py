@@ -14,9 +14,9 @@ from torch import Tensor
 from pocketmind.errors import InputError
 from pocketmind.model.chat import MINIMIND2, MINIMIND3
 from pocketmind.model.config import LMConfig
-from pocketmind.model.formats.tensors import EMBEDDING, HEAD, check_tensors, take, to_half
+from pocketmind.model.formats.tensors import check_tensors, take, to_half
+from pocketmind.model.store.weights import EMBEDDING, HEAD, Weights
 from pocketmind.model.tokenizer import Tokenizer
-from pocketmind.model.weights import Weights
 
 # The hashes of the published vocabularies. Both have 6,400 entries, so size cannot tell them apart.
 _VOCABULARIES = {"e1a33dbd8e45d9ce": "MiniMind2", "701e10d2bf7dc2ba": "minimind-3"}

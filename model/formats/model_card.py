@@ -7,10 +7,8 @@ from pathlib import PureWindowsPath
 from typing import Any
 
 from pocketmind.model.formats.architectures import model_type_of
-from pocketmind.model.formats.tensors import HEAD
 from pocketmind.model.lora import Adapter
-from pocketmind.model.origin import held_out_figures, remarks
-from pocketmind.model.weights import Weights
+from pocketmind.model.store.weights import HEAD, Weights, held_out_figures, remarks
 
 _CHAT = """messages = [{"role": "user", "content": "你好"}]
 inputs = tokenizer.apply_chat_template(

@@ -12,16 +12,15 @@ import torch
 from torch import Tensor
 
 from pocketmind.errors import InputError
-from pocketmind.model.building import build_model, first_misfit
 from pocketmind.model.config import LMConfig
 from pocketmind.model.formats.architectures import settings_of
 from pocketmind.model.formats.huggingface import read_json, read_safetensors
 from pocketmind.model.formats.huggingface_export import transformers_tensors
 from pocketmind.model.formats.minimind import generation_of, settings_for_minimind
 from pocketmind.model.formats.reference import Reference, minimind_reference
-from pocketmind.model.formats.tensors import EMBEDDING, HEAD
 from pocketmind.model.lora import Adapter
-from pocketmind.model.weights import Weights
+from pocketmind.model.store.building import build_model, first_misfit
+from pocketmind.model.store.weights import EMBEDDING, HEAD, Weights
 from pocketmind.storage import load_tensors
 
 # The largest difference in a logit, as a share of the largest logit. Real weights get more room, because

@@ -11,8 +11,8 @@ from torch import Tensor
 from pocketmind.errors import InputError, RunError
 from pocketmind.hardware import send
 from pocketmind.model.generation.decoding import Decoding
-from pocketmind.model.generation.guided import Guided, Scored, score_prompt
 from pocketmind.model.generation.kv_cache import KVCache, Prefill
+from pocketmind.model.generation.reply import Guided, Scored, score_prompt
 from pocketmind.model.generation.reply import Reply as Reply
 from pocketmind.model.generation.sampling import Sampling
 from pocketmind.model.loading import LoadedModel

@@ -12,8 +12,9 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 
+from pocketmind.allocator import keep_freed_memory
 from pocketmind.dataset.batches import FileSource, Sample
-from pocketmind.dataset.fitting import FittedCorpus
+from pocketmind.dataset.prepare.fitting import FittedCorpus
 from pocketmind.errors import import_extra
 from pocketmind.hardware import mixed_precision, send
 from pocketmind.model.config import LMConfig
@@ -22,7 +23,6 @@ from pocketmind.scripts.benchmarks.turns import Work
 from pocketmind.trainer.cli.flags import read_flags
 from pocketmind.trainer.loop import train_step
 from pocketmind.trainer.run.recovery import with_recovery
-from pocketmind.trainer.speed.allocator import keep_freed_memory
 from pocketmind.trainer.start.opening import open_run
 from pocketmind.trainer.train_pretrain import STAGE
 

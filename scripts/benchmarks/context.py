@@ -9,8 +9,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from pocketmind.dataset.cache import build_corpus
 from pocketmind.dataset.encoding import DOCUMENTS
+from pocketmind.dataset.prepare.cache import build_corpus
 from pocketmind.errors import InputError
 from pocketmind.model.loading import load_model
 from pocketmind.trainer.cli.command import Parser, home

@@ -23,10 +23,10 @@ import tokenizers
 
 from pocketmind.console import say
 from pocketmind.dataset.bpe import train_tokenizer
-from pocketmind.dataset.cache import build_corpus
 from pocketmind.dataset.encoding import DOCUMENTS, detect_encoder
-from pocketmind.dataset.fitting import fit_samples
-from pocketmind.dataset.held_out import hold_out
+from pocketmind.dataset.prepare.cache import build_corpus
+from pocketmind.dataset.prepare.fitting import fit_samples
+from pocketmind.dataset.prepare.preparing import hold_out
 from pocketmind.dataset.read.fields import Fields
 from pocketmind.dataset.read.reader import DEFAULT_OPTIONS, Reader, find_files
 from pocketmind.dataset.read.records import as_conversation, as_documents

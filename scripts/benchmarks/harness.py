@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from pocketmind.dataset.bpe import train_tokenizer
-from pocketmind.dataset.cache import build_corpus
 from pocketmind.dataset.encoding import DOCUMENTS, Encoder
-from pocketmind.dataset.fitting import FittedCorpus, fit_samples
+from pocketmind.dataset.prepare.cache import build_corpus
+from pocketmind.dataset.prepare.fitting import FittedCorpus, fit_samples
 from pocketmind.hardware import has_native_bfloat16, pick_device, training_dtype
 from pocketmind.model.chat import MINIMIND2
 from pocketmind.model.tokenizer import Tokenizer

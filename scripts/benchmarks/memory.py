@@ -15,8 +15,8 @@ from pocketmind.model.config import PRESETS, LMConfig
 from pocketmind.model.generation.sampling import Sampling
 from pocketmind.model.generation.texts import generate_replies
 from pocketmind.model.loading import load_model
+from pocketmind.model.store.weights import Weights
 from pocketmind.model.transformer import Transformer
-from pocketmind.model.weights import Weights
 from pocketmind.scripts.benchmarks.harness import Bench, open_bench
 from pocketmind.scripts.plan_memory import plan_memory
 from pocketmind.trainer.cli.command import Parser

@@ -17,13 +17,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from pocketmind.allocator import tune_cpu_memory
 from pocketmind.console import say
 from pocketmind.dataset.batches import FileSource
-from pocketmind.dataset.held_out import hold_out
+from pocketmind.dataset.prepare.preparing import hold_out
 from pocketmind.errors import RunError, import_extra
 from pocketmind.hardware import send
-from pocketmind.model.building import skeleton
 from pocketmind.model.config import LMConfig
+from pocketmind.model.store.building import skeleton
 from pocketmind.scripts.benchmarks.contenders import Peer
 from pocketmind.scripts.benchmarks.harness import Bench, open_bench
 from pocketmind.scripts.benchmarks.turns import now
@@ -31,7 +32,6 @@ from pocketmind.trainer.cli.command import Parser
 from pocketmind.trainer.config import TrainConfig
 from pocketmind.trainer.optimizers import lr_schedule
 from pocketmind.trainer.recipes import best_step_tokens
-from pocketmind.trainer.speed.allocator import tune_cpu_memory
 
 FULLNESS = 0.75  # of the padded rows. At MiniMind's 340, short texts would flatter us
 RUNG = 1.25  # from one of our runs' lengths to the next

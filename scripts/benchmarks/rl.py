@@ -18,8 +18,8 @@ from pocketmind.errors import InputError, import_extra
 from pocketmind.model.chat import MINIMIND2
 from pocketmind.model.config import LMConfig
 from pocketmind.model.formats.huggingface_export import write_transformers
+from pocketmind.model.store.weights import Weights
 from pocketmind.model.transformer import Transformer
-from pocketmind.model.weights import Weights
 from pocketmind.scripts.benchmarks.harness import Bench, open_bench
 from pocketmind.scripts.benchmarks.turns import Work, lead_rows, take_short_turns
 from pocketmind.trainer.cli.command import Parser

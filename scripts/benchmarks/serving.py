@@ -74,8 +74,8 @@ def _random_weights(args: argparse.Namespace, folder: Path) -> Path:
 
     from pocketmind.model.chat import MINIMIND2
     from pocketmind.model.config import LMConfig
+    from pocketmind.model.store.weights import Weights
     from pocketmind.model.transformer import Transformer
-    from pocketmind.model.weights import Weights
 
     if args.tokenizer_path:
         tokenizer = Tokenizer.load(args.tokenizer_path)

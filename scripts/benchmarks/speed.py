@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
+from pocketmind.allocator import keep_freed_memory
 from pocketmind.dataset.batches import Batch, Sample, collate_fn
 from pocketmind.dataset.encoding import CONVERSATIONS, DOCUMENTS, Encoder
-from pocketmind.dataset.fitting import FittedCorpus
+from pocketmind.dataset.prepare.fitting import FittedCorpus
 from pocketmind.model.config import PRESETS, LMConfig
 from pocketmind.scripts.benchmarks import decoding
 from pocketmind.scripts.benchmarks.contenders import Ours, Peer, Trainer, on_steps
@@ -20,11 +21,10 @@ from pocketmind.scripts.benchmarks.harness import Bench, open_bench
 from pocketmind.scripts.benchmarks.turns import Rounds, Work, lead_rows, take_short_turns
 from pocketmind.trainer.cli.command import Parser
 from pocketmind.trainer.config import TrainConfig
-from pocketmind.trainer.speed.allocator import keep_freed_memory
+from pocketmind.trainer.distributed.processes import Processes
 from pocketmind.trainer.speed.flops import device_peak_tflops, sequence_flops
-from pocketmind.trainer.speed.int8_choice import choose_int8
 from pocketmind.trainer.speed.plan import Plan, fastest_plan
-from pocketmind.trainer.speed.processes import Processes
+from pocketmind.trainer.speed.planner import choose_int8
 
 
 def add_flags(parser: Parser) -> None:

@@ -12,13 +12,17 @@ from dataclasses import replace
 
 from pocketmind.console import say
 from pocketmind.errors import InputError
+from pocketmind.model.generation.answer import NEVER_LEARNED, learned_to_think
 from pocketmind.model.generation.sampling import Sampling
-from pocketmind.model.generation.thinking import NEVER_LEARNED, learned_to_think
 from pocketmind.model.generation.tools import Toolbox
-from pocketmind.scripts.chat.minimind_flags import add_minimind_flags, apply_minimind_flags
 from pocketmind.scripts.chat.terminal import Terminal, piped_lines
 from pocketmind.trainer.cli.command import Parser
-from pocketmind.trainer.cli.weight_flags import add_weight_flags, open_model
+from pocketmind.trainer.cli.weight_flags import (
+    add_minimind_flags,
+    add_weight_flags,
+    apply_minimind_flags,
+    open_model,
+)
 
 
 def parse_flags() -> argparse.Namespace:
@@ -81,7 +85,7 @@ def main() -> None:
         loaded = replace(loaded, is_chat=False)
     config = loaded.model.config
 
-    from pocketmind.model.building import skeleton
+    from pocketmind.model.store.building import skeleton
 
     parameters = skeleton(config).count_parameters()
     size = f"{parameters / 1e6:.1f}M" if parameters >= 10**5 else f"{parameters:,}"

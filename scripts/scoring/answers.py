@@ -20,7 +20,7 @@ from pocketmind.model.generation.sampling import Sampling
 from pocketmind.model.generation.texts import room_for_tools
 from pocketmind.model.generation.tools import Toolbox
 from pocketmind.model.loading import LoadedModel
-from pocketmind.scripts.scoring.confidence import wilson_interval
+from pocketmind.scripts.scoring.gaps import wilson_interval
 from pocketmind.scripts.scoring.predictions import prediction
 from pocketmind.trainer.rl.matching import is_value
 from pocketmind.trainer.rl.rewards import Attempt, is_well_formed, judge_answer

@@ -13,7 +13,7 @@ from pocketmind.console import say
 from pocketmind.dataset.batches import Sample, collate_fn
 from pocketmind.errors import RunError
 from pocketmind.model.loading import LoadedModel
-from pocketmind.scripts.scoring.confidence import wilson_interval
+from pocketmind.scripts.scoring.gaps import wilson_interval
 from pocketmind.scripts.scoring.predictions import prediction
 from pocketmind.scripts.scoring.questions import Question
 from pocketmind.trainer.objectives import log_probs

@@ -1,4 +1,7 @@
-"""How a model differs from the first. Both see the same records, so a hard record counts against neither."""
+"""How far a score can be trusted, and how a model's differs from the first model's.
+
+Both see the same records, so a hard record counts against neither.
+"""
 
 import math
 from dataclasses import dataclass, field
@@ -7,8 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pocketmind.scripts.scoring.confidence import paired_interval
 from pocketmind.trainer.report.ranking import mean_interval
+
+_Z = 1.959964  # 95% of a normal distribution lies within this many standard deviations
 
 
 @dataclass
@@ -46,3 +50,18 @@ def _by_record(sums: NDArray[np.float64], sizes: NDArray[np.float64]) -> NDArray
     ratio = sums.sum() / max(1, sizes.sum())
     values: NDArray[np.float64] = ratio + (sums - ratio * sizes) * len(sizes) / max(1, sizes.sum())
     return values
+
+
+def wilson_interval(hits: int, total: int) -> list[float]:
+    """The 95% interval. Unlike share ± 2 standard errors, it holds up for few questions and near 0 or 1."""
+    middle = (hits + _Z**2 / 2) / (total + _Z**2)
+    margin = _Z * math.sqrt(hits * (total - hits) / total + _Z**2 / 4) / (total + _Z**2)
+    return [0.0 if hits == 0 else middle - margin, 1.0 if hits == total else middle + margin]
+
+
+def paired_interval(gained: int, lost: int, total: int) -> list[float]:
+    """The 95% interval of a change in accuracy. Half a question is added to each case (Agresti and Min)."""
+    total, changed = total + 2, gained + lost + 1
+    gap = (gained - lost) / total
+    margin = _Z * math.sqrt((changed / total - gap**2) / total)
+    return [max(-1.0, gap - margin), min(1.0, gap + margin)]

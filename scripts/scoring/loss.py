@@ -10,8 +10,8 @@ from tqdm import tqdm
 
 from pocketmind.console import say
 from pocketmind.dataset.batches import Sample, collate_fn
-from pocketmind.dataset.corpus import Corpus
-from pocketmind.dataset.fitting import fit_samples
+from pocketmind.dataset.prepare.corpus import Corpus
+from pocketmind.dataset.prepare.fitting import fit_samples
 from pocketmind.errors import RunError
 from pocketmind.model.loading import LoadedModel
 from pocketmind.trainer.objectives import log_probs

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from pocketmind.dataset.corpus import Corpus
+from pocketmind.dataset.prepare.corpus import Corpus
 from pocketmind.model.chat import Message, encode_prompt
 from pocketmind.model.generation.generator import Generator
 from pocketmind.model.generation.sampling import Sampling
 from pocketmind.model.loading import LoadedModel
 from pocketmind.scripts.chat.terminal import CHAT_PROMPTS
-from pocketmind.scripts.scoring.confidence import wilson_interval
+from pocketmind.scripts.scoring.gaps import wilson_interval
 from pocketmind.scripts.scoring.predictions import prediction
 
 

@@ -14,8 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
-from pocketmind.scripts.server.api_error import ApiError
-from pocketmind.scripts.server.bodies import Body, ChatBody, TextBody, parse_body
+from pocketmind.scripts.server.bodies import ApiError, Body, ChatBody, TextBody, parse_body
 from pocketmind.scripts.server.callers import CheckCaller
 from pocketmind.scripts.server.completion import ChatCompletion, Completion, Json, to_json
 from pocketmind.scripts.server.engine import Engine, Job

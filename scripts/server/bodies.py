@@ -1,4 +1,4 @@
-"""What a request's JSON may hold."""
+"""What a request's JSON may hold, and how one is refused."""
 
 import json
 from dataclasses import replace
@@ -6,8 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from pocketmind.model.generation.guided import Guided
-from pocketmind.scripts.server.api_error import ApiError
+from pocketmind.model.generation.reply import Guided
 
 MAX_CHOICES = 32
 
@@ -23,6 +22,22 @@ _ONLY_NEUTRAL: dict[str, tuple[Any, ...]] = {
 _StopText = Annotated[str, Field(max_length=200)]
 _TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 _Alternatives = Annotated[int, Field(ge=0, le=20)]
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.code, self.param = status, code, param
+
+    def body(self) -> dict[str, Any]:
+        kinds = {
+            401: "authentication_error",
+            429: "rate_limit_error",
+            500: "server_error",
+            503: "server_error",
+        }
+        kind = kinds.get(self.status, "invalid_request_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
 
 class _Strict(BaseModel):

@@ -12,7 +12,7 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from pocketmind.scripts.server.api_error import ApiError
+from pocketmind.scripts.server.bodies import ApiError
 
 # Nobody can buy a name with these endings. Docker, Podman and others use host.docker.internal and the like.
 _PRIVATE_ENDINGS = ("localhost", "internal")

@@ -10,8 +10,7 @@ from typing import Any
 from pocketmind.model.generation.answer import Answer, split_answer
 from pocketmind.model.tokenizer import Tokenizer
 from pocketmind.scripts.server import logprobs
-from pocketmind.scripts.server.api_error import ApiError
-from pocketmind.scripts.server.bodies import Body, ChatBody, TextBody
+from pocketmind.scripts.server.bodies import ApiError, Body, ChatBody, TextBody
 from pocketmind.scripts.server.engine import Job
 from pocketmind.scripts.server.prompts import ChatPrompt
 

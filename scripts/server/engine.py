@@ -16,9 +16,9 @@ from typing import TypeVar
 from pocketmind.console import say
 from pocketmind.errors import RunError
 from pocketmind.model.generation.generator import Generator, Reply
-from pocketmind.model.generation.guided import Scored
+from pocketmind.model.generation.reply import Scored
 from pocketmind.model.generation.sampling import Sampling
-from pocketmind.scripts.server.api_error import ApiError
+from pocketmind.scripts.server.bodies import ApiError
 
 _T = TypeVar("_T")
 

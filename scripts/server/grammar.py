@@ -7,8 +7,7 @@ from typing import Any
 
 from pocketmind.errors import InputError, import_extra
 from pocketmind.model.tokenizer import Tokenizer
-from pocketmind.scripts.server.api_error import ApiError
-from pocketmind.scripts.server.bodies import ChatBody
+from pocketmind.scripts.server.bodies import ApiError, ChatBody
 
 # JSON as the chat format writes it. Given free white space, a small model writes little else.
 _SPACING = {

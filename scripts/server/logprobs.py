@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from pocketmind.model.generation.guided import Scored
+from pocketmind.model.generation.reply import Scored
 from pocketmind.model.tokenizer import Tokenizer
 
 

@@ -7,11 +7,10 @@ from typing import Any
 
 from pocketmind.errors import InputError
 from pocketmind.model.chat import Message, encode_prompt, parse_messages
-from pocketmind.model.generation.thinking import learned_to_think
+from pocketmind.model.generation.answer import learned_to_think
 from pocketmind.model.loading import LoadedModel
 from pocketmind.model.messages import tool_name
-from pocketmind.scripts.server.api_error import ApiError
-from pocketmind.scripts.server.bodies import MAX_CHOICES, Body, ChatBody, TextBody
+from pocketmind.scripts.server.bodies import MAX_CHOICES, ApiError, Body, ChatBody, TextBody
 from pocketmind.scripts.server.grammar import Grammars
 
 _MOST_TOOLS_TRIED = 64  # under truncation; each try tokenizes the prompt

@@ -10,9 +10,9 @@ from pocketmind.errors import InputError
 from pocketmind.progress_bar import ProgressBar, is_watched
 from pocketmind.scripts.sweeping.trials import Trial
 from pocketmind.scripts.sweeping.worker import Worker, find_devices, train
-from pocketmind.trainer.report.facts import read_facts
+from pocketmind.trainer.report.status import read_facts
 from pocketmind.trainer.stage import Stage
-from pocketmind.trainer.start.source_code import code_hash
+from pocketmind.trainer.start.own_code import code_hash
 
 
 def train_all(stage: Stage, trials: Sequence[Trial], restart: bool, allow_edits: bool) -> None:

@@ -4,9 +4,9 @@ from functools import cache
 
 import tokenizers
 
-from pocketmind.dataset.cache import build_corpus
 from pocketmind.dataset.encoding import DOCUMENTS
-from pocketmind.dataset.fitting import fit_samples
+from pocketmind.dataset.prepare.cache import build_corpus
+from pocketmind.dataset.prepare.fitting import fit_samples
 from pocketmind.dataset.read.reader import Reader, ReadOptions, find_files
 from pocketmind.model.chat import MINIMIND2
 from pocketmind.model.tokenizer import Tokenizer

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from pocketmind.dataset.batches import FileSource, Sample, collate_fn
 from pocketmind.model import InputError
-from pocketmind.trainer.speed.processes import Processes
+from pocketmind.trainer.distributed.processes import Processes
 
 
 class Lengths:

@@ -15,9 +15,8 @@ from types import SimpleNamespace
 import pytest
 
 from pocketmind.dataset.bpe import learn_tokenizer
-from pocketmind.dataset.cache import build_corpus
-from pocketmind.dataset.code_version import TOKEN_SOURCES
 from pocketmind.dataset.encoding import CONVERSATIONS, DOCUMENTS
+from pocketmind.dataset.prepare.cache import TOKEN_SOURCES, build_corpus
 from pocketmind.dataset.read.fields import as_fields
 from pocketmind.dataset.read.reader import ReadOptions
 from pocketmind.errors import InputError, RunError

@@ -7,7 +7,7 @@ import random
 import pytest
 
 from pocketmind.dataset.encoding import CONVERSATIONS, DOCUMENTS, PAIRS
-from pocketmind.dataset.preparing import Request, prepare
+from pocketmind.dataset.prepare.preparing import Request, prepare
 from pocketmind.dataset.read.reader import DEFAULT_OPTIONS
 from pocketmind.errors import InputError
 from pocketmind.model.chat import MINIMIND2

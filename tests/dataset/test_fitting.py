@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 from pocketmind.dataset.bpe import learn_tokenizer
-from pocketmind.dataset.cache import build_corpus
 from pocketmind.dataset.encoding import CONVERSATIONS, DOCUMENTS, PAIRS
-from pocketmind.dataset.fitting import fit_samples
-from pocketmind.dataset.held_out import hold_out
+from pocketmind.dataset.prepare.cache import build_corpus
+from pocketmind.dataset.prepare.fitting import fit_samples
+from pocketmind.dataset.prepare.preparing import hold_out
 from pocketmind.dataset.sample.generate import write_sample
 from pocketmind.errors import InputError
 from pocketmind.model.chat import MINIMIND2, encode_chat, parse_messages

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from pocketmind.dataset.bpe import learn_tokenizer
-from pocketmind.dataset.fitting import fit_samples
-from pocketmind.dataset.mixed_source import MixedSource
-from pocketmind.dataset.mixing import Mixture
+from pocketmind.dataset.prepare.fitting import fit_samples
+from pocketmind.dataset.prepare.mixed_source import MixedSource
+from pocketmind.dataset.prepare.mixing import Mixture
 from pocketmind.errors import InputError
 from tests.dataset.corpora import corpus_of
 from tests.helpers import read_jsonl, write_jsonl

@@ -4,7 +4,7 @@ import torch
 from pocketmind.dataset.bpe import train_tokenizer
 from pocketmind.model import InputError, LMConfig, Transformer, load_model
 from pocketmind.model.loading import read_weights
-from pocketmind.model.weights import save_described
+from pocketmind.model.store.weights import save_described
 
 
 def test_a_weight_file_is_a_plain_state_dict_that_needs_nothing_else(toy):

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 
+from pocketmind.allocator import within_the_card
 from pocketmind.hardware import has_flash_attention, has_native_bfloat16, training_dtype
 from pocketmind.model import LMConfig, Sampling, Transformer
 from pocketmind.model.chat import MINIMIND2
@@ -13,7 +14,6 @@ from pocketmind.model.generation.generator import Generator
 from pocketmind.model.generation.texts import generate_replies
 from pocketmind.model.loading import LoadedModel
 from pocketmind.scripts.chat.session import Session
-from pocketmind.trainer.speed.allocator import within_the_card
 from pocketmind.trainer.speed.plan import Plan
 from tests.pretend_gpu import card
 from tests.pretend_gpu.kernels import Graph, State, counting
@@ -93,7 +93,7 @@ def test_segments_expand_during_a_run_if_the_driver_can(monkeypatch, driver_can)
 
     settings = []
     monkeypatch.setattr(torch._C, "_accelerator_setAllocatorSettings", settings.append)
-    monkeypatch.setattr("pocketmind.trainer.speed.allocator.may_expand_segments", card.always(True))
+    monkeypatch.setattr("pocketmind.allocator.may_expand_segments", card.always(True))
     monkeypatch.setattr(torch, "empty", torch.empty if driver_can else refuse)
     with within_the_card(CUDA):
         assert settings[-1] == f"expandable_segments:{driver_can}"

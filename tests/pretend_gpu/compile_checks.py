@@ -10,7 +10,7 @@ from torch._inductor import metrics
 from pocketmind.dataset.batches import Sample
 from pocketmind.model import LMConfig, Transformer
 from pocketmind.model.kernels.fast_attention import varlen_works
-from pocketmind.trainer.run.divergence import BadStep
+from pocketmind.trainer.run.recovery import BadStep
 from pocketmind.trainer.speed import compiling
 from pocketmind.trainer.speed.plan import Plan
 from tests.pretend_gpu import compiler

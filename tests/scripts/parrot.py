@@ -12,9 +12,9 @@ from pocketmind.model.chat import MINIMIND2, encode_chat, parse_messages, render
 from pocketmind.model.config import LMConfig
 from pocketmind.model.generation.tools import Toolbox
 from pocketmind.model.messages import with_tools
+from pocketmind.model.store.weights import Weights
 from pocketmind.model.tokenizer import Tokenizer
 from pocketmind.model.transformer import Transformer
-from pocketmind.model.weights import Weights
 from tests.dataset.corpora import assistant, chat, small_tokenizer, user
 
 GREETING = "你好！很高兴见到你🙂 See you."

@@ -11,8 +11,8 @@ from pocketmind.errors import InputError, RunError
 from pocketmind.model.chat import MINIMIND2, encode_chat, parse_messages
 from pocketmind.model.loading import prepare_model
 from pocketmind.scripts.score_model import main
-from pocketmind.scripts.scoring.confidence import wilson_interval
 from pocketmind.scripts.scoring.exam import choice_log_probs
+from pocketmind.scripts.scoring.gaps import wilson_interval
 from pocketmind.scripts.scoring.questions import Question
 from tests.dataset.corpora import TEXTS, chat, small_tokenizer
 from tests.helpers import read_jsonl, reference_file, run, write_jsonl

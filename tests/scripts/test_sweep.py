@@ -15,8 +15,7 @@ from scipy import stats
 import pocketmind
 from pocketmind.scripts.sweep import main
 from pocketmind.scripts.sweeping.worker import find_devices
-from pocketmind.trainer.report.facts import read_facts
-from pocketmind.trainer.report.status import read_status
+from pocketmind.trainer.report.status import read_facts, read_status
 from tests.helpers import FIXTURES, ROOT, command, linux_only, read_jsonl, run, write_jsonl
 
 

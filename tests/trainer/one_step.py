@@ -5,6 +5,8 @@ from dataclasses import MISSING, fields, replace
 
 import torch
 
+from pocketmind.trainer.distributed.parallel import Parallel
+from pocketmind.trainer.distributed.processes import Processes
 from pocketmind.trainer.loop import train_step
 from pocketmind.trainer.objectives import next_token_loss
 from pocketmind.trainer.optimizers import Optimizer
@@ -14,8 +16,6 @@ from pocketmind.trainer.run.state import Run
 from pocketmind.trainer.speed.compiling import compile_model
 from pocketmind.trainer.speed.execution import Execution
 from pocketmind.trainer.speed.memory_meter import MemoryMeter
-from pocketmind.trainer.speed.parallel import Parallel
-from pocketmind.trainer.speed.processes import Processes
 from pocketmind.trainer.start.build import make_objective
 from pocketmind.trainer.train_full_sft import STAGE
 

@@ -6,9 +6,8 @@ import pytest
 import yaml
 
 from pocketmind.model import InputError, load_model
-from pocketmind.trainer import scaling
 from pocketmind.trainer.speed.flops import flops_per_token
-from pocketmind.trainer.start import auto_shape
+from pocketmind.trainer.start import auto_shape, scaling
 from tests.trainer.interference import assert_identical, run_stage, stop_at
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import pocketmind
 from pocketmind.dataset.encoding import CONVERSATIONS, DOCUMENTS, PAIRS
-from pocketmind.dataset.preparing import Request, prepare
+from pocketmind.dataset.prepare.preparing import Request, prepare
 from pocketmind.dataset.prompts import PROMPTS
 from pocketmind.dataset.read.reader import DEFAULT_OPTIONS
 from pocketmind.model import InputError

@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from pocketmind.allocator import may_expand_segments
 from pocketmind.model import LMConfig, Transformer
 from pocketmind.scripts.plan_memory import plan_memory
 from pocketmind.trainer.config import TrainConfig
-from pocketmind.trainer.speed.allocator import may_expand_segments
 from pocketmind.trainer.speed.compiling import trial_pass
 from pocketmind.trainer.speed.memory_estimate import Workload, estimate_training
 from pocketmind.trainer.speed.memory_meter import MemoryMeter

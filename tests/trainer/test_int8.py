@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from pocketmind.model import LMConfig
 from pocketmind.model.kernels.int8 import int8_linear
 from pocketmind.trainer.config import TrainConfig
-from pocketmind.trainer.speed.int8_choice import choose_int8, int8_pays
+from pocketmind.trainer.distributed.processes import Processes
 from pocketmind.trainer.speed.plan import Plan
-from pocketmind.trainer.speed.processes import Processes
+from pocketmind.trainer.speed.planner import choose_int8, int8_pays
 from tests.trainer.interference import assert_identical, stop_at
 from tests.trainer.test_gradients import assert_same, make_model, ours
 

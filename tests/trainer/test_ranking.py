@@ -11,11 +11,10 @@ import yaml
 from scipy import stats
 
 from pocketmind.trainer.report import ranking
-from pocketmind.trainer.report.facts import Facts, read_facts
 from pocketmind.trainer.report.history import History, read_histories
 from pocketmind.trainer.report.page import write_report
 from pocketmind.trainer.report.ranking import Setting, rank, settings_of, t_quantile
-from pocketmind.trainer.report.status import Status
+from pocketmind.trainer.report.status import Facts, Status, read_facts
 from pocketmind.trainer.report.write_up import write_up
 from tests.helpers import FIXTURES, run, write_jsonl
 

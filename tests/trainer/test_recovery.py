@@ -144,7 +144,7 @@ def test_the_micro_batch_shrinks_when_the_machine_is_fuller_than_the_threshold(t
 
 FREES = """
 import torch
-from pocketmind.trainer.speed.allocator import tune_cpu_memory
+from pocketmind.allocator import tune_cpu_memory
 from pocketmind.trainer.speed.memory_meter import MemoryMeter
 
 tune_cpu_memory()

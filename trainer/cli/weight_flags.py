@@ -14,14 +14,17 @@ from pocketmind.console import say
 from pocketmind.errors import InputError
 from pocketmind.hub_paths import hub_model, is_hub_path, looks_like_hub_model
 from pocketmind.model.config import PRESETS, LMConfig
-from pocketmind.model.origin import remarks
+from pocketmind.model.store.weights import remarks
 from pocketmind.trainer.cli.command import DTYPES, Parser, home
 from pocketmind.trainer.report.status import read_status
+
+MODEL_MODES = ("pretrain", "full_sft", "rlhf", "reason", "ppo_actor", "grpo")  # MiniMind2's --model_mode
+
 
 if TYPE_CHECKING:
     from pocketmind.model.loading import LoadedModel
     from pocketmind.model.lora import Adapter
-    from pocketmind.model.weights import Weights
+    from pocketmind.model.store.weights import Weights
 
 KEPT = "kept"  # the folder in --out_dir for finished weights that a later run has replaced
 
@@ -99,7 +102,7 @@ def tell_state(origin: Mapping[str, Any], name: str, path: Path, must_be_finishe
 def find_base_of(adapter: "Adapter", adapter_path: Path, named: Path | None, out_dir: Path) -> Path | None:
     """The weights that it was trained on: those `named`, or the copy kept when they were replaced."""
     from pocketmind.model.loading import read_weights
-    from pocketmind.model.weights import stored_base
+    from pocketmind.model.store.weights import stored_base
 
     if adapter.base_identity is None:
         return named
@@ -215,3 +218,25 @@ def open_model(args: argparse.Namespace, name: str | None = None) -> "LoadedMode
         say(f"This torch cannot use the GPU, so the model runs on the CPU. {remedy(card, torch.__version__)}")
     check_decoding(loaded.model)
     return loaded
+
+
+def add_minimind_flags(parser: Parser) -> None:
+    """MiniMind's other ways to choose weights, which its chat script and its server share."""
+    add, modes = parser.add_argument, ", ".join(MODEL_MODES)
+    add("--model_mode", type=int, choices=range(len(MODEL_MODES)), help=f"--weight by number: {modes}")
+    add("--load", type=int, choices=(0, 1), help="1 is --weight MiniMind2, a transformers folder")
+    add("--load_from", help="a transformers folder; `model` means --weight")
+
+
+def apply_minimind_flags(args: argparse.Namespace) -> None:
+    """Set `args.weight` to what those flags ask for."""
+    if args.load_from and args.load_from.replace("\\", "/").strip("./") != "model":
+        args.weight = args.load_from
+    elif args.load == 1:
+        args.weight = "MiniMind2"
+    elif args.model_mode is not None:
+        if args.weight not in ("full_sft", MODEL_MODES[args.model_mode]):  # the first is the default
+            raise InputError("--model_mode and --weight both choose the weights. Give one of them.")
+        args.weight = MODEL_MODES[args.model_mode]
+        if args.weight == "rlhf" and not any(args.out_dir.glob("rlhf_*.pth")):
+            args.weight = "dpo"  # our name for that stage

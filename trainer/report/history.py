@@ -11,8 +11,7 @@ from typing import Any
 import yaml
 
 from pocketmind.errors import InputError
-from pocketmind.trainer.report.facts import Facts, read_facts
-from pocketmind.trainer.report.status import Status, read_status
+from pocketmind.trainer.report.status import Facts, Status, read_facts, read_status
 from pocketmind.trainer.report.svg_chart import Point
 
 _FOLDERS = re.compile(r"(?<![^\s(\[\"'])(?:[A-Za-z]:)?[/\\](?:[^\s/\\]+[/\\])+")

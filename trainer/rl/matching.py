@@ -5,8 +5,7 @@ import unicodedata
 from decimal import Decimal
 from importlib.util import find_spec
 
-from pocketmind.dataset.prompts import Expected
-from pocketmind.dataset.results import marked_results
+from pocketmind.dataset.prompts import Expected, marked_results
 from pocketmind.errors import InputError
 from pocketmind.trainer.rl.conclusion import (
     NUMBER,

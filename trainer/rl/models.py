@@ -8,11 +8,11 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from pocketmind.model.building import build_model
 from pocketmind.model.lora import LoRALinear
+from pocketmind.model.store.building import build_model
 from pocketmind.model.transformer import Transformer
+from pocketmind.trainer.distributed.parallel import gathered
 from pocketmind.trainer.run.state import Run
-from pocketmind.trainer.speed.parallel import gathered
 
 _START = "start."  # of the reference's keys in checkpoints
 

@@ -1,21 +1,37 @@
 """PPO (Schulman et al., 2017), as in InstructGPT: each token is an action, and a critic is the baseline."""
 
+import copy
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from pocketmind.dataset.batches import Batch, Sample
 from pocketmind.model.transformer import Transformer
 from pocketmind.trainer.config import TrainConfig
 from pocketmind.trainer.objectives import LossAndMetrics, scored_states
-from pocketmind.trainer.rl.critic import Critic
 from pocketmind.trainer.rl.source import ReplySource, kl_estimate, reply_log_probs
 
 Floats = NDArray[np.float64]
+
+
+class Critic(nn.Module):
+    """The starting model, with one number for each token in place of logits."""
+
+    def __init__(self, policy: Transformer) -> None:
+        super().__init__()
+        frozen = {id(p): p for p in policy.parameters() if not p.requires_grad}  # under LoRA, shared
+        self.body = copy.deepcopy(policy, frozen)
+        self.body.lm_head.weight = self.body.model.embed_tokens.weight  # it is never run, so it takes no room
+        self.head = nn.Linear(policy.config.d_model, 1).to(policy.lm_head.weight.device)
+        for parameter in self.head.parameters():
+            nn.init.zeros_(parameter)  # a random head would start with advantages of pure noise
+
+    def forward(self, states: Tensor) -> Tensor:  # the body's [targets, d_model] -> [targets]
+        return (states.float() * self.head.weight).sum(1) + self.head.bias  # in float32, under autocast too
 
 
 def gae(rewards: Floats, values: Floats, gamma: float, lam: float) -> Floats:

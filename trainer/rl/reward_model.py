@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from pocketmind.allocator import is_out_of_memory
 from pocketmind.errors import InputError, first_line, import_extra
 from pocketmind.hardware import has_native_bfloat16, inference_dtype
 from pocketmind.model.chat import Message
-from pocketmind.trainer.speed.allocator import is_out_of_memory
 
 LIMIT = 3.0  # either way, as in MiniMind, so that one odd score cannot outweigh the other rewards
 _LONGEST = 4096  # tokens that it reads, from the end

@@ -4,26 +4,29 @@ A reply depends only on its own seed and the weights: not on its neighbours, nor
 """
 
 import time
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pocketmind.allocator import release_memory, unless_out_of_memory
+from pocketmind.console import say
 from pocketmind.dataset.prompts import Prompt
 from pocketmind.errors import RunError
 from pocketmind.model.chat import encode_prompt
 from pocketmind.model.generation.episodes import Episode, play
 from pocketmind.model.generation.generator import Generator, NotFinite
 from pocketmind.model.generation.sampling import Sampling
-from pocketmind.model.generation.tools import Toolbox
+from pocketmind.model.generation.tools import Toolbox, ToolUse
 from pocketmind.model.loading import LoadedModel
 from pocketmind.trainer.rl.models import make_rollout_model, refresh
-from pocketmind.trainer.rl.rewards import Attempt, Rewards
-from pocketmind.trainer.rl.tool_faults import ToolFaults
+from pocketmind.trainer.rl.rewards import Attempt, RewardFailed, Rewards
 from pocketmind.trainer.run.state import Diverged, Run
 from pocketmind.trainer.run.validation import NoRoomToEvaluate
-from pocketmind.trainer.speed.allocator import release_memory, unless_out_of_memory
+
+_FAULTS_THAT_MEAN_BROKEN = 16
 
 
 @dataclass
@@ -122,3 +125,30 @@ def _as_rollout(episode: Episode, rewards: dict[str, float]) -> Rollout:
         written[len(reply.prompt) : len(reply.prompt) + len(reply.tokens)] = True
     log_probs = np.array([value for reply in replies for value in reply.log_probs], np.float32)
     return Rollout(ids, written, log_probs, sum(reply.entropy for reply in replies), episode.cut_off, rewards)
+
+
+class ToolFaults:
+    """A tool's exception goes back to the model. But a tool that only ever raises is broken."""
+
+    def __init__(self) -> None:
+        self.faults: Counter[str] = Counter()
+        self.latest: dict[str, str] = {}
+        self.have_worked = {"calculate_math"}  # ours, which raises only on what the model wrote
+
+    def note(self, uses: Iterable[ToolUse], is_last: bool) -> None:
+        for use in (use for use in uses if use.well_formed):
+            if use.fault is None:
+                self.have_worked.add(use.tool)
+                continue
+            self.faults[use.tool] += 1
+            self.latest[use.tool] = str(use)[:500]
+            if self.faults[use.tool] == 1 and use.tool != "calculate_math":
+                say(f"The tool {use.tool} failed, and the model is told so: {self.latest[use.tool]}")
+        none_has_worked = is_last and len(self.have_worked) == 1
+        for tool in self.faults.keys() - self.have_worked:
+            if self.faults[tool] >= _FAULTS_THAT_MEAN_BROKEN or none_has_worked:
+                raise RewardFailed(
+                    f"The tool {tool} failed in all {self.faults[tool]} of its calls: {self.latest[tool]}\n"
+                    "Fix it, and the same command resumes (without --restart). An error that is meant for "
+                    'the model can be returned instead, as {"error": "..."}.'
+                )

@@ -1,6 +1,6 @@
 """RL's source of samples: a step's prompts come from the files, and their replies from the model itself."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
@@ -11,18 +11,19 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pocketmind.dataset.batches import Batch, Sample
-from pocketmind.dataset.mixing import Samples
+from pocketmind.dataset.prepare.mixing import Samples
 from pocketmind.dataset.prompts import Prompt, read_prompt
 from pocketmind.errors import Stopped
 from pocketmind.model.transformer import Transformer
+from pocketmind.trainer.config import TrainConfig
+from pocketmind.trainer.distributed.processes import Metrics
 from pocketmind.trainer.objectives import scored_states
 from pocketmind.trainer.rl.deadline import Deadline
 from pocketmind.trainer.rl.models import make_reference
 from pocketmind.trainer.rl.rewards import RewardFailed, Rewards
 from pocketmind.trainer.rl.rollouts import Roller, Rollout
 from pocketmind.trainer.rl.watch import Watch, figures_of
-from pocketmind.trainer.run.best import note_validation
-from pocketmind.trainer.run.checkpoints import save_checkpoint
+from pocketmind.trainer.run.checkpoints import note_validation, save_checkpoint
 from pocketmind.trainer.run.state import Run
 from pocketmind.trainer.run.validation import evaluate, if_there_is_room, measure_held_out
 from pocketmind.trainer.speed.shared_prefixes import share_prefixes
@@ -133,3 +134,24 @@ def validate(run: Run) -> None:
 def _with_figures(number: int, rollout: Rollout) -> Sample:
     figures = {name: np.array([value]) for name, value in figures_of([rollout]).items()}
     return Sample(number, [(rollout.ids, rollout.written)], figures)
+
+
+def learn(run: Run, replies: list[Sample], update: Callable[[list[Sample]], Metrics]) -> Metrics:
+    """Replies are costly to write, so RL may update the weights several times from one step's.
+
+    Returns the figures of the replies, and the metrics of the last update.
+    """
+    for mini_batch in mini_batches(replies, run.config, run.step):
+        metrics = update(mini_batch)
+        if metrics.get("approx_kl", 0) > run.config.early_stop_kl:  # the replies say little about this policy
+            break
+    assert isinstance(run.source, ReplySource)
+    return run.source.figures | metrics
+
+
+def mini_batches(replies: list[Sample], config: TrainConfig, step: int) -> Iterator[list[Sample]]:
+    size = config.mini_batch_size or len(replies)
+    for iteration in range(config.update_iters):
+        order = np.random.RandomState([config.seed, step, iteration]).permutation(len(replies))
+        for first in range(0, len(replies), size):
+            yield [replies[i] for i in sorted(order[first : first + size])]

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING
 
 from pocketmind.dataset.prompts import PROMPTS
 from pocketmind.errors import InputError
-from pocketmind.model.generation.thinking import learned_to_think
+from pocketmind.model.generation.answer import learned_to_think
 from pocketmind.model.generation.tools import Toolbox
 from pocketmind.trainer.config import TrainConfig, settings_in
 from pocketmind.trainer.stage import Score, Stage, lazy
 
 if TYPE_CHECKING:
-    from pocketmind.model.weights import Weights
+    from pocketmind.model.store.weights import Weights
 
 
 def check_rl_flags(config: TrainConfig) -> None:
@@ -66,7 +66,7 @@ RL = Stage(
     unused_flags=("debug_log_ratio", "sglang_base_url", "sglang_model_path", "sglang_shared_path"),
     aliases={"temperature": "sampling_temperature", "lora_name": "save_weight"},
     settle=with_thinking_ratio,
-    learn=lazy("rl.updates:learn"),
+    learn=lazy("rl.source:learn"),
     validate=lazy("rl.source:validate"),
     score=Score("reward", -1, lambda best: 0.1, "too high a --learning_rate, or too small a --batch_size"),
     most_held_out=128,  # each is answered at every validation

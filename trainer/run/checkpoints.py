@@ -1,7 +1,8 @@
-"""Saving a run (the weight file and the checkpoint), and putting it back."""
+"""Saving a run (the weight file, the checkpoint and the best weights so far), and putting it back."""
 
 import math
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -10,13 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pocketmind.errors import InputError
 from pocketmind.model.lora import Adapter
-from pocketmind.model.weights import Weights, read_description
+from pocketmind.model.store.weights import Weights, read_description
 from pocketmind.storage import load_tensors
+from pocketmind.trainer.distributed.parallel import gathered, sharded_like
+from pocketmind.trainer.run.clock import STOPWATCH
 from pocketmind.trainer.run.folder import RunFolder
 from pocketmind.trainer.run.state import Diverged, Run
-from pocketmind.trainer.run.stopwatch import STOPWATCH
-from pocketmind.trainer.speed.parallel import gathered, sharded_like
+from pocketmind.trainer.stage import Score
 
 
 @STOPWATCH.timing("saving")
@@ -59,7 +62,7 @@ def save_weights_as(run: Run, path: Path) -> None:
 
 
 def _description(run: Run) -> dict[str, Any]:
-    """With how far these weights have come. model/origin.py reads the keys."""
+    """With how far these weights have come. model/store/weights.py reads the keys."""
     progress, score = run.progress, run.stage.score
     first, now = progress.first_val_loss, progress.val_loss if progress.val_step == progress.step else None
     reached = {
@@ -145,3 +148,61 @@ def _write(state: dict[str, Any], folder: RunFolder) -> None:
     if step := state["progress"]["step"]:
         write_runs_weights(state, folder)
     folder.save(state, step)
+
+
+def read_best(folder: RunFolder, score: Score) -> tuple[float, int]:
+    """The loss and the step of best.pth. After a kill it may be newer than the checkpoint."""
+    with suppress(InputError):
+        about = read_description(load_tensors(folder.best_path), folder.best_path)
+        if about and (figure := about["origin"].get(f"val_{score.name}")) is not None:
+            return score.sign * figure, about["origin"]["step"]
+    return math.inf, 0
+
+
+def note_validation(run: Run, loss: float) -> None:
+    progress, patience = run.progress, run.config.patience
+    progress.val_loss, progress.val_step = loss, progress.step
+    if not progress.step:
+        progress.first_val_loss = loss
+    if progress.best_val_loss is None or loss < progress.best_val_loss:
+        progress.best_val_loss, progress.validations_without_gain = loss, 0
+    else:
+        progress.validations_without_gain += 1
+    if patience and progress.validations_without_gain >= patience and not progress.ending:
+        progress.ending = "patience"
+        message = f"Ending at step {progress.step}: {patience} validations brought no gain (--patience)."
+        run.reporter.event(progress.step, "patience", message)
+    if progress.step or run.config.has_base:  # random weights are not worth keeping
+        keep_if_best(run, loss)
+
+
+def keep_if_best(run: Run, loss: float) -> None:
+    if loss <= run.saver.best[0]:
+        run.saver.best = loss, run.progress.step
+        if not run.progress.ending:
+            save_weights_as(run, run.folder.best_path)
+
+
+def end_with_best(run: Run) -> None:
+    """As the run finishes: best.pth stays only if the last weights are not the best."""
+    (best, step), last, first = run.saver.best, run.progress.val_loss, run.progress.first_val_loss
+    if last is None:
+        return
+    run.saver.wait()
+    if last <= best and run.processes.is_main:
+        run.folder.best_path.unlink(missing_ok=True)
+    score, sign = run.stage.score, run.stage.score.sign
+    if run.config.patience and last > best and run.folder.best_path.exists():
+        run.reporter.say(
+            f"The weights are those of step {step}, the best: held-out {score.name} {sign * best:.3f}."
+        )
+        last = best
+    if last > best + score.margin(best):
+        run.reporter.say(
+            f"Warning: the held-out {score.name} ended at {sign * last:.3f}, well "
+            f"{'above' if sign > 0 else 'below'} its best of {sign * best:.3f} at step {step}. Those weights "
+            f"are in {run.folder.best_path}. The usual cause is {score.usual_cause}."
+        )
+    if first is not None and last >= first:
+        figures = f"{sign * first:.3f}, and now {sign * last:.3f}"
+        run.reporter.say(f"Warning: on held-out data the model did not beat its start ({figures}).")

@@ -1,8 +1,11 @@
-"""Time in a run: the ETA, the speed, and the budget of --max_minutes."""
+"""Time in a run: the ETA, the speed, the budget of --max_minutes, and where the seconds went."""
 
 import math
 import threading
 import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from pocketmind.trainer.run.progress import Progress
 
@@ -78,3 +81,39 @@ class Clock:
         if due := done >= self._sampled_at + 0.1:
             self._sampled_at = done
         return due
+
+
+class Stopwatch:
+    """Wall-clock time. Every second belongs to one activity: the innermost."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._seconds: dict[str, float] = defaultdict(float)
+        self._activity, self._since = "starting", time.monotonic()
+
+    def switch_to(self, activity: str) -> str:
+        """Returns the activity that it ends."""
+        ended, now = self._activity, time.monotonic()
+        self._seconds[ended] += now - self._since
+        self._activity, self._since = activity, now
+        return ended
+
+    @contextmanager
+    def timing(self, activity: str) -> Iterator[None]:
+        """For a `with` block, or as a decorator."""
+        outer = self.switch_to(activity)
+        try:
+            yield
+        finally:
+            self.switch_to(outer)
+
+    def summary(self) -> str:
+        self.switch_to(self._activity)
+        longest_first = sorted(self._seconds.items(), key=lambda item: -item[1])
+        parts = ", ".join(f"{name} {seconds:,.1f}" for name, seconds in longest_first if seconds >= 0.05)
+        return f"Wall-clock time: {sum(self._seconds.values()):,.1f} s ({parts})."
+
+
+STOPWATCH = Stopwatch()

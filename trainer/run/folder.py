@@ -1,8 +1,10 @@
 """A run's folder: its lock, and its last two checkpoints, each written whole or not at all."""
 
 import glob
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -13,9 +15,10 @@ from filelock import FileLock, Timeout
 from pocketmind.console import say
 from pocketmind.errors import DamagedFile, InputError
 from pocketmind.files import move_into_place, remove_partial_writes
-from pocketmind.model.weights import Weights, checkpoint_state, read_description, stored_base
+from pocketmind.model.store.weights import Weights, checkpoint_state, read_description, stored_base
 from pocketmind.storage import checksum, load_tensors, save_tensors
 from pocketmind.trainer.cli.weight_flags import KEPT, unfinished_state
+from pocketmind.trainer.distributed.processes import Processes
 from pocketmind.trainer.run.stored import CHECKPOINT_VERSION, upgrade
 
 
@@ -116,3 +119,29 @@ class RunFolder:
         for old in paths[:place] + paths[place + (1 if state["progress"]["finished"] else 2) :]:
             with suppress(PermissionError):  # open elsewhere, on Windows; the next save tries again
                 old.unlink()
+
+
+class Saver:
+    """Writes weights and checkpoints from a thread, so that a GPU trains on meanwhile."""
+
+    def __init__(self, processes: Processes, best: tuple[float, int] = (math.inf, 0)) -> None:
+        self.processes = processes
+        self.best = best  # the held-out loss of the best weights so far, and their step
+        self.saved_at = 0.0  # the last checkpoint's training time
+        self._thread = ThreadPoolExecutor(max_workers=1)
+        self._writing: Future[None] | None = None
+
+    def start(self, write: Callable[[], None]) -> None:
+        self.wait()
+        if self.processes.is_main:
+            self._writing = self._thread.submit(write)
+        if self.processes.device.type == "cpu":  # its tensors were not copied, to spare its memory
+            self.wait()
+
+    def wait(self) -> None:
+        """A failed write is raised here, on every process."""
+        writing, self._writing = self._writing, None
+        self.processes.from_main(lambda: writing.result() if writing else None)
+
+    def close(self) -> None:
+        self._thread.shutdown()

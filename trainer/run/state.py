@@ -9,20 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from pocketmind.dataset.batches import FileSource, Sample, Source
+from pocketmind.model.store.weights import Weights
 from pocketmind.model.transformer import Transformer
-from pocketmind.model.weights import Weights
 from pocketmind.trainer.config import TrainConfig
+from pocketmind.trainer.distributed.processes import Processes
 from pocketmind.trainer.objectives import Objective
 from pocketmind.trainer.optimizers import Optimizer
 from pocketmind.trainer.report.metrics import Reporter
 from pocketmind.trainer.run.clock import Clock
-from pocketmind.trainer.run.folder import RunFolder
-from pocketmind.trainer.run.progress import LastUpdate, Progress
-from pocketmind.trainer.run.saver import Saver
-from pocketmind.trainer.run.signals import StopRequest
+from pocketmind.trainer.run.folder import RunFolder, Saver
+from pocketmind.trainer.run.progress import LastUpdate, Progress, StopRequest
 from pocketmind.trainer.speed.execution import Execution
 from pocketmind.trainer.speed.flops import sequence_flops
-from pocketmind.trainer.speed.processes import Processes
 from pocketmind.trainer.stage import Stage
 
 

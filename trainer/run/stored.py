@@ -5,7 +5,7 @@ A checkpoint's state holds:
     weights, optimizer, scaler   tensors by name; the optimizer's are WEIGHT.KEY, and none at step 0
     optimizers                   their classes' names
                                  A LoRA run's weights are the adapter's: its base is beside it, once
-    model                        the weight file's description (model/weights.py)
+    model                        the weight file's description (model/store/weights.py)
     progress, plan, first_plan   the fields of Progress and of Plan
     critic                       PPO only: its trained tensors
     kept                         the source's own tensors
@@ -20,7 +20,7 @@ A setting's key is the first name that its flag had (`stored_as` in trainer/conf
 
 from typing import Any
 
-from pocketmind.model.weights import FORMAT_VERSIONS
+from pocketmind.model.store.weights import FORMAT_VERSIONS
 
 CHECKPOINT_VERSION = FORMAT_VERSIONS["checkpoint"]
 

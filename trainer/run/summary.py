@@ -4,15 +4,15 @@ import math
 from dataclasses import replace
 
 from pocketmind.dataset.batches import Sample, collate_fn
-from pocketmind.dataset.mixing import Mixture
-from pocketmind.model.origin import how_it_ended
+from pocketmind.dataset.prepare.mixing import Mixture
+from pocketmind.model.store.weights import how_it_ended
 from pocketmind.trainer.config import MB, MOST_PASSES
+from pocketmind.trainer.distributed.processes import Metrics
 from pocketmind.trainer.report.status import Status
-from pocketmind.trainer.run.best import end_with_best
+from pocketmind.trainer.run.checkpoints import end_with_best
+from pocketmind.trainer.run.clock import STOPWATCH
 from pocketmind.trainer.run.state import Run
-from pocketmind.trainer.run.stopwatch import STOPWATCH
 from pocketmind.trainer.speed.flops import device_peak_tflops
-from pocketmind.trainer.speed.processes import Metrics
 
 
 def log_step(run: Run, samples: list[Sample], metrics: Metrics) -> None:

@@ -11,20 +11,20 @@ from typing import Any, TypeVar
 
 import torch
 
+from pocketmind.allocator import release_memory, unless_out_of_memory
 from pocketmind.dataset.batches import Batch, Sample, collate_fn
-from pocketmind.dataset.mixing import Mixture
+from pocketmind.dataset.prepare.mixing import Mixture
 from pocketmind.errors import RunError
 from pocketmind.hardware import mixed_precision
 from pocketmind.model.generation.sampling import Sampling
 from pocketmind.model.generation.texts import generate_replies
 from pocketmind.model.loading import LoadedModel
-from pocketmind.trainer.run.best import note_validation
-from pocketmind.trainer.run.divergence import is_spike
+from pocketmind.trainer.distributed.parallel import OutOfMemory
+from pocketmind.trainer.run.checkpoints import note_validation
+from pocketmind.trainer.run.clock import STOPWATCH
+from pocketmind.trainer.run.recovery import is_spike
 from pocketmind.trainer.run.state import Diverged, Run
-from pocketmind.trainer.run.stopwatch import STOPWATCH
-from pocketmind.trainer.speed.allocator import release_memory, unless_out_of_memory
 from pocketmind.trainer.speed.compiling import uncompiled
-from pocketmind.trainer.speed.parallel import OutOfMemory
 
 T = TypeVar("T")
 Means = dict[str, float]

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pocketmind.allocator import is_out_of_memory, release_memory
 from pocketmind.errors import first_line
 from pocketmind.hardware import mixed_precision
 from pocketmind.model.attention import Packed
 from pocketmind.model.checks import every_layer_awake
 from pocketmind.model.moe import MixtureOfExperts
 from pocketmind.model.transformer import Block, Transformer
-from pocketmind.trainer.speed.allocator import is_out_of_memory, release_memory
 
 # This fusion has given wrong gradients with no error (pytorch issues 190796 and 193061). It also makes
 # Inductor compile again, in mid-run, at the first micro-batch under 10,240 tokens.

@@ -9,16 +9,16 @@ from typing import Any
 
 import torch
 
+from pocketmind.allocator import gpu_room
 from pocketmind.dataset.batches import Batch
 from pocketmind.hardware import has_native_bfloat16, training_dtype
 from pocketmind.model.transformer import Transformer
 from pocketmind.torch_builds import find_card, remedy
 from pocketmind.trainer.config import SETTINGS, TrainConfig, parse_memory
-from pocketmind.trainer.speed.allocator import gpu_room
+from pocketmind.trainer.distributed.parallel import Parallel
+from pocketmind.trainer.distributed.processes import Processes
 from pocketmind.trainer.speed.memory_meter import MemoryMeter
-from pocketmind.trainer.speed.parallel import Parallel
 from pocketmind.trainer.speed.plan import Plan
-from pocketmind.trainer.speed.processes import Processes
 
 
 @dataclass

@@ -5,8 +5,8 @@ from functools import lru_cache
 
 import torch
 
-from pocketmind.model.building import skeleton
 from pocketmind.model.config import LMConfig
+from pocketmind.model.store.building import skeleton
 
 # The makers' dense TFLOP/s in half precision with float32 sums, which is what training uses.
 _PEAKS = {

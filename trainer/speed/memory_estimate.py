@@ -10,9 +10,9 @@ from functools import lru_cache
 import torch
 
 from pocketmind.errors import InputError
-from pocketmind.model.building import skeleton
 from pocketmind.model.config import LMConfig
 from pocketmind.model.kernels.fast_attention import BLOCK, LONGEST_IN_BLOCKS
+from pocketmind.model.store.building import skeleton
 from pocketmind.trainer.config import MB, TrainConfig
 from pocketmind.trainer.speed.flops import added_tables
 from pocketmind.trainer.speed.plan import MUON_GROUP_ELEMENTS, Plan

@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from pocketmind.allocator import gpu_memory, return_freed_memory
 from pocketmind.dataset.batches import Batch
-from pocketmind.trainer.speed.allocator import gpu_memory, return_freed_memory
 
 
 def tensor_bytes(tensors: Iterable[Tensor | None]) -> int:

@@ -3,15 +3,15 @@
 import hashlib
 import math
 
-from pocketmind.dataset.mixing import Mixture
-from pocketmind.dataset.preparing import leaks
+from pocketmind.dataset.prepare.mixing import Mixture
+from pocketmind.dataset.prepare.preparing import leaks
 from pocketmind.model.config import PRESETS, LMConfig
 from pocketmind.storage import checksum
 from pocketmind.trainer.config import MOST_PASSES, result_settings
-from pocketmind.trainer.report.facts import Facts, read_facts
+from pocketmind.trainer.report.status import Facts, read_facts
 from pocketmind.trainer.run.state import Run
 from pocketmind.trainer.run.summary import passes_in_words
-from pocketmind.trainer.start.source_code import code_hash
+from pocketmind.trainer.start.own_code import code_hash
 
 
 def log_start(run: Run, token_limit: float) -> None:

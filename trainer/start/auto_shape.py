@@ -1,6 +1,8 @@
 """--preset auto: from the data's size and this device's speed to a shape, once for each run."""
 
+import math
 import re
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -10,21 +12,25 @@ from typing import Any
 import torch
 import yaml
 
+from pocketmind.allocator import is_out_of_memory, release_memory, tune_cpu_memory
 from pocketmind.errors import InputError
-from pocketmind.model.building import skeleton
 from pocketmind.model.config import LMConfig
-from pocketmind.trainer import scaling
+from pocketmind.model.store.building import skeleton
+from pocketmind.model.transformer import Transformer
 from pocketmind.trainer.config import TrainConfig
+from pocketmind.trainer.distributed.processes import Processes
 from pocketmind.trainer.recipes import STEP_SCALE
+from pocketmind.trainer.speed.compiling import trial_pass
 from pocketmind.trainer.speed.execution import memory_limit
+from pocketmind.trainer.speed.flops import flops_per_token, typical_flops
 from pocketmind.trainer.speed.memory_estimate import Workload, can_fit
-from pocketmind.trainer.speed.probe import tokens_in_time
-from pocketmind.trainer.speed.processes import Processes
+from pocketmind.trainer.speed.plan import Plan
 from pocketmind.trainer.stage import Stage
-from pocketmind.trainer.start import inputs
+from pocketmind.trainer.start import inputs, scaling
 
 _CHOSEN = ("d_model", "n_layers", "n_heads")
 _ROUNDS = 4  # of timing the shapes in turn: a shared machine can be slow for just one shape's turn
+_IN_PASSES = 0.8  # of a run's time; the rest is the optimizer, validation and saving
 
 
 def with_auto_shape(
@@ -98,3 +104,34 @@ def _choose(stage: Stage, config: TrainConfig, dtype: torch.dtype, processes: Pr
             f"{fewest:,.0f} to {most:,.0f} tokens."
         )
     return scaling.SHAPES[width]
+
+
+def tokens_in_time(config: TrainConfig, shape: LMConfig, dtype: torch.dtype, processes: Processes) -> float:
+    """About how many tokens --max_minutes leaves time for. The slowest process sets the pace."""
+    if not config.max_minutes:
+        return math.inf
+    flops = min(processes.gather(_flops_per_second(shape, dtype, processes.device, bool(config.max_memory))))
+    return 60 * config.max_minutes * _IN_PASSES * processes.count * flops / flops_per_token(shape)
+
+
+def _flops_per_second(shape: LMConfig, dtype: torch.dtype, device: torch.device, sparing: bool) -> float:
+    if device.type == "cpu":
+        tune_cpu_memory()
+    shape = replace(shape, n_layers=min(2, shape.n_layers))  # the other blocks would run just as these do
+    tokens, best = (1024 if device.type == "cpu" else 8192) // (4 if sparing else 1), math.inf
+    try:
+        model = Transformer(shape).to(device)
+        Plan(tokens).apply(model)
+        for _ in range(3):  # the first pass is slow, and any may be disturbed
+            start = time.monotonic()
+            trial_pass(model, dtype, tokens)
+            if device.type != "cpu":
+                torch.accelerator.synchronize(device)
+            best = min(best, max(1e-3, time.monotonic() - start))
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        return typical_flops(device.type)
+    del model
+    release_memory(device)
+    return tokens * flops_per_token(shape) / best

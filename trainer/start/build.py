@@ -9,39 +9,36 @@ from typing import Any
 
 import torch
 
+from pocketmind.allocator import tune_cpu_memory
 from pocketmind.errors import InputError
 from pocketmind.hardware import has_flash_attention
-from pocketmind.model.behaviour import record_behaviour
-from pocketmind.model.building import build_model
 from pocketmind.model.config import LMConfig
 from pocketmind.model.kernels.fast_attention import varlen_works
+from pocketmind.model.store.behaviour import record_behaviour
+from pocketmind.model.store.building import build_model
 from pocketmind.model.transformer import Transformer
 from pocketmind.trainer.config import LENGTH_SETTINGS, RESULT_SETTINGS, SHAPE, TrainConfig, result_settings
+from pocketmind.trainer.distributed.parallel import Parallel
+from pocketmind.trainer.distributed.processes import Processes
 from pocketmind.trainer.objectives import Objective, with_balance_loss
 from pocketmind.trainer.optimizers import Optimizer
 from pocketmind.trainer.report.metrics import Reporter
-from pocketmind.trainer.run.best import read_best
-from pocketmind.trainer.run.checkpoints import restore_tensors
-from pocketmind.trainer.run.folder import RunFolder
+from pocketmind.trainer.run.checkpoints import read_best, restore_tensors
+from pocketmind.trainer.run.clock import STOPWATCH
+from pocketmind.trainer.run.folder import RunFolder, Saver
 from pocketmind.trainer.run.progress import Progress
-from pocketmind.trainer.run.saver import Saver
 from pocketmind.trainer.run.state import Run
-from pocketmind.trainer.run.stopwatch import STOPWATCH
-from pocketmind.trainer.speed.allocator import tune_cpu_memory
 from pocketmind.trainer.speed.execution import Execution, execution_flags
 from pocketmind.trainer.speed.memory_estimate import Workload
 from pocketmind.trainer.speed.memory_meter import MemoryMeter
-from pocketmind.trainer.speed.parallel import Parallel
 from pocketmind.trainer.speed.plan import Plan
 from pocketmind.trainer.speed.planner import Planner
-from pocketmind.trainer.speed.processes import Processes
 from pocketmind.trainer.speed.shared_prefixes import with_shared_prefixes
 from pocketmind.trainer.stage import Stage
 from pocketmind.trainer.start import extension, inputs
 from pocketmind.trainer.start.compare import Verdict
-from pocketmind.trainer.start.own_objective import check_objective, objective_hash
+from pocketmind.trainer.start.own_code import check_objective, code_hash, objective_hash
 from pocketmind.trainer.start.resolve import Setup
-from pocketmind.trainer.start.source_code import code_hash
 
 
 def build(

@@ -16,16 +16,15 @@ from enum import Enum, auto
 from typing import Any
 
 from pocketmind.errors import DamagedFile, InputError
-from pocketmind.model.behaviour import OVERRIDE, changed_model_error, has_changed, is_overridden
 from pocketmind.model.config import LMConfig
-from pocketmind.model.weights import read_description
+from pocketmind.model.store.behaviour import OVERRIDE, changed_model_error, has_changed, is_overridden
+from pocketmind.model.store.weights import read_description
 from pocketmind.storage import load_tensors
 from pocketmind.trainer.config import LENGTH_SETTINGS, TrainConfig, result_settings
 from pocketmind.trainer.run.folder import RunFolder
 from pocketmind.trainer.start import extension
-from pocketmind.trainer.start.own_objective import objective_hash
+from pocketmind.trainer.start.own_code import code_hash, objective_hash
 from pocketmind.trainer.start.resolve import Setup
-from pocketmind.trainer.start.source_code import code_hash
 
 _CONTENTS = {
     "tokenizer": "the tokenizer",

@@ -8,25 +8,24 @@ from typing import Any
 
 import torch
 
-from pocketmind.dataset.held_out import SPLIT_VERSION
-from pocketmind.dataset.mixing import Samples
-from pocketmind.dataset.preparing import Request, check_weights, prepare
+from pocketmind.allocator import unless_out_of_memory
+from pocketmind.dataset.prepare.mixing import Samples
+from pocketmind.dataset.prepare.preparing import SPLIT_VERSION, Request, check_weights, prepare
 from pocketmind.dataset.read.reader import ReadOptions, find_files
 from pocketmind.errors import InputError, import_extra, nearest
-from pocketmind.model.building import build_model, skeleton
 from pocketmind.model.chat import MINIMIND2, MINIMIND3
 from pocketmind.model.checks import check_model
 from pocketmind.model.config import PRESETS, LMConfig
 from pocketmind.model.generation.tools import Toolbox
 from pocketmind.model.loading import YARN_FACTOR, read_weights
 from pocketmind.model.lora import Adapter, add_lora, target_names
+from pocketmind.model.store.building import build_model, skeleton
+from pocketmind.model.store.weights import Weights
 from pocketmind.model.tokenizer import Tokenizer
 from pocketmind.model.transformer import Transformer
-from pocketmind.model.weights import Weights
 from pocketmind.trainer.cli.weight_flags import check_shape, find_weights, shape_of, tell_state
 from pocketmind.trainer.config import ADDED_TO_SHAPE, TrainConfig
-from pocketmind.trainer.speed.allocator import unless_out_of_memory
-from pocketmind.trainer.speed.processes import Processes
+from pocketmind.trainer.distributed.processes import Processes
 from pocketmind.trainer.stage import Stage
 from pocketmind.trainer.start.own_tokenizer import tokenizer_for
 

@@ -9,7 +9,7 @@ from pocketmind.console import say
 from pocketmind.errors import InputError
 from pocketmind.model.loading import read_weights
 from pocketmind.model.lora import is_adapter
-from pocketmind.model.weights import Weights, stored_base
+from pocketmind.model.store.weights import Weights, stored_base
 from pocketmind.trainer.cli.weight_flags import check_shape, find_weights, tell_state, weight_name
 from pocketmind.trainer.config import TrainConfig
 from pocketmind.trainer.run.folder import RunFolder

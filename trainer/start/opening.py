@@ -10,23 +10,22 @@ from typing import Any
 
 import torch
 
+from pocketmind.allocator import is_out_of_memory, release_memory
 from pocketmind.errors import DamagedFile, InputError, RunError
 from pocketmind.files import atomic_write
-from pocketmind.model.weights import read_description
+from pocketmind.model.store.weights import read_description
 from pocketmind.storage import load_tensors
 from pocketmind.trainer.cli.flags import config_yaml
 from pocketmind.trainer.config import TrainConfig
-from pocketmind.trainer.report.live import LiveReport
-from pocketmind.trainer.run.best import keep_if_best
-from pocketmind.trainer.run.checkpoints import save_checkpoint, write_runs_weights
-from pocketmind.trainer.run.divergence import DivergedForGood
+from pocketmind.trainer.distributed.processes import Processes, join_processes
+from pocketmind.trainer.report.metrics import LiveReport
+from pocketmind.trainer.run.checkpoints import keep_if_best, save_checkpoint, write_runs_weights
+from pocketmind.trainer.run.clock import STOPWATCH
 from pocketmind.trainer.run.folder import RunFolder
+from pocketmind.trainer.run.recovery import DivergedForGood
 from pocketmind.trainer.run.state import Diverged, Run
-from pocketmind.trainer.run.stopwatch import STOPWATCH
 from pocketmind.trainer.run.summary import status_now
-from pocketmind.trainer.speed.allocator import is_out_of_memory, release_memory
 from pocketmind.trainer.speed.execution import choose_dtype
-from pocketmind.trainer.speed.processes import Processes, join_processes
 from pocketmind.trainer.stage import Stage
 from pocketmind.trainer.start import inputs
 from pocketmind.trainer.start.announce import log_start

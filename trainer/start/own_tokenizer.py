@@ -6,13 +6,13 @@ from pathlib import Path
 
 from pocketmind.console import say
 from pocketmind.dataset.bpe import MADE_FROM, train_tokenizer
-from pocketmind.dataset.digests import file_digests
+from pocketmind.dataset.prepare.corpus import file_digests
 from pocketmind.dataset.read.reader import ReadOptions, find_files
 from pocketmind.errors import InputError
 from pocketmind.files import atomic_write
 from pocketmind.model.tokenizer import Tokenizer
 from pocketmind.trainer.config import TrainConfig
-from pocketmind.trainer.run.stopwatch import STOPWATCH
+from pocketmind.trainer.run.clock import STOPWATCH
 
 
 @STOPWATCH.timing("tokenizer")

@@ -8,13 +8,12 @@ from typing import Any
 import torch
 
 from pocketmind.dataset.batches import FileSource
-from pocketmind.dataset.held_out import SPLIT_VERSION
-from pocketmind.dataset.mixed_source import MixedSource
-from pocketmind.dataset.mixing import Mixture, Samples
-from pocketmind.dataset.preparing import parts_of
+from pocketmind.dataset.prepare.mixed_source import MixedSource
+from pocketmind.dataset.prepare.mixing import Mixture, Samples
+from pocketmind.dataset.prepare.preparing import SPLIT_VERSION, parts_of
 from pocketmind.errors import InputError
 from pocketmind.model.config import LMConfig
-from pocketmind.model.weights import Weights
+from pocketmind.model.store.weights import Weights
 from pocketmind.trainer.config import (
     LENGTH_SETTINGS,
     LONGEST_UNASKED,
@@ -24,14 +23,14 @@ from pocketmind.trainer.config import (
     TrainConfig,
     result_settings,
 )
+from pocketmind.trainer.distributed.processes import Processes
 from pocketmind.trainer.recipes import DERIVED, derive_settings, with_enough_steps, with_gentle_lr
-from pocketmind.trainer.run.stopwatch import STOPWATCH
+from pocketmind.trainer.run.clock import STOPWATCH
 from pocketmind.trainer.speed.execution import memory_limit
 from pocketmind.trainer.speed.memory_estimate import Workload, can_fit
-from pocketmind.trainer.speed.probe import tokens_in_time
-from pocketmind.trainer.speed.processes import Processes
 from pocketmind.trainer.stage import Stage
 from pocketmind.trainer.start import inputs
+from pocketmind.trainer.start.auto_shape import tokens_in_time
 from pocketmind.trainer.start.from_adapter import with_adapters_settings
 
 _BATCH = {"batch_size", "accumulation_steps"}

@@ -57,7 +57,9 @@ def test_documents_beside_json_are_read_if_they_are_most_of_the_folder(tmp_path)
 
 
 def test_our_own_source_in_the_data_folder_is_no_data(monkeypatch):
-    monkeypatch.setattr("pocketmind.dataset.read.reader._walk", lambda *_: [ROOT / "dataset/cache.py"])
+    monkeypatch.setattr(
+        "pocketmind.dataset.read.reader._walk", lambda *_: [ROOT / "dataset/prepare/cache.py"]
+    )
     with pytest.raises(InputError, match="No data files"):
         find_files([str(ROOT / "dataset")])
 

@@ -12,8 +12,8 @@ from pocketmind.model.config import LMConfig
 from pocketmind.model.generation.sampling import Sampling
 from pocketmind.model.generation.texts import generate_replies
 from pocketmind.model.loading import build_model, prepare_model
+from pocketmind.model.store.weights import Weights
 from pocketmind.model.transformer import Transformer
-from pocketmind.model.weights import Weights
 from pocketmind.scripts.convert_model import main as convert
 from tests.dataset.corpora import small_tokenizer
 

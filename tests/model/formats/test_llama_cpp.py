@@ -22,8 +22,8 @@ from pocketmind.dataset.bpe import _learn_merges
 from pocketmind.model import InputError, LMConfig, Transformer
 from pocketmind.model.chat import MINIMIND2, MINIMIND3, encode_chat, parse_messages
 from pocketmind.model.formats.llama_cpp import _QWEN_PATTERN
+from pocketmind.model.store.weights import Weights
 from pocketmind.model.tokenizer import Tokenizer
-from pocketmind.model.weights import Weights
 from tests.dataset.corpora import TEXTS, assistant, small_tokenizer, user
 from tests.helpers import read_jsonl, reference_file
 from tests.model.formats.conversations import AWKWARD, CONVERSATIONS

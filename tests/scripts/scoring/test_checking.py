@@ -9,8 +9,7 @@ from scipy import stats
 
 from pocketmind.errors import InputError
 from pocketmind.scripts.score_model import main
-from pocketmind.scripts.scoring.confidence import paired_interval
-from pocketmind.scripts.scoring.gaps import Scored, gaps
+from pocketmind.scripts.scoring.gaps import Scored, gaps, paired_interval
 from tests.dataset.corpora import chat
 from tests.helpers import read_jsonl, write_jsonl
 from tests.scripts.parrot import GREETING, parrot

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pocketmind.dataset.corpus import Corpus
-from pocketmind.dataset.dedup import first_copies
-from pocketmind.dataset.fitting import FittedCorpus
-from pocketmind.dataset.mixing import Mixture, Samples
-from pocketmind.dataset.preparing import Prepared, leaks, parts_of
+from pocketmind.dataset.prepare.corpus import Corpus
+from pocketmind.dataset.prepare.dedup import first_copies
+from pocketmind.dataset.prepare.fitting import FittedCorpus
+from pocketmind.dataset.prepare.mixing import Mixture, Samples
+from pocketmind.dataset.prepare.preparing import Prepared, leaks, parts_of
 from pocketmind.model.tokenizer import Tokenizer
 
 _SHOWN = 5

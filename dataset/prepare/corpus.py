@@ -3,19 +3,21 @@
 import hashlib
 import json
 import os
+import time
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pocketmind.dataset.digests import file_digests
 from pocketmind.dataset.encoding import Encoded, Encoder
 from pocketmind.dataset.read.problems import Tally
-from pocketmind.dataset.read.reader import Reader
+from pocketmind.dataset.read.reader import Reader, unreadable
+from pocketmind.errors import RunError
+from pocketmind.files import atomic_write
 
 _DTYPES = {
     "supervised": "?",
@@ -34,6 +36,7 @@ _BESIDE = {
     "original_sizes": "<i4",
     "originals": "u1",
 }
+_WORTH_WAITING_BYTES = 1 << 25  # a smaller file is hashed again sooner than the clock ticks
 
 
 class Corpus:
@@ -143,3 +146,61 @@ def combined_fingerprint(array_digests: Iterable[str]) -> str:
 
 def _checksum(content: bytes) -> bytes:
     return hashlib.sha256(content).hexdigest().encode()
+
+
+class FileStamp(NamedTuple):
+    """What any write to a file changes, even one that puts its date back."""
+
+    size: int
+    inode: int
+    mtime_ns: int
+    ctime_ns: int
+
+    @classmethod
+    def of(cls, file: Path) -> "FileStamp":
+        stat = file.stat()
+        return cls(stat.st_size, stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns)
+
+    @property
+    def tick_s(self) -> float:
+        """At least one step of the file system's clock. FAT counts in two seconds, most in milliseconds."""
+        return 0.05 if self.mtime_ns % 10**9 else 2.0
+
+    def is_settled(self) -> bool:
+        """Until the clock has ticked, a second write would leave the stamp as it is."""
+        return time.time() - max(self.mtime_ns, self.ctime_ns) / 1e9 > self.tick_s
+
+
+def file_digests(files: Sequence[Path], notes_path: Path) -> list[str]:
+    """Hash each file, unless `notes_path` says that it has the stamp that it had when last hashed.
+
+    Hashing a gigabyte takes a second or more.
+    """
+    notes: dict[str, str] = {}
+    with suppress(OSError, ValueError, TypeError):
+        notes = dict(json.loads(notes_path.read_text(encoding="utf-8")))
+    known, digests = len(notes), []
+    for file in files:
+        stamp = FileStamp.of(file)
+        key = f"{file.resolve()} {list(stamp)}"
+        if key not in notes and stamp.size > _WORTH_WAITING_BYTES and not stamp.is_settled():
+            time.sleep(stamp.tick_s)
+        settled = stamp.is_settled()  # asked before hashing, so that a write during it shows in the stamp
+        digests.append(notes.get(key) or _hash_file(file))
+        if settled:
+            notes[key] = digests[-1]
+    if len(notes) > known:
+        with suppress(RunError, OSError), atomic_write(notes_path) as out:  # the notes only save time
+            out.write(json.dumps(notes).encode())
+    return digests
+
+
+def _hash_file(path: Path) -> str:
+    digest = hashlib.sha256()
+    try:
+        with path.open("rb") as file:
+            while block := file.read(1 << 20):
+                digest.update(block)
+    except OSError as error:
+        raise unreadable(path, error) from error
+    return digest.hexdigest()

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pocketmind.dataset.batches import FileSource
-from pocketmind.dataset.mixing import Mixture, Samples
+from pocketmind.dataset.prepare.mixing import Mixture, Samples
 
 _WINDOW_TOKENS = 2**18  # merged at a time: in a whole epoch, a tiny source may make millions of passes
 

@@ -1,6 +1,7 @@
 """Tokenize once: a corpus is kept under a name made of everything that its tokens depend on."""
 
 import hashlib
+import inspect
 import json
 import re
 import shutil
@@ -10,19 +11,33 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
+import tokenizers
 from filelock import FileLock, Timeout
 
 from pocketmind.console import say, say_once
-from pocketmind.dataset.code_version import code_version
-from pocketmind.dataset.corpus import Corpus, is_intact, write_corpus
-from pocketmind.dataset.digests import FileStamp, file_digests
 from pocketmind.dataset.encoding import DOCUMENTS, Encoder, Rendered, encode_records, token_dtype
+from pocketmind.dataset.prepare.corpus import Corpus, FileStamp, file_digests, is_intact, write_corpus
 from pocketmind.dataset.read.fields import Fields
 from pocketmind.dataset.read.reader import DEFAULT_OPTIONS, Reader, ReadOptions, find_files
 from pocketmind.errors import InputError, RunError
 from pocketmind.files import move_into_place
 from pocketmind.model.chat import ChatFormat
 from pocketmind.model.tokenizer import Tokenizer
+
+_ROOT = Path(__file__).resolve().parents[2]
+_PATTERNS = (
+    "dataset/read/*.py",
+    "dataset/encoding.py",
+    "dataset/prepare/corpus.py",
+    "dataset/prepare/cache.py",
+    "dataset/prepare/dedup.py",
+    "model/chat.py",
+    "model/generation/answer.py",
+    "model/messages.py",
+    "model/tokenizer.py",
+)
+# Read on import, so that this is the code that runs, even if a file is edited a minute later.
+TOKEN_SOURCES = {file: file.read_bytes() for pattern in _PATTERNS for file in sorted(_ROOT.glob(pattern))}
 
 
 def build_corpus(
@@ -119,3 +134,12 @@ def _building(folder: Path) -> Iterator[Path]:
 
 def _render(encoder: Encoder, options: ReadOptions, chat_format: ChatFormat, fields: Fields) -> Rendered:
     return Rendered(*encoder.render(fields, options, chat_format)[:-1], fields.place)
+
+
+def code_version(encoder: Encoder) -> str:
+    """A name for the code that turns files into tokens, so that editing it never leaves old tokens in use."""
+    sources = dict(TOKEN_SOURCES)
+    with suppress(TypeError, OSError):  # a new stage may bring its own encoder, which may have no file
+        own = Path(inspect.getfile(encoder.render)).resolve()
+        sources.setdefault(own, own.read_bytes())
+    return hashlib.sha256(b"\0".join([tokenizers.__version__.encode(), *sources.values()])).hexdigest()[:8]

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from pocketmind.dataset.corpus import Corpus, combined_fingerprint
-from pocketmind.dataset.fitting import FittedCorpus
+from pocketmind.dataset.prepare.corpus import Corpus, combined_fingerprint
+from pocketmind.dataset.prepare.fitting import FittedCorpus
 from pocketmind.model.tokenizer import Tokenizer
 
 

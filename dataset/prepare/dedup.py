@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pocketmind.dataset.corpus import Corpus
-from pocketmind.dataset.digests import file_digests
 from pocketmind.dataset.encoding import Encoder, Rendered
+from pocketmind.dataset.prepare.corpus import Corpus, file_digests
 from pocketmind.dataset.read.reader import Reader, ReadOptions
 from pocketmind.errors import import_extra
 from pocketmind.files import atomic_write

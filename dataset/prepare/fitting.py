@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pocketmind.dataset.corpus import Corpus, combined_fingerprint
+from pocketmind.dataset.prepare.corpus import Corpus, combined_fingerprint
 from pocketmind.errors import InputError
 from pocketmind.model.tokenizer import Tokenizer
 

@@ -11,11 +11,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from pocketmind.allocator import within_the_card
 from pocketmind.console import say
 from pocketmind.dataset.batches import Sample
 from pocketmind.errors import InputError, RunError
 from pocketmind.hardware import pick_device
-from pocketmind.trainer.speed.allocator import within_the_card
 
 T = TypeVar("T")
 Metrics = dict[str, Any]  # by name: numbers, or lists of them

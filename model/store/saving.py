@@ -6,15 +6,14 @@ from pathlib import Path
 from torch import nn
 
 from pocketmind.errors import InputError
-from pocketmind.model.behaviour import record_behaviour
-from pocketmind.model.building import empty_model, first_misfit
 from pocketmind.model.chat import ChatFormat
-from pocketmind.model.formats.tensors import EMBEDDING, HEAD
 from pocketmind.model.kernels.int8_weights import Int8Output
 from pocketmind.model.loading import LoadedModel
+from pocketmind.model.store.behaviour import record_behaviour
+from pocketmind.model.store.building import empty_model, first_misfit
+from pocketmind.model.store.weights import EMBEDDING, HEAD, Weights
 from pocketmind.model.tokenizer import Tokenizer
 from pocketmind.model.transformer import Transformer
-from pocketmind.model.weights import Weights
 
 
 def save_model(

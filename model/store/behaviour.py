@@ -17,9 +17,9 @@ from torch import Tensor
 from pocketmind.console import say_once
 from pocketmind.errors import InputError, first_line
 from pocketmind.model import attention
-from pocketmind.model.building import empty_model
 from pocketmind.model.config import LMConfig
 from pocketmind.model.kernels.fast_attention import on_the_side
+from pocketmind.model.store.building import empty_model
 
 OVERRIDE = "POCKETMIND_ALLOW_CHANGED_MODEL"
 _TOLERANCE = 1e-3  # of the outputs' size. Rounding gives about 1e-6
