@@ -18,7 +18,7 @@ from torch import Tensor
 from pocketmind.dataset.prepare.mixing import Samples
 from pocketmind.errors import InputError
 from pocketmind.hardware import send
-from pocketmind.model.attention import Packed
+from pocketmind.model.kernels.fast_packed import FastPacked
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ class Batch:
     extras: dict[str, Tensor]  # the samples' extras, joined in the same order
     lengths: list[int]  # each sequence's positions
     n_targets: list[int]  # and its targets
-    filler: int  # unscored tokens at the very end, up to 3%, that round the row's size: see filler_for
+    filler: int  # unscored tokens at the very end, which round the row's size: see fixed_sizes
     samples: Sequence[Sample]
     step_samples: Sequence[Sample]  # all of the step's, in every micro-batch and process
 
@@ -134,8 +134,15 @@ class Batch:
         return [sample.id for sample in self.samples]
 
     @cached_property
-    def layout(self) -> Packed:
-        return Packed(self.lengths, self.tokens.device, self.filler)
+    def layout(self) -> FastPacked:
+        """`Packed` of model/attention.py, with fast kernels. The filler is sequences of its own."""
+        each = [len(ids) - 1 for sample in self.step_samples for ids, _ in sample.sequences]
+        longest = 1 << (max(each) - 1).bit_length()
+        filler = [min(longest, left) for left in range(self.filler, 0, -longest)]
+        # Room for more sequences than it has, so that the next batch of this size has the same shapes.
+        size = sum(self.lengths) + self.filler
+        places = min(len(each) + size // longest + 1, size // 16)
+        return FastPacked([*self.lengths, *filler], self.tokens.device, places, longest)
 
     def sum_by_sequence(self, values: Tensor) -> Tensor:  # [targets] -> [sequences]
         return torch.stack([part.sum() for part in values.split(self.n_targets)])
@@ -152,27 +159,36 @@ def collate_fn(
     With several GPUs, `my_part` picks this process's samples.
     """
     groups: list[list[Sample]] = []
-    room = 0
-    # By length, because attention is fastest on neighbours that are alike.
+    totals: list[int] = []
+    # The longest first, each into the first micro-batch with room. Short ones are then left to fill the gaps.
     for sample in sorted(my_part(samples), key=lambda sample: (sample.group, -sample.length)):
-        if sample.length > room or len(groups[-1]) == max_batch_size:
+        with_room = (i for i, total in enumerate(totals) if total + sample.length <= token_budget)
+        place = next((i for i in with_room if len(groups[i]) != max_batch_size), len(groups))
+        if place == len(groups):
             groups.append([])
-            room = token_budget
-        groups[-1].append(sample)
-        room -= sample.length
-    return [_pack(group, samples, token_budget) for group in groups]
+            totals.append(0)
+        groups[place].append(sample)
+        totals[place] += sample.length
+    sizes = fixed_sizes(totals, token_budget)
+    return [_pack(group, samples, size) for group, size in zip(groups, sizes, strict=True)]
 
 
-def filler_for(total: int, token_budget: int) -> int:
-    """Matmul libraries prepare a kernel for each new size. Rounding up by at most 3% leaves few sizes."""
-    multiple: int = min(128, 2 ** max(0, total.bit_length() - 6))
-    return min(-total % multiple, max(0, token_budget - total))
+def fixed_sizes(totals: list[int], token_budget: int) -> list[int]:
+    """Round micro-batches up to multiples of the largest power of two that adds at most 3% to the step.
+
+    A few sizes then come again and again. Matmul libraries prepare a kernel for each, as CUDA graphs would.
+    """
+    for power in range(token_budget.bit_length(), 2, -1):
+        sizes = [max(total, min(total + -total % 2**power, token_budget)) for total in totals]
+        if sum(sizes) <= 1.03 * sum(totals):
+            return sizes
+    return totals
 
 
-def _pack(samples: Sequence[Sample], step: Sequence[Sample], token_budget: int) -> Batch:
+def _pack(samples: Sequence[Sample], step: Sequence[Sample], size: int) -> Batch:
     sequences = [sequence for sample in samples for sequence in sample.sequences]
     lengths = [len(ids) - 1 for ids, _ in sequences]
-    filler = filler_for(sum(lengths), token_budget)
+    filler = size - sum(lengths)
 
     # Position i reads token i and predicts token i + 1: the same ids, shifted by one.
     inputs = np.concatenate([*(ids[:-1] for ids, _ in sequences), np.zeros(filler, np.int64)])

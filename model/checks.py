@@ -1,119 +1,132 @@
-"""One look at the model as a run starts, for the mistakes that a new layer can make without any error.
+"""One look at the model before it is used, for the mistakes that an edit can make without any error.
 
 Each would give a loss that falls nicely, and a model that is no good.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pocketmind.console import say
-from pocketmind.errors import InputError
+from pocketmind.console import say_once
+from pocketmind.errors import InputError, first_line
 from pocketmind.model.attention import Packed
+from pocketmind.model.config import LMConfig
 from pocketmind.model.generation.kv_cache import Decode, KVCache, Prefill
-from pocketmind.model.kernels.int8_weights import Int8Output
+from pocketmind.model.kernels.fast_attention import on_the_side
+from pocketmind.model.kernels.fast_packed import FastPacked
+from pocketmind.model.moe import MixtureOfExperts
 from pocketmind.model.transformer import Transformer
 
-_LENGTH = 12
-_TOLERANCE = 1e-3  # of a token's logits, relative to their size. Rounding in float32 gives about 1e-6.
+_TOLERANCE = 1e-3  # of a token's outputs, relative to their size. Rounding in float32 gives about 1e-6.
+_MOST_LOGITS = 2**25
 _REMEDY = (
     "A layer that mixes tokens must do it through its `layout` (`layout.previous` or `layout.attend`): "
     'see "Changing the model" in docs/how-it-works.md.'
 )
 
 
-@contextmanager
-def _in_true_float32() -> Iterator[None]:
-    """Many Docker images turn on TF32, whose matmuls round a thousand times more than float32's."""
-    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
-    with ExitStack() as undo:
-        for backend in backends:
-            undo.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
-            backend.fp32_precision = "ieee"
-        yield
+def check_model(model: Transformer, length: int) -> str | None:
+    """Refuses a model that cannot be trained on samples this long. If it only cannot reply, returns why."""
+    device, draw = model.device, torch.Generator().manual_seed(0)
+    row = torch.randint(model.config.vocab_size, (12 + length + 12,), generator=draw).to(device)
+    sample, half = row[12:-12], (length + 1) // 2
 
-
-@torch.no_grad()
-@_in_true_float32()
-def check_model(model: Transformer, length: int = _LENGTH, warn: bool = True) -> None:
-    """`length` is that of the run's longest sample."""
-    device, draw = model.lm_head.weight.device, torch.Generator().manual_seed(0)
-    row = torch.randint(model.config.vocab_size, (3 * _LENGTH,), generator=draw).to(device)
-    sample = row[_LENGTH : 2 * _LENGTH]
-
-    def logits(tokens: Tensor, layout: Packed) -> Tensor:
-        found: Tensor = model.lm_head(model.hidden_states(tokens, layout))
-        return found
-
-    with every_layer_awake(model.eval()):
-        alone = logits(sample, Packed([_LENGTH], device))
-        if _differ(logits(row, Packed([_LENGTH] * 3, device))[_LENGTH : 2 * _LENGTH], alone):
+    with under_test(model):
+        alone = model.hidden_states(sample, FastPacked([length], device))
+        if _differ(model.hidden_states(row, FastPacked([12, length, 12], device))[12:-12], alone):
             raise InputError(
                 "In this model a sample's logits depend on its neighbours in a packed row, so unrelated "
                 f"texts would leak into each other. {_REMEDY}"
             )
-        if _differ(logits(sample[:7], Packed([7], device)), alone[:7]):
+        if _differ(model.hidden_states(sample[:half], FastPacked([half], device)), alone[:half]):
             raise InputError(
                 "In this model a token's logits depend on later tokens, so it would learn to copy the "
                 f"answer instead of predicting it. {_REMEDY}"
             )
-        trained = model.lm_head.log_probs(model.hidden_states(sample, Packed([_LENGTH], device)), sample)
-        if _differ(trained, model(sample[None])[0].log_softmax(-1).gather(1, sample[:, None])[:, 0]):
-            raise InputError(
-                "This model's forward() does more than lm_head's matmul on hidden_states(), and training "
-                "would leave that out. Move the change into Decoder, or into model/kernels/output_layer.py."
-            )
-        long = torch.randint(model.config.vocab_size, (length,), generator=draw).to(device)
-        cache = KVCache(model.config, 1, length, like=model.lm_head.weight)
-        in_chat = model.hidden_states(long, Prefill(cache, 0, length))
-        if _differ(in_chat, model.hidden_states(long, Packed([length], device))):
+        cache = KVCache(model, 1, length)
+        in_chat = model.hidden_states(sample[:-1], Prefill(cache, 0, length - 1))
+        if _differ(in_chat, alone[:-1]) or _differ(
+            model.hidden_states(sample, Packed([length], device)), alone
+        ):
             raise InputError(
                 f"On a sample of {length} tokens, this model gives other logits in chat than in training. To "
                 "change attention for both, edit plain_attention in model/attention.py, and not an `attend`."
             )
-        if warn:
-            check_decoding(model, length)
+        rows = min(length, _MOST_LOGITS // model.config.vocab_size)
+        if _differ(model(sample[None, :rows])[0], torch.cat([*map(model.logits, alone[:rows].chunk(2))])):
+            raise InputError(
+                "This model's forward() does more than logits() on each row of hidden_states(). Training and "
+                "chat call those two, and would leave the rest out. Move the change into Transformer.logits."
+            )
+        last = Decode(cache, torch.tensor([length - 1], device=device), length)
+        if _differ(model.hidden_states(sample[-1:], last), alone[-1:]):
+            return (
+                "This model gives other logits one token at a time than on a whole text, so its replies "
+                f"would be wrong. {_REMEDY}"
+            )
+    return None
 
 
-@torch.no_grad()
-@_in_true_float32()
-def check_decoding(model: Transformer, length: int = _LENGTH) -> None:
-    """Chat and the server ask again: the code may have changed, and nobody may have seen the warning."""
-    weight = model.lm_head.weight
-    exact = weight.dtype == torch.float32 and not isinstance(model.lm_head, Int8Output)
-    if model.config.use_moe and not exact:  # rounding alone can send a token to another expert
-        return
-    positions = torch.arange(length, device=weight.device)
-    tokens = positions % model.config.vocab_size
-    cache = KVCache(model.config, 1, length, like=weight)
-    model.hidden_states(tokens[:-1], Prefill(cache, 0, length - 1))
-    last = model.hidden_states(tokens[-1:], Decode(cache, positions[-1:], length))
-    whole = model.hidden_states(tokens, Prefill(cache, 0, length))
-    if _differ(last.float(), whole[-1:].float(), _TOLERANCE if exact else 0.2):
-        say(
-            "WARNING: this model gives other logits one token at a time than on a whole text. It can "
-            f"train, but its replies are wrong. {_REMEDY}"
+def check_code(config: LMConfig) -> str | None:
+    """`check_model` for weights that are only run. A small model of their kind is quick, and exact."""
+    sizes = {"vocab_size": 256, "d_model": 64, "ffn_dim": 64, "n_heads": 4, "kv_heads": 2, "head_dim": 16}
+    try:
+        with on_the_side():
+            torch.default_generator.manual_seed(0)
+            small = Transformer(replace(config, n_layers=min(config.n_layers, 4), **sizes)).float()  # type: ignore[arg-type]
+            return check_model(small, max(2, min(config.context_len, 1024)))
+    except (RuntimeError, IndexError) as error:  # such as a layer with its width written in
+        say_once(
+            f"Warning: this model does not run at a width of 64 ({first_line(error)}), so it is not checked."
         )
+        return None
 
 
-def _differ(found: Tensor, expected: Tensor, tolerance: float = _TOLERANCE) -> bool:
+def _differ(found: Tensor, expected: Tensor) -> bool:
     """False for weights that are not finite, which have an error of their own."""
-    return bool(((found - expected).norm(dim=-1) > tolerance * expected.norm(dim=-1)).any())
+    return bool(((found - expected).norm(dim=-1) > _TOLERANCE * expected.norm(dim=-1)).any())
 
 
 @contextmanager
-def every_layer_awake(model: Transformer) -> Iterator[None]:
-    """A layer that starts at zero would hide its fault until it had learned something."""
-    draw = torch.Generator().manual_seed(1)
-    asleep = [(p.data, p.data.to("cpu", copy=True)) for p in model.parameters() if p.abs().max() < 0.01]
-    for parameter, _ in asleep:
-        inputs = parameter[0].numel() if parameter.dim() > 1 else 1
-        parameter.copy_(torch.randn(parameter.shape, generator=draw) * inputs**-0.5)
-    try:
+def under_test(model: Transformer) -> Iterator[None]:
+    """Inside it a fault shows, and rounding does not."""
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
+    with torch.no_grad(), as_if_trained(model.eval()), ExitStack() as undo:
+        for backend in backends:  # many Docker images turn on TF32, which rounds a thousand times more
+            undo.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+            backend.fp32_precision = "ieee"
+        for layer in model.modules():  # rounding alone could send a token to another expert, so use them all
+            if isinstance(layer, MixtureOfExperts):
+                undo.callback(setattr, layer, "active", layer.active)
+                layer.active = len(layer.experts)
         yield
-    finally:
-        for parameter, before in asleep:
-            parameter.copy_(before)
+
+
+@contextmanager
+def as_if_trained(model: Transformer) -> Iterator[None]:
+    """A new model's layers add little or nothing, and its logits are small. That would hide a fault.
+
+    So small weights grow for a while. The factor is a power of two, which can be undone exactly.
+    """
+    draw = torch.Generator().manual_seed(1)
+    with ExitStack() as undo:
+        for parameter in model.parameters():
+            weight = parameter.data
+            inputs = weight[0].numel() if weight.dim() > 1 else 1
+            wanted = inputs**-0.5 * (
+                10 if parameter is model.lm_head.weight else 1
+            )  # for outputs of that size
+            size = float(weight.norm()) / weight.numel() ** 0.5
+            if size < 1e-20:
+                undo.callback(weight.copy_, weight.to("cpu", copy=True))
+                weight.copy_(torch.randn(weight.shape, generator=draw) * wanted)
+            elif size < (wanted / 2 if weight.dim() > 1 else 0.01):  # a trained norm's gains can be small
+                factor = 2.0 ** math.floor(math.log2(wanted / size))
+                undo.callback(weight.div_, factor)
+                weight.mul_(factor)
+        yield

@@ -3,9 +3,13 @@
 from dataclasses import InitVar, dataclass
 from typing import Any
 
-from pocketmind.errors import InputError
-
 ARCHITECTURES = ("minimind", "plus")
+
+
+class InputError(ValueError):
+    """Bad flags or files. The message names the cause and the remedy. Commands exit with 2."""
+
+    # The whole project raises it. It is defined here so that the model's files need no other.
 
 
 class _Derived(int):

@@ -10,9 +10,10 @@ from pocketmind.console import say
 from pocketmind.errors import InputError
 from pocketmind.hardware import has_native_bfloat16, inference_dtype, pick_device
 from pocketmind.model.chat import ChatFormat
+from pocketmind.model.checks import check_code
 from pocketmind.model.generation.decoding import Step
-from pocketmind.model.kernels.int8_weights import Int8Output, round_weights
-from pocketmind.model.lora import Adapter
+from pocketmind.model.kernels.few_rows import round_weights, tune_for_decoding
+from pocketmind.model.store.adapter import Adapter
 from pocketmind.model.store.behaviour import changed_model_error, has_changed
 from pocketmind.model.store.building import build_model as build_model
 from pocketmind.model.store.weights import (
@@ -39,11 +40,16 @@ class LoadedModel:
     is_chat: bool = True
     origin: dict[str, Any] = field(default_factory=dict)
     compiled: Step | None = None  # a faster way to decode one stream: generation/compiled.py
+    cannot_reply: str | None = None  # why not, if an edit has made its replies wrong: checks.py
+
+    @property
+    def is_int8(self) -> bool:
+        return self.model.lm_head.weight.dtype == torch.int8
 
     @property
     def runs_as(self) -> str:
         """Such as "float32 from int8 on cpu"."""
-        weight, rounded = self.model.lm_head.weight, isinstance(self.model.lm_head, Int8Output)
+        weight, rounded = self.model.model.embed_tokens.weight, self.is_int8
         return f"{str(weight.dtype).removeprefix('torch.')}{' from int8' * rounded} on {weight.device}"
 
 
@@ -105,12 +111,13 @@ def prepare_model(
     if rope_scaling and config.yarn_factor == 1:
         config = replace(config, yarn_factor=YARN_FACTOR)
     precision = inference_dtype(dtype, where.type, has_native_bfloat16(where))
-    model = build_model(config, weights.tensors, where, precision).eval()
+    model = tune_for_decoding(build_model(config, weights.tensors, where, precision).eval())
     if int8 and where.type == "cpu":
         round_weights(model)
     elif int8:
         say("--int8 is left off: on a GPU a token's time goes to starting kernels, not to reading weights.")
-    return LoadedModel(model, weights.tokenizer, weights.chat_format, weights.is_chat, weights.origin)
+    about = weights.tokenizer, weights.chat_format, weights.is_chat, weights.origin
+    return LoadedModel(model, *about, cannot_reply=check_code(config))
 
 
 def load_model(

@@ -1,30 +1,34 @@
 """A mixture of experts: a router sends each token through a few of several feed-forwards."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pocketmind.model.attention import Layout, Packed
-from pocketmind.model.config import LMConfig
-from pocketmind.model.generation.kv_cache import Decode
-from pocketmind.model.kernels.matmul import Linear
+from .config import LMConfig
 
 
-class Router(Linear):
-    """Scores the experts for each token. It has a class of its own so that Muon and LoRA pass it by."""
+class Router(nn.Linear):
+    """Scores the experts for each token. It has a class of its own so that Muon, LoRA and int8 pass it by."""
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=0.02)
 
 
 class MixtureOfExperts(nn.Module):
+    routing: Tensor  # [2, tokens, experts], of the latest pass in training: see balance_loss
+
     def __init__(self, config: LMConfig, make_expert: Callable[[LMConfig], nn.Module]) -> None:
         super().__init__()
         self.active = config.active_experts
-        self.gate = Router(config.d_model, config.n_experts)
+        self.gate = Router(config.d_model, config.n_experts, bias=False)
         self.experts = nn.ModuleList(make_expert(config) for _ in range(config.n_experts))
-        self.shared_experts = nn.ModuleList(make_expert(config) for _ in range(config.shared_experts))
+        shared = [make_expert(config) for _ in range(config.shared_experts)]
+        self.shared_experts = nn.ModuleList(shared) if shared else ()
 
-    def forward(self, x: Tensor, layout: Layout) -> Tensor:  # [tokens, d_model] in and out
+    def forward(self, x: Tensor) -> Tensor:  # [tokens, d_model] in and out
         probabilities = self.gate(x).float().softmax(-1)  # [tokens, experts]
         weights, chosen = probabilities.topk(self.active)  # [tokens, active]
         total = weights.sum(-1, keepdim=True)
@@ -32,7 +36,8 @@ class MixtureOfExperts(nn.Module):
         weights = weights / (total.detach() if self.active == 1 else total)
 
         picks = torch.zeros_like(probabilities).scatter(1, chosen, 1.0)  # [tokens, experts]
-        if isinstance(layout, Decode) and x.is_cuda:  # a CUDA graph cannot ask who was chosen: all run
+        # A CUDA graph cannot ask who was chosen, so in one they all run.
+        if not self.training and x.is_cuda and torch.cuda.is_current_stream_capturing():
             routed = torch.stack([e(x) for e in self.experts], dim=1).take_along_dim(chosen[..., None], dim=1)
         else:
             routed = self._run_experts(x, chosen.flatten(), picks.sum(0)).unflatten(0, (-1, self.active))
@@ -40,10 +45,13 @@ class MixtureOfExperts(nn.Module):
         for expert in self.shared_experts:
             output = output + expert(x)
 
-        if self.training and isinstance(layout, Packed):
-            routing = torch.stack([picks / self.active, probabilities])[:, : layout.real_tokens].mean(1)
-            layout.routing.setdefault(self, routing)  # activation checkpointing comes by a second time
+        if self.training:
+            self.routing = torch.stack([picks / self.active, probabilities])
         return output
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For copy.deepcopy, which refuses a tensor that is part of a pass."""
+        return {name: value for name, value in vars(self).items() if name != "routing"}
 
     def idle_parameters(self) -> int:
         """Those of the experts that a token is not sent to."""
@@ -61,12 +69,12 @@ class MixtureOfExperts(nn.Module):
         return torch.cat(outputs).index_select(0, order.argsort())
 
 
-def balance_loss(routing: Mapping[nn.Module, Tensor], weight: float = 1) -> tuple[Tensor, dict[str, Tensor]]:
+def balance_loss(routing: Sequence[Tensor], weight: float = 1) -> tuple[Tensor, dict[str, Tensor]]:
     """1 when the experts are used evenly, and more when they are not; and its metrics. All times `weight`.
 
-    Each layer's routing [2, experts] is the fraction of the tokens that each expert got, and its mean
+    Each layer's routing [2, tokens, experts] is the fraction of each token that an expert got, and its
     probability. Without this loss, the experts that are ahead get all the tokens, and stay ahead.
     """
-    load, probability = torch.stack(list(routing.values())).unbind(1)  # each [layers, experts]
+    load, probability = torch.stack([layer.mean(1) for layer in routing]).unbind(1)  # each [layers, experts]
     loss = (load * probability).sum(-1).mean() * load.shape[-1] * weight
     return loss, {"balance_loss": loss.detach(), "expert_load": load.detach().mean(0) * weight}

@@ -3,19 +3,21 @@
 A stock block spends its first lessons on finding out which token is here, and which came just before.
 These hand it that, by lookups and element-wise work, so they add no matmul. Each starts as nothing.
 
-This is also the larger example of changing the model: three subclasses, at the end, put the parts in.
+This is also the larger example of changing the model: two subclasses, at the end, put the parts in.
 Every look back goes through `layout.previous`, so samples stay apart and chat still works.
 """
 
+import copy
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pocketmind.model import transformer
-from pocketmind.model.attention import Layout
-from pocketmind.model.config import LMConfig
-from pocketmind.model.transformer import Rotation
+from . import transformer
+from .attention import Layout
+from .config import LMConfig
+from .transformer import Rotation
 
 # Stored weights depend on these numbers: never change them.
 _ROWS_PER_TOKEN, _MOST_ROWS = 5, 32_000
@@ -52,32 +54,35 @@ def _zero_table(rows: int, width: int) -> nn.Embedding:
     return table
 
 
-class Attention(transformer.Attention):
-    def project(self, x: Tensor, rotation: Rotation, *more: Any) -> tuple[Tensor, Tensor, Tensor]:
-        """Value embeddings (after Zhou et al., 2024): attention can pass on which token it found."""
-        (values,) = more  # [tokens, kv_heads * head_dim]
-        q, k, v = super().project(x, rotation)
-        return q, k, v + values.view(v.shape).to(v.dtype)
+class WithValues:
+    """A layout with value embeddings (after Zhou et al., 2024): attention passes on which token it found."""
+
+    def __init__(self, layout: Layout, values: Tensor) -> None:  # values [tokens, kv_heads * head_dim]
+        self.layout, self.values = layout, values
+        self.positions, self.previous = layout.positions, layout.previous
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, config: LMConfig, dropout: float) -> Tensor:
+        return self.layout.attend(q, k, v + self.values.view(v.shape).to(v.dtype), config, dropout)
 
 
 class Block(transformer.Block):
-    attention_class = Attention
+    """It has a `forward` of its own. So if you edit that of the stock block, edit this one too."""
 
     def __init__(self, config: LMConfig) -> None:
         super().__init__(config)
         self.plus = BlockExtras(config)
 
-    def forward(self, x: Tensor, rotation: Rotation, layout: Layout, *more: Any) -> Tensor:
-        """Given to every block, the bigrams help ten times as much as when added to the embeddings once."""
-        tokens, bigrams = more
-        x = torch.addcmul(x, bigrams, self.plus.bigram_gain)
-        return super().forward(x, rotation, layout, self.plus.values(tokens))
-
-    def feed_forward(self, x: Tensor, layout: Layout) -> Tensor:
-        """A causal convolution, a channel at a time (Allen-Zhu, 2025): the feed-forward sees three tokens."""
-        before = layout.previous(x)
-        x = x + self.plus.one_back * before + self.plus.two_back * layout.previous(before)
-        return super().feed_forward(x, layout)
+    def forward(self, x: Tensor, rotation: Rotation, layout: Any) -> Tensor:
+        # Given to every block, the bigrams help ten times as much as when added to the embeddings once.
+        x = x + self.plus.bigram_gain * layout.bigrams
+        with_values = WithValues(layout, self.plus.values(layout.tokens))
+        attended = self.self_attn(self.input_layernorm(x), rotation, with_values)
+        x = x + F.dropout(attended, self.dropout, self.training)
+        # A causal convolution, a channel at a time (Allen-Zhu, 2025): the feed-forward sees three tokens.
+        now = self.post_attention_layernorm(x)
+        before = layout.previous(now)
+        update = self.mlp(now + self.plus.one_back * before + self.plus.two_back * layout.previous(before))
+        return x + F.dropout(update, self.dropout, self.training)
 
 
 class Decoder(transformer.Decoder):
@@ -87,5 +92,8 @@ class Decoder(transformer.Decoder):
         super().__init__(config)
         self.plus = BigramEmbedding(config)
 
-    def forward(self, tokens: Tensor, layout: Layout, *more: Any) -> Tensor:
-        return super().forward(tokens, layout, tokens, self.plus(tokens, layout))  # the blocks' `more`
+    def forward(self, tokens: Tensor, layout: Any) -> Tensor:
+        # The layout takes these to the blocks. It is copied, since another model may read the same batch.
+        layout = copy.copy(layout)
+        layout.tokens, layout.bigrams = tokens, self.plus(tokens, layout)
+        return super().forward(tokens, layout)

@@ -5,31 +5,41 @@ the trainer finds whatever weights it has. docs/how-it-works.md has worked examp
 
 There is no batch dimension. Sequences lie end to end in one row, so shapes start with [tokens], and a
 `Layout` (attention.py) knows where each sequence begins.
+
+This file, and those that it imports, need only torch. You can copy them into a package of your own.
 """
 
-import math
-from collections.abc import Iterable
-from functools import cache
 from importlib import import_module
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-from pocketmind.errors import InputError
-from pocketmind.model import yarn
-from pocketmind.model.attention import Layout, Packed
-from pocketmind.model.config import LMConfig
-from pocketmind.model.kernels.matmul import (  # Linear: nn.Linear with no bias, starting at N(0, 0.02)
-    Linear,
-    matmul_together,
-)
-from pocketmind.model.kernels.output_layer import OutputLayer
-from pocketmind.model.moe import MixtureOfExperts, Router
+from . import yarn
+from .attention import Layout, Packed
+from .config import InputError, LMConfig
+from .moe import MixtureOfExperts, Router
+from .recompute import recompute
 
-Rotation = tuple[Tensor, Tensor]  # RoPE's cosines and sines, each [tokens, 1, head_dim]
+Rotation = tuple[Tensor, Tensor]  # RoPE's cosines and sines, each [tokens, 1, head_dim / 2]
+
+
+class Linear(nn.Linear):
+    """A linear layer with no bias."""
+
+    def __init__(self, in_features: int, out_features: int) -> None:
+        super().__init__(in_features, out_features, bias=False)
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=0.02)
+
+    def forward(self, x: Tensor) -> Tensor:  # [..., in_features] -> [..., out_features]
+        return self.matmul(x, self.weight)
+
+    def matmul(self, x: Tensor, weight: Tensor) -> Tensor:
+        """x @ weight.T. A kernel may take its place, as under --int8: make your changes in `forward`."""
+        return F.linear(x, weight)
 
 
 class RMSNorm(nn.Module):
@@ -50,25 +60,18 @@ def rotate(x: Tensor, rotation: Rotation) -> Tensor:
     The dot product of a query and a key then depends on how far apart they are, and not on where.
     """
     cos, sin = rotation
-    partner = x.unflatten(-1, (2, -1)).flip(-2).flatten(-2)  # the two halves, swapped
-    return torch.addcmul(x * cos, partner, sin).to(x.dtype)  # x cos + partner sin
+    a, b = x.chunk(2, dim=-1)
+    return torch.cat([a * cos - b * sin, a * sin + b * cos], dim=-1).to(x.dtype)
 
 
 def rotation_at(positions: Tensor, config: LMConfig) -> Rotation:
     """How far to turn the queries and keys of tokens at `positions` [tokens]. Every block uses the same."""
-    angles = positions[:, None, None] * _frequencies(config, positions.device)  # [tokens, 1, head_dim]
-    # Both of yarn's calls do nothing, unless the context is being stretched.
+    i = torch.arange(config.head_dim // 2, dtype=torch.float32, device=positions.device)
+    # Radians per position. Fast pairs tell near tokens apart, and slow pairs far ones.
+    frequencies = 1.0 / config.rope_theta ** (2 * i / config.head_dim)
+    # yarn's calls do nothing, unless the context is being stretched.
+    angles = positions[:, None, None] * yarn.stretch(frequencies, config)  # [tokens, 1, head_dim / 2]
     return yarn.sharpen(angles.cos(), config), yarn.sharpen(angles.sin(), config)
-
-
-@cache  # not a buffer, which `model.half()` would round
-@torch.inference_mode(False)  # chat may fill the cache, and training then reads it
-def _frequencies(config: LMConfig, device: torch.device) -> Tensor:
-    """Radians per position, [head_dim]. Fast pairs tell near tokens apart, and slow pairs far ones."""
-    pairs = torch.arange(config.head_dim // 2, dtype=torch.float32, device="cpu")
-    frequencies = yarn.stretch(1.0 / config.rope_theta ** (2 * pairs / config.head_dim), config)
-    # (a, b) turns to (a cos - b sin, b cos + a sin): the first half's minus sign goes in its angle.
-    return torch.cat([-frequencies, frequencies]).to(device)
 
 
 class Attention(nn.Module):
@@ -87,23 +90,18 @@ class Attention(nn.Module):
         self.q_norm = RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else None
         self.k_norm = RMSNorm(config.head_dim, config.norm_eps) if config.qk_norm else None
 
-    def forward(self, x: Tensor, rotation: Rotation, layout: Layout, *more: Any) -> Tensor:
-        """[tokens, d_model] in and out. Here and below, `more` is whatever a subclass passes down."""
-        q, k, v = self.project(x, rotation, *more)
+    def forward(self, x: Tensor, rotation: Rotation, layout: Layout) -> Tensor:  # [tokens, d_model]
+        # What each token looks for (q), is found by (k), and passes on (v).
+        q = self.q_proj(x).unflatten(-1, (self.config.n_heads, -1))  # [tokens, n_heads, head_dim]
+        k = self.k_proj(x).unflatten(-1, (self.config.kv_heads, -1))  # [tokens, kv_heads, head_dim]
+        v = self.v_proj(x).unflatten(-1, (self.config.kv_heads, -1))
+        if self.q_norm is not None and self.k_norm is not None:  # keeps the scores from growing without bound
+            q, k = self.q_norm(q).to(v.dtype), self.k_norm(k).to(v.dtype)
+        q, k = rotate(q, rotation), rotate(k, rotation)
         dropout = self.config.dropout if self.training else 0.0
         attended = layout.attend(q, k, v, self.config, dropout)  # [tokens, n_heads, head_dim]
         output: Tensor = self.o_proj(attended.flatten(1))
         return output
-
-    def project(self, x: Tensor, rotation: Rotation, *more: Any) -> tuple[Tensor, Tensor, Tensor]:
-        """x [tokens, d_model] -> what each token looks for (q), is found by (k), and passes on (v)."""
-        q, k, v = matmul_together(x, self.q_proj, self.k_proj, self.v_proj)  # q_proj(x), k_proj(x), v_proj(x)
-        q = q.unflatten(-1, (self.config.n_heads, -1))  # [tokens, n_heads, head_dim]
-        k = k.unflatten(-1, (self.config.kv_heads, -1))  # [tokens, kv_heads, head_dim]
-        v = v.unflatten(-1, (self.config.kv_heads, -1))
-        if self.q_norm is not None and self.k_norm is not None:  # keeps the scores from growing without bound
-            q, k = self.q_norm(q).to(v.dtype), self.k_norm(k).to(v.dtype)
-        return rotate(q, rotation), rotate(k, rotation), v.contiguous()
 
 
 class FeedForward(nn.Module):
@@ -116,7 +114,7 @@ class FeedForward(nn.Module):
         self.down_proj = Linear(config.ffn_dim, config.d_model)
 
     def forward(self, x: Tensor) -> Tensor:  # [tokens, d_model] in and out
-        gate, up = matmul_together(x, self.gate_proj, self.up_proj)  # each [tokens, ffn_dim]
+        gate, up = self.gate_proj(x), self.up_proj(x)  # each [tokens, ffn_dim]
         output: Tensor = self.down_proj(F.silu(gate) * up)
         return output
 
@@ -125,36 +123,21 @@ class Block(nn.Module):
     """x += attention(norm(x)), then x += feed_forward(norm(x)), on x [tokens, d_model].
 
     Each layer only adds to x, the residual stream, so gradients have a straight way back to the start.
-    The second half is a method of its own so that the trainer can compile it, or recompute it.
     """
-
-    attention_class = Attention
 
     def __init__(self, config: LMConfig) -> None:
         super().__init__()
         self.dropout = config.dropout
-        self.recompute_ffn = False  # see gradient_checkpointing_enable
         self.input_layernorm = RMSNorm(config.d_model, config.norm_eps)
-        self.self_attn = self.attention_class(config)
+        self.self_attn = Attention(config)
         self.post_attention_layernorm = RMSNorm(config.d_model, config.norm_eps)
         self.mlp = MixtureOfExperts(config, FeedForward) if config.use_moe else FeedForward(config)
 
-    def forward(self, x: Tensor, rotation: Rotation, layout: Layout, *more: Any) -> Tensor:
-        attended = self.self_attn(self.input_layernorm(x), rotation, layout, *more)
-        if self.recompute_ffn and torch.is_grad_enabled():
-            x = checkpoint(self.after_attention, x, attended, layout, use_reentrant=False)
-        else:
-            x = self.after_attention(x, attended, layout)
-        return x
-
-    def after_attention(self, x: Tensor, attended: Tensor, layout: Layout) -> Tensor:
+    def forward(self, x: Tensor, rotation: Rotation, layout: Layout) -> Tensor:
+        attended = self.self_attn(self.input_layernorm(x), rotation, layout)
         x = x + F.dropout(attended, self.dropout, self.training)
-        update = self.feed_forward(self.post_attention_layernorm(x), layout)
+        update = self.mlp(self.post_attention_layernorm(x))
         return x + F.dropout(update, self.dropout, self.training)
-
-    def feed_forward(self, x: Tensor, layout: Layout) -> Tensor:
-        output: Tensor = self.mlp(x, layout) if isinstance(self.mlp, MixtureOfExperts) else self.mlp(x)
-        return output
 
 
 class Decoder(nn.Module):
@@ -165,58 +148,52 @@ class Decoder(nn.Module):
     def __init__(self, config: LMConfig) -> None:
         super().__init__()
         self.config = config
-        self.recompute_layers = 0  # see gradient_checkpointing_enable
         self.embed_tokens = nn.Embedding(config.vocab_size, config.d_model)
         nn.init.normal_(self.embed_tokens.weight, std=0.02)
         self.layers = nn.ModuleList(self.block_class(config) for _ in range(config.n_layers))
         self.norm = RMSNorm(config.d_model, config.norm_eps)
 
-    def forward(self, tokens: Tensor, layout: Layout, *more: Any) -> Tensor:
+    def forward(self, tokens: Tensor, layout: Layout) -> Tensor:
         x = F.dropout(self.embed_tokens(tokens), self.config.dropout, self.training)  # [tokens, d_model]
         rotation = rotation_at(layout.positions, self.config)
-        if self.recompute_layers and torch.is_grad_enabled():
-            for first in range(0, len(self.layers), self.recompute_layers):
-                segment = list(self.layers)[first : first + self.recompute_layers]
-                x = checkpoint(_run_layers, segment, x, rotation, layout, *more, use_reentrant=False)
-        else:
-            x = _run_layers(self.layers, x, rotation, layout, *more)
+        for layer in self.layers:
+            x = layer(x, rotation, layout)
         hidden: Tensor = self.norm(x)
         return hidden
 
 
-def _run_layers(layers: Iterable[nn.Module], x: Tensor, *shared: Any) -> Tensor:
-    for layer in layers:
-        x = layer(x, *shared)
-    return x
-
-
 class Transformer(nn.Module):
-    """A GPT. Call it on token ids [batch, length] for logits [batch, length, vocab_size].
-
-    Training calls the two halves itself, `hidden_states` and then `lm_head`, so that it never holds
-    every position's logits at once.
-    """
+    """A GPT, in two halves: `hidden_states`, then `logits`. Training, scoring and chat all call those two."""
 
     def __init__(self, config: LMConfig | None = None) -> None:
         super().__init__()
         self.config = config = config or LMConfig()
         self.model = _decoder_class(config.architecture)(config)
-        self.lm_head = OutputLayer(config.d_model, config.vocab_size)  # a Linear, with fast forms of the loss
+        self.lm_head = Linear(config.d_model, config.vocab_size)
         if config.tie_embeddings:  # one matrix both reads tokens and scores them
             self.lm_head.weight = self.model.embed_tokens.weight
         self.register_state_dict_post_hook(_record_head_count)  # type: ignore[no-untyped-call]
-
-    def forward(self, input_ids: Tensor) -> Tensor:
-        batch, length = input_ids.shape
-        hidden = self.hidden_states(input_ids.flatten(), Packed([length] * batch, input_ids.device))
-        logits: Tensor = self.lm_head(hidden)
-        return logits.view(batch, length, -1)
 
     def hidden_states(self, tokens: Tensor, layout: Layout) -> Tensor:  # [tokens] -> [tokens, d_model]
         hidden: Tensor = self.model(tokens, layout)
         return hidden
 
+    def logits(self, hidden: Tensor) -> Tensor:  # [rows, d_model] -> [rows, vocab_size]
+        """Training asks for a chunk of rows at a time, so it never holds them all."""
+        logits: Tensor = self.lm_head(hidden)
+        return logits
+
+    def forward(self, input_ids: Tensor) -> Tensor:  # [batch, length] -> [batch, length, vocab_size]
+        """Both halves, for trying the model by hand. To change what it computes, edit one of them."""
+        batch, length = input_ids.shape
+        hidden = self.hidden_states(input_ids.flatten(), Packed([length] * batch, input_ids.device))
+        return self.logits(hidden).unflatten(0, (batch, length))
+
     # What follows is how the trainer asks about the model. None of it is part of a forward pass.
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.embed_tokens.weight.device
 
     def hidden_linears(self) -> dict[str, nn.Linear]:
         """The layers from hidden states to hidden states, by name. Muon trains these; LoRA adapts them."""
@@ -241,35 +218,27 @@ class Transformer(nn.Module):
         Early on, a token's hidden state is about its own embedding. With tied weights and equal gains, the
         model must then expect each token to repeat, and score "a b" as it does "b a". Mixed signs free it.
         """
-        self.model.norm.weight[0::2], self.model.norm.weight[1::2] = size, -size
+        for name, gains in self.model.norm.named_parameters():  # a norm of your own may have none
+            if name == "weight":
+                gains[0::2], gains[1::2] = size, -size
 
     def gradient_checkpointing_enable(self, grain: str | int = "block") -> None:
         """Save memory by keeping only a part's input, and running the part again in the backward pass.
 
-        `grain` is that part: "ffn" (the feed-forward half of each block), "block", or a number of segments.
+        `grain` is that part: "ffn" (each feed-forward), or "block". A number of segments gives "block" too,
+        since a segment of several blocks would take as long, and need more memory.
         """
-        if isinstance(grain, int) and grain > 0:
-            self._recompute(layers=math.ceil(len(self.model.layers) / grain))
-        elif grain in ("ffn", "block"):
-            self._recompute(layers=int(grain == "block"), ffn=grain == "ffn")
-        else:
+        if grain not in ("ffn", "block") and not (isinstance(grain, int) and grain > 0):
             raise InputError(f'grain must be "ffn", "block" or a number of segments, not {grain!r}.')
+        recompute(self.model.layers, "ffn" if grain == "ffn" else "block")
 
     def gradient_checkpointing_disable(self) -> None:
-        self._recompute()
-
-    def _recompute(self, layers: int = 0, ffn: bool = False) -> None:
-        self.model.recompute_layers = layers
-        for block in self.modules():
-            if isinstance(block, Block):
-                block.recompute_ffn = ffn
+        recompute(self.model.layers, "off")
 
 
 def _decoder_class(architecture: str) -> type[Decoder]:
     """Another --architecture is a file of that name beside this one, with a Decoder of its own."""
-    return (
-        Decoder if architecture == "minimind" else import_module(f"pocketmind.model.{architecture}").Decoder
-    )
+    return Decoder if architecture == "minimind" else import_module(f".{architecture}", __package__).Decoder
 
 
 def _record_head_count(model: Transformer, state: Any, prefix: str, metadata: dict[str, Any]) -> None:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from pocketmind.model.config import LMConfig
+from .config import LMConfig
 
 
 def stretch(frequencies: Tensor, config: LMConfig) -> Tensor:

@@ -5,9 +5,7 @@ import importlib
 from collections.abc import Iterable
 from types import ModuleType
 
-
-class InputError(ValueError):
-    """Bad flags or files. The message names the cause and the remedy. Commands exit with 2."""
+from pocketmind.model.config import InputError as InputError
 
 
 class DamagedFile(InputError):

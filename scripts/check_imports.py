@@ -18,6 +18,10 @@ def wrong_imports(root: Path) -> Iterator[str]:
             name = ".".join(parts).removesuffix(".__init__")
             for line, module in _imports(file):
                 where = f"{file.relative_to(root).as_posix()}:{line}"
+                if module.startswith(".") and parts[:-1] == (
+                    "model",
+                ):  # so that its files can be copied away
+                    module = f"pocketmind.model{module}"
                 top, *target = module.split(".")
                 if top in ("", "tests", *FOLDERS):  # under a second name, a module would be loaded twice
                     yield f"{where}: import the project's modules by their full names, from pocketmind"

@@ -107,7 +107,7 @@ def plan_memory(argv: list[str]) -> tuple[dict[str, Any], bool]:
 def _shapes(config: TrainConfig, args: argparse.Namespace) -> tuple[LMConfig, LMConfig | None]:
     """The model's shape and the teacher's: from the files, where they are named."""
     from pocketmind.model.loading import read_weights
-    from pocketmind.model.lora import is_adapter
+    from pocketmind.model.store.adapter import is_adapter
     from pocketmind.model.tokenizer import Tokenizer
     from pocketmind.trainer.cli.weight_flags import find_weights
     from pocketmind.trainer.start import inputs

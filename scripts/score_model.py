@@ -94,7 +94,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
 def _with_bases(args: argparse.Namespace, paths: list[Path]) -> list[tuple[str, str | None]]:
     """For each --weight, the whole model to open and the adapter to apply."""
     from pocketmind.model.loading import read_weights
-    from pocketmind.model.lora import Adapter, is_adapter
+    from pocketmind.model.store.adapter import Adapter, is_adapter
     from pocketmind.trainer.config import TrainConfig
     from pocketmind.trainer.start.from_adapter import find_base
 
@@ -150,7 +150,7 @@ def _score(
     from pocketmind.scripts.scoring.loss import score_loss
     from pocketmind.scripts.scoring.replies import built_in_prompts, prompts_of, score_replies
 
-    weight = loaded.model.lm_head.weight
+    weight = loaded.model.model.embed_tokens.weight
     length = args.max_seq_len or min(loaded.model.config.context_len, _LONGEST_DEFAULT)
     say(f"{name}: {str(weight.dtype).removeprefix('torch.')} on {weight.device}, {length:,} tokens at a time")
     budget, parts, records = args.batch_size * _TOKENS_PER_ROW, [], None

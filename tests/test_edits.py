@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from pocketmind.model import InputError, LMConfig, Transformer, attention, load_model, save_model
 from pocketmind.model.config import PRESETS
 from pocketmind.model.kernels import fast_attention
-from pocketmind.model.kernels.output_layer import OutputLayer
+from pocketmind.model.kernels.fast_packed import FastPacked
 from pocketmind.model.store import behaviour
 from pocketmind.model.store.behaviour import has_changed, record_behaviour
 from pocketmind.model.transformer import FeedForward, RMSNorm
@@ -45,17 +45,17 @@ def relu_squared(monkeypatch):
     ids=["another scale", "only another gradient", "only the first tokens", "only far tokens"],
 )
 def test_the_kernels_give_way_to_an_edited_definition(monkeypatch, edited):
-    assert attention.can_use_kernels(CONFIG, 4096)
+    assert fast_attention.can_use_kernels(CONFIG, 4096)
     monkeypatch.setattr(attention, "plain_attention", edited)
-    assert not attention.can_use_kernels(CONFIG, 201)
+    assert not fast_attention.can_use_kernels(CONFIG, 201)
     q, k, v = (torch.randn(210, heads, 8) for heads in (4, 2, 2))
-    found = attention.Packed([210], q.device).attend(q, k, v, CONFIG, 0.0)
+    found = FastPacked([210], q.device).attend(q, k, v, CONFIG, 0.0)
     assert torch.equal(found, edited(q, k, v, torch.arange(210), CONFIG))
 
 
 def test_samples_that_fit_inside_a_window_keep_the_kernels(monkeypatch):
     monkeypatch.setattr(attention, "plain_attention", windowed(128))
-    assert [attention.can_use_kernels(CONFIG, length) for length in (128, 129)] == [True, False]
+    assert [fast_attention.can_use_kernels(CONFIG, length) for length in (128, 129)] == [True, False]
 
 
 def test_an_edited_kernel_gives_way_to_the_definition(monkeypatch):
@@ -63,15 +63,16 @@ def test_an_edited_kernel_gives_way_to_the_definition(monkeypatch):
     monkeypatch.setattr(
         fast_attention, "fused_attention", lambda q, *rest, **more: fused(2 * q, *rest, **more)
     )
-    assert not attention.can_use_kernels(LMConfig(51, 32, 2, 4), 10)
+    assert not fast_attention.can_use_kernels(LMConfig(51, 32, 2, 4), 10)
 
 
-def test_a_window_in_training_alone_is_refused_however_wide(train, monkeypatch):
+@pytest.mark.parametrize("layout", [attention.Packed, FastPacked])
+def test_a_window_in_one_layout_alone_is_refused_however_wide(train, monkeypatch, layout):
     def attend(self, q, k, v, config, dropout):
         each = zip(*(x.split(self.lengths) for x in (q, k, v, self.positions)), strict=True)
         return torch.cat([windowed(30)(*sequence, config) for sequence in each])
 
-    monkeypatch.setattr(attention.Packed, "attend", attend)
+    monkeypatch.setattr(layout, "attend", attend)
     with pytest.raises(InputError, match="other logits in chat than in training.*plain_attention"):
         train("pretrain", "a")
 
@@ -119,7 +120,7 @@ EDITS = {
     "GELU": (F, "silu", F.gelu),
     "another epsilon": (RMSNorm, "forward", lambda self, x: F.rms_norm(x, x.shape[-1:], self.weight, 1e-6)),
     "no gate": (FeedForward, "forward", lambda self, x: self.down_proj(F.silu(self.up_proj(x)))),
-    "capped logits": (OutputLayer, "forward", lambda self, x: 30 * (x @ self.weight.T / 30).tanh()),
+    "capped logits": (Transformer, "logits", lambda self, x: 30 * (self.lm_head(x) / 30).tanh()),
     "a window of 2,000": (attention, "plain_attention", windowed(2000)),
     "the least likely experts": (torch.Tensor, "topk", lambda self, k: torch.topk(self, k, largest=False)),
 }

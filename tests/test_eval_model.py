@@ -16,7 +16,7 @@ from pocketmind.model.chat import MINIMIND2, Message, encode_chat
 from pocketmind.model.config import LMConfig
 from pocketmind.model.generation.sampling import Sampling
 from pocketmind.model.loading import load_model
-from pocketmind.model.lora import Adapter
+from pocketmind.model.store.adapter import Adapter
 from pocketmind.model.store.weights import Weights
 from pocketmind.model.tokenizer import Tokenizer
 from pocketmind.model.transformer import Decoder, Transformer

@@ -71,7 +71,7 @@ def test_the_26m_models_compiled_gradients_pass_their_self_test(int8):
     model, plan = Transformer(LMConfig()).cuda(), Plan(MOST_TOKENS["cuda"] // 2, compiled=True, int8=int8)
     plan.apply(model)
     dtype = training_dtype("auto", "cuda", has_native_bfloat16(torch.device("cuda:0")))[0]
-    assert compile_model(model, dtype, plan.token_budget) is None
+    assert compile_model(model, dtype, plan) is None
 
 
 @real_only
@@ -79,7 +79,7 @@ def test_tf32_does_not_make_a_sound_model_fail_its_check(capsys):
     torch.manual_seed(0)
     torch.set_float32_matmul_precision("high")
     try:
-        check_model(Transformer(LMConfig(**PRESETS["base"])).cuda(), 512)
+        assert not check_model(Transformer(LMConfig(**PRESETS["base"])).cuda(), 512)
         assert torch.backends.cuda.matmul.allow_tf32 and not capsys.readouterr().err
     finally:
         torch.set_float32_matmul_precision("highest")

@@ -68,7 +68,7 @@ def test_a_call_leaves_nothing_behind(settings, tmp_path, ending):
 
     def objective(model, batch, config):
         models.append(weakref.ref(model))
-        if ending is KeyboardInterrupt and len(models) == 5:
+        if ending is KeyboardInterrupt and len(models) == 9:
             signal.raise_signal(signal.SIGINT)
         loss, metrics = next_token_loss(model, batch, config)
         return loss * (torch.nan if ending is pocketmind.RunError and model.training else 1), metrics

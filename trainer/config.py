@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args, get_type_hints
 
 from pocketmind.model.config import ARCHITECTURES, PRESETS, LMConfig
 from pocketmind.trainer.cli.command import DTYPES, switch
@@ -33,10 +33,10 @@ def _memory(value: object) -> str:
 
 def _checkpointing(value: object) -> str:
     word = str(value).lower()
-    word = {"0": "off", "false": "off", "1": "block", "true": "block"}.get(word, word)
-    if word not in ("off", "ffn", "block") and not (word.isdigit() and int(word) > 1):
-        raise ValueError("expected 0, 1, ffn, block, or a number of segments from 2 up")
-    return word
+    word = {"0": "off", "false": "off", "true": "block"}.get(word, word)
+    if word not in ("off", "ffn", "block") and not word.isdigit():
+        raise ValueError("expected 0, 1, ffn or block")
+    return "block" if word.isdigit() else word  # a number of segments too: see gradient_checkpointing_enable
 
 
 def _setting(role: str, group: str, default: Any, kind: Any, help: str, **about: Any) -> Any:
@@ -156,7 +156,7 @@ class TrainConfig:
     dtype: str = _execution("Execution", "auto", str, "format of the matmuls", choices=DTYPES)
     use_compile: bool | None = _execution("Execution", None, switch, "(default: if the run is long enough to gain)")
     int8: bool | None = _execution("Execution", None, switch, "the blocks' matmuls in int8 (default: with --recipe fast, if it times faster)")
-    use_checkpoint: str | None = _execution("Execution", None, _checkpointing, "recompute activations: ffn, block (1), or N segments (default: if memory needs it)", bare="block")
+    use_checkpoint: str | None = _execution("Execution", None, _checkpointing, "recompute activations: ffn, or block (1) (default: if memory needs it)", bare="block")
     max_memory: str | None = _execution("Execution", None, _memory, "most tensor memory, such as 0.8GB")
     memory_threshold: float = _execution("Execution", 0.8, float, "fraction of the device to stay under", above=0, most=1)
     max_batch_size: int | None = _execution("Execution", None, int, "most samples in a micro-batch", least=1)
@@ -219,15 +219,23 @@ _SHAPE_FLAGS: dict[str, dict[str, Any]] = {
 }
 
 
+def _not_a_flag(value: object) -> None:
+    raise ValueError(
+        "a flag can only set a bool, an int, a float or a str. Change the default in model/config.py"
+    )
+
+
 def _shape_setting(name: str, default: Any) -> dict[str, Any]:
     """Every field of LMConfig is a flag, also one that you add."""
     about = {"help": "see model/config.py", **_SHAPE_FLAGS.get(name, {})}
-    kind = switch if isinstance(default, bool) else type(default)
+    hint = get_type_hints(LMConfig)[name]
+    kinds = {*(get_args(hint) if hint == hint | None else [hint])} - {type(None)}  # int | None is an int
+    kind: Any = float if kinds == {int, float} else kinds.pop() if len(kinds) == 1 else None
     return {
         **about,
         "role": "input",
         "group": "Model",
-        "kind": kind,
+        "kind": {bool: switch, int: int, float: float, str: str}.get(kind, _not_a_flag),
         "help": f"{about['help']} (small: {default})",
     }
 

@@ -2,6 +2,9 @@
 
 Both are sums over the micro-batch, and the loop divides them once, by the whole step's count.
 The loss is differentiated, and the metrics are only logged.
+
+For one of your own, start from `scored_logits` or `log_probs`. Never call `model(batch.tokens[None])`:
+that row holds many samples, and they would see each other.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,7 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pocketmind.dataset.batches import Batch, Sample
-from pocketmind.model.moe import balance_loss
+from pocketmind.model.kernels.chunks import rows_in_chunks, sum_in_chunks
+from pocketmind.model.moe import MixtureOfExperts, balance_loss
 from pocketmind.model.transformer import Transformer
 from pocketmind.trainer.config import TrainConfig
 
@@ -23,19 +27,30 @@ def scored_states(model: Transformer, batch: Batch) -> Tensor:
     return model.hidden_states(batch.tokens, batch.layout).index_select(0, batch.scored)
 
 
-def log_probs(model: Transformer, batch: Batch) -> Tensor:
-    """log p(token | the tokens before it) for each target, [targets]. It is differentiable."""
-    return model.lm_head.log_probs(scored_states(model, batch), batch.targets)
+def scored_logits(model: Transformer, batch: Batch) -> Tensor:
+    """Logits [targets, vocab]. Row i is the model's prediction of batch.targets[i]."""
+    return model.logits(scored_states(model, batch)).float()
 
 
 def next_token_loss(model: Transformer, batch: Batch, config: TrainConfig) -> LossAndMetrics:
     """Cross-entropy: be unsurprised by each token. Pretraining, SFT and LoRA differ only in their data.
 
-    With logits = states @ lm_head.weight.T, [targets, vocab], it is
-    F.cross_entropy(logits, targets, reduction="sum"), worked out a chunk of rows at a time.
-    That equals -log_probs(model, batch).sum(), but knowing that a plain sum is wanted saves one matmul.
+    All the logits at once would take much memory, so the formula is given a chunk of the rows at a time.
     """
-    return model.lm_head.cross_entropy(scored_states(model, batch), batch.targets), {}
+    return sum_in_chunks(_cross_entropy, model, scored_states(model, batch), batch.targets)
+
+
+def _cross_entropy(model: Transformer, states: Tensor, targets: Tensor) -> LossAndMetrics:
+    return F.cross_entropy(model.logits(states).float(), targets, reduction="sum"), {}
+
+
+def log_probs(model: Transformer, batch: Batch, temperature: float = 1.0) -> Tensor:
+    """log p(token | the tokens before it) for each target, [targets]. It is differentiable."""
+    return rows_in_chunks(_log_probs, model, scored_states(model, batch), batch.targets, temperature)
+
+
+def _log_probs(model: Transformer, states: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    return -F.cross_entropy(model.logits(states).float() / temperature, targets, reduction="none")
 
 
 def dpo_loss(model: Transformer, batch: Batch, config: TrainConfig) -> LossAndMetrics:
@@ -52,19 +67,28 @@ def distillation_loss(
     model: Transformer, batch: Batch, config: TrainConfig, teacher: Transformer
 ) -> LossAndMetrics:
     """Learn from the teacher's whole distribution, as well as from the right token (Hinton et al., 2015)."""
-    alpha, temperature = config.alpha, config.temperature
     teacher_states = scored_states(teacher, batch)  # its weights are frozen, so nothing is kept for backward
+    states, settings = scored_states(model, batch), (config.alpha, config.temperature)
+    return sum_in_chunks(_distill, model, states, batch.targets, teacher, teacher_states, *settings)
 
-    def formula(logits: Tensor, rows: slice) -> LossAndMetrics:  # logits [some of the targets, vocab]
-        # A temperature above 1 brings out what the teacher thinks of the less likely tokens.
-        taught = F.log_softmax(teacher.lm_head(teacher_states[rows]).float() / temperature, dim=-1)
-        learned = F.log_softmax(logits / temperature, dim=-1)
-        kl = F.kl_div(learned, taught, log_target=True, reduction="sum")  # KL(teacher || student)
-        cross_entropy = F.cross_entropy(logits, batch.targets[rows], reduction="sum")
-        loss = alpha * cross_entropy + (1 - alpha) * temperature**2 * kl  # softening shrinks gradients by T^2
-        return loss, {"loss": cross_entropy, "kl": kl}  # logged so, "loss" compares with other stages'
 
-    return model.lm_head.sum_over_chunks(scored_states(model, batch), formula)
+def _distill(
+    model: Transformer,
+    states: Tensor,
+    targets: Tensor,
+    teacher: Transformer,
+    teacher_states: Tensor,
+    alpha: float,
+    temperature: float,
+) -> LossAndMetrics:
+    logits = model.logits(states).float()  # [rows, vocab]
+    # A temperature above 1 brings out what the teacher thinks of the less likely tokens.
+    taught = F.log_softmax(teacher.logits(teacher_states).float() / temperature, dim=-1)
+    learned = F.log_softmax(logits / temperature, dim=-1)
+    kl = F.kl_div(learned, taught, log_target=True, reduction="sum")  # KL(teacher || student)
+    cross_entropy = F.cross_entropy(logits, targets, reduction="sum")
+    loss = alpha * cross_entropy + (1 - alpha) * temperature**2 * kl  # softening shrinks gradients by T^2
+    return loss, {"loss": cross_entropy, "kl": kl}  # logged so, "loss" compares with other stages'
 
 
 def with_balance_loss(objective: Objective, count: Callable[[Sequence[Sample]], int]) -> Objective:
@@ -77,7 +101,11 @@ def with_balance_loss(objective: Objective, count: Callable[[Sequence[Sample]], 
         # It is a mean over the step's tokens. The loop will divide by the step's count, so multiply by that.
         step = batch.step_samples
         weight = count(step) * sum(batch.lengths) / sum(sample.length for sample in step)
-        balance, figures = balance_loss(batch.layout.routing, weight)
+        layers = [layer for layer in model.modules() if isinstance(layer, MixtureOfExperts)]
+        routing = [
+            vars(layer).pop("routing")[:, : sum(batch.lengths)] for layer in layers
+        ]  # without the filler
+        balance, figures = balance_loss(routing, weight)
         return loss + config.balance_weight * balance, {"loss": loss.detach(), **metrics, **figures}
 
     return balanced

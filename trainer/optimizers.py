@@ -50,7 +50,7 @@ class Optimizer(torch.optim.Optimizer):
             )
             parts = [muon, usual]
 
-        self.parts, self._groups_done = {type(part).__name__: part for part in parts}, 0
+        self.parts = {type(part).__name__: part for part in parts}
         filled = [
             {**group, "optimizer": name, "peak_lr": group["lr"]}
             for name, part in self.parts.items()
@@ -58,11 +58,8 @@ class Optimizer(torch.optim.Optimizer):
             if group["params"]
         ]
         super().__init__(filled, {})
-        self.defaults = {
-            **usual.defaults,
-            "optimizer": type(usual).__name__,
-            "peak_lr": lr,
-        }  # of added groups
+        # For groups that are added later.
+        self.defaults = {**usual.defaults, "optimizer": type(usual).__name__, "peak_lr": lr}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Torch would make its state at the first step. Made now, a run that begins has room for it."""
@@ -85,13 +82,10 @@ class Optimizer(torch.optim.Optimizer):
             group["lr"] = group["peak_lr"] * fraction
 
     def step(self, closure: Any = None) -> Any:
-        """A group at a time. If memory runs out, a second call goes on, and updates no weight twice."""
-        for group in self.param_groups[self._groups_done :]:
-            part = self.parts[group["optimizer"]]
-            part.param_groups, part.state = [group], self.state
+        for name, part in self.parts.items():
+            part.param_groups = [group for group in self.param_groups if group["optimizer"] == name]
+            part.state = self.state
             part.step()
-            self._groups_done += 1
-        self._groups_done = 0
 
     def zero_grad(self, set_to_none: bool = False) -> None:
         """Zeros rather than None: the memory stays ours, and a weight that a step skips still has one."""
@@ -131,7 +125,7 @@ class Muon(torch.optim.Optimizer):
         weight_decay: float,
         matmul_dtype: torch.dtype,
     ) -> None:
-        self.dtype = matmul_dtype
+        self.dtype, self.orthogonalize = matmul_dtype, orthogonalize  # the trainer may compile it
         # A group is matrices of one shape, stacked for few kernels; but only so many, for little memory.
         by_shape: dict[torch.Size, list[Tensor]] = defaultdict(list)
         for weight in weights:
@@ -145,21 +139,19 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
-            self._update(group["params"], group["lr"], group["momentum"], group["weight_decay"])
+            if weights := [weight for weight in group["params"] if weight.grad is not None]:
+                self._update(weights, group["lr"], group["momentum"], group["weight_decay"])
 
-    def _update(self, weights: list[Tensor], lr: float, momentum: float, weight_decay: float) -> None:
-        """Nothing changes until all the memory that it needs has been found."""
+    def _update(self, weights: list[Any], lr: float, momentum: float, weight_decay: float) -> None:
         for weight in weights:
             if not self.state[weight]:
                 self.state[weight]["momentum"] = torch.zeros_like(weight)
-        momenta = [self.state[weight]["momentum"] for weight in weights]
-        gradients = [weight.grad for weight in weights if weight.grad is not None]
+        gradients, momenta = [w.grad for w in weights], [self.state[w]["momentum"] for w in weights]
         # Nesterov momentum: the running mean as it would be after two more steps with this gradient.
         ahead = torch.stack([gathered(t) for t in torch._foreach_lerp(gradients, momenta, momentum**2)])
-        ahead = orthogonalize(ahead, self.dtype).to(torch.float32, memory_format=torch.contiguous_format)
-        directions = [sharded_like(matrix, weight) for matrix, weight in zip(ahead, weights, strict=True)]
+        directions = list(map(sharded_like, self.orthogonalize(ahead, self.dtype), weights))
 
-        torch._foreach_lerp_(momenta, gradients, 1 - momentum)
+        torch._foreach_lerp_(momenta, gradients, 1 - momentum)  # the gradient's running mean
         torch._foreach_mul_(weights, 1 - lr * weight_decay)
         # This size makes the update's RMS about AdamW's, so a learning rate means the same for both.
         torch._foreach_add_(weights, directions, alpha=-lr * 0.2 * max(weights[0].shape) ** 0.5)
@@ -171,10 +163,11 @@ def orthogonalize(matrices: Tensor, dtype: torch.dtype = torch.float32) -> Tenso
     A gradient is dominated by a few directions; this lets the rest learn as fast. Each Newton-Schulz
     round applies the odd polynomial a s + b s^3 + c s^5 to the singular values, with matmuls alone.
     """
+    a, b, c = 3.4445, -4.7750, 2.0315
     tall = matrices.shape[1] > matrices.shape[2]
-    x = matrices.mT if tall else matrices  # so that x @ x.mT is the smaller square
-    x = (x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)).to(dtype)  # so scaled, it fits even float16
+    X = matrices.mT if tall else matrices  # so that X @ X.mT is the smaller square
+    X = (X / X.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)).to(dtype)  # so scaled, it fits even float16
     for _ in range(5):
-        square = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(square, square, square, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-    return x.mT if tall else x
+        A = X @ X.mT
+        X = a * X + (b * A + c * (A @ A)) @ X
+    return (X.mT if tall else X).to(matrices.dtype).contiguous()

@@ -17,7 +17,7 @@ from pocketmind.model.formats.huggingface import NOTES_VERSION
 from pocketmind.model.formats.model_card import adapter_card, model_card
 from pocketmind.model.formats.tensors import to_granite
 from pocketmind.model.generation.sampling import Sampling
-from pocketmind.model.lora import Adapter
+from pocketmind.model.store.adapter import Adapter
 from pocketmind.model.store.weights import HEAD, Weights
 
 

@@ -7,7 +7,7 @@ from pathlib import PureWindowsPath
 from typing import Any
 
 from pocketmind.model.formats.architectures import model_type_of
-from pocketmind.model.lora import Adapter
+from pocketmind.model.store.adapter import Adapter
 from pocketmind.model.store.weights import HEAD, Weights, held_out_figures, remarks
 
 _CHAT = """messages = [{"role": "user", "content": "你好"}]

@@ -18,7 +18,7 @@ from pocketmind.model.formats.huggingface import read_json, read_safetensors
 from pocketmind.model.formats.huggingface_export import transformers_tensors
 from pocketmind.model.formats.minimind import generation_of, settings_for_minimind
 from pocketmind.model.formats.reference import Reference, minimind_reference
-from pocketmind.model.lora import Adapter
+from pocketmind.model.store.adapter import Adapter
 from pocketmind.model.store.building import build_model, first_misfit
 from pocketmind.model.store.weights import EMBEDDING, HEAD, Weights
 from pocketmind.storage import load_tensors

@@ -14,8 +14,8 @@ from torch import Tensor
 from pocketmind.console import say
 from pocketmind.errors import first_line
 from pocketmind.hardware import send
-from pocketmind.model.attention import can_use_kernels
 from pocketmind.model.generation.kv_cache import Decode, KVCache
+from pocketmind.model.kernels.fast_attention import can_use_kernels
 from pocketmind.model.transformer import Transformer
 
 Step = Callable[[KVCache, Tensor, int], Tensor]  # `decode`, with its model given
@@ -24,8 +24,7 @@ _SHORTEST_RECORDED = 256  # places of the cache that a recorded step looks at
 
 def decode(model: Transformer, cache: KVCache, inputs: Tensor, length: int) -> Tensor:
     """inputs [2, replies] holds their tokens and those tokens' positions -> logits [replies, vocab]"""
-    logits: Tensor = model.lm_head(model.hidden_states(inputs[0], Decode(cache, inputs[1], length)))
-    return logits.float()
+    return model.logits(model.hidden_states(inputs[0], Decode(cache, inputs[1], length))).float()
 
 
 def agree(found: Tensor, expected: Tensor) -> bool:

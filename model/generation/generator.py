@@ -37,10 +37,12 @@ class Generator:
 
         With `keep_finished`, a reply takes its keys and values away with it, for `extend` to go on from.
         """
+        if loaded.cannot_reply:
+            raise InputError(loaded.cannot_reply)
         self.model, self.tokenizer, self.chat_format = loaded.model, loaded.tokenizer, loaded.chat_format
         self.slots, self.length, self.keep_finished = slots, length, keep_finished
         self.active: list[Reply] = []  # reply i owns slot i
-        self._cache = KVCache(self.model.config, slots, length, like=self.model.lm_head.weight)
+        self._cache = KVCache(self.model, slots, length)
         self._decoding = Decoding(self.model, self._cache, loaded.compiled, cuda_graphs)
 
     @property
@@ -110,11 +112,9 @@ class Generator:
         prompt, slot = replies[0].prompt, len(self.active)
         unread = send(torch.tensor(prompt[already_read:]), self._cache.device)
         hidden = self.model.hidden_states(unread, Prefill(self._cache, slot, len(unread), already_read))
-        logits = self._on_host(self.model.lm_head(hidden[-1:]).float())
+        logits = self._on_host(self.model.logits(hidden[-1:]).float())
         if isinstance(asked := replies[0].sampling, Guided) and asked.score_prompt:  # a group asks alike
-            scored = score_prompt(
-                self.model.lm_head, hidden, prompt, logits.shape[1], asked.alternatives or 0
-            )
+            scored = score_prompt(self.model.logits, hidden, prompt, logits.shape[1], asked.alternatives or 0)
             for reply in replies:
                 reply.scored = [Scored(prompt[0], math.nan, []), *scored]
         for other in range(slot + 1, slot + len(replies)):

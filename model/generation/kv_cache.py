@@ -7,14 +7,17 @@ from torch import Tensor
 
 from pocketmind.model import attention
 from pocketmind.model.config import LMConfig
-from pocketmind.model.kernels.fast_attention import attend_from_the_end, fused_attention
+from pocketmind.model.kernels.fast_attention import attend_from_the_end, can_use_kernels, fused_attention
+from pocketmind.model.kernels.few_rows import stored
+from pocketmind.model.transformer import Transformer
 
 
 class KVCache:
     """Allocated once, with one slot for each sequence being generated."""
 
     @torch.inference_mode(False)  # ordinary tensors, whoever asks: compiled code tells the two sorts apart
-    def __init__(self, config: LMConfig, slots: int, length: int, like: Tensor) -> None:
+    def __init__(self, model: Transformer, slots: int, length: int) -> None:
+        config, like = model.config, model.model.embed_tokens.weight
         # For each layer, [keys and values, slots, kv_heads, length, head_dim]. Zeros: a masked NaN spreads.
         shape = (2, slots, config.kv_heads, length, config.head_dim)
         self.layers = [like.new_zeros(shape) for _ in range(config.n_layers)]
@@ -49,7 +52,7 @@ class Prefill:
         known = next(self.layers)  # [2, kv_heads, start + length, head_dim]
         known[:, :, self.start :] = torch.stack([k, v]).transpose(1, 2)
         keys, values = known.transpose(1, 2) if self.start else (k, v)
-        if not attention.can_use_kernels(config, len(keys)):
+        if not can_use_kernels(config, len(keys)):
             return attention.plain_attention(q, keys, values, self.positions, config)
         return attend_from_the_end(q, keys, values)
 
@@ -79,21 +82,20 @@ class Decode:
         layer = next(self.layers)
         layer[:, self.slots, :, self.positions] = torch.stack([k, v], dim=1)
         keys, values = layer[:, : len(q), :, : self.mask.shape[3]]  # each [slots, kv_heads, length, head_dim]
-        if not attention.can_use_kernels(config, keys.shape[2]):
+        if not can_use_kernels(config, keys.shape[2]):
             keys, values = keys.transpose(1, 2), values.transpose(1, 2)
             slots = zip(q[:, None], keys, values, self.positions[:, None], strict=True)
             return torch.cat([attention.plain_attention(*one, config) for one in slots])
         # The heads that share a key stand where several queries would, so the cache is read once.
         grouped = stored(q).view(len(q), k.shape[1], -1, q.shape[2])
-        return fused_attention(grouped, keys, values, self.mask).reshape(q.shape)
+        if not torch.compiler.is_compiling():
+            return fused_attention(grouped, keys, values, self.mask).reshape(q.shape)
+        # So written, the compiler joins it with its neighbours.
+        scores = (grouped[:, :, :, None].float() * keys[:, :, None]).sum(-1) * q.shape[2] ** -0.5 + self.mask
+        return (scores.softmax(-1)[..., None] * values[:, :, None]).sum(-2).to(q.dtype).reshape(q.shape)
 
     def previous(self, x: Tensor) -> Tensor:
         rows = self.cache.rows_of_call(next(self.calls), x)[: len(x)]
         before = rows.clone()
         rows.copy_(x)
         return before
-
-
-def stored(x: Tensor) -> Tensor:
-    """x itself. The compiler must then work it out once, and not again inside every loop that reads it."""
-    return x.as_strided(x.shape, x.stride()) if torch.compiler.is_compiling() else x

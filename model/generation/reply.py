@@ -1,13 +1,13 @@
 """One text being generated: its tokens, their scores, its text so far, and why it ended."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
 from pocketmind.model.generation.answer import start_of_thought
 from pocketmind.model.generation.sampling import Sampling, choose_token, is_looping, log_softmax
@@ -43,13 +43,13 @@ def score(logits: Tensor, tokens: list[int], alternatives: int) -> list[Scored]:
 
 
 def score_prompt(
-    lm_head: nn.Module, hidden: Tensor, prompt: list[int], vocab: int, alternatives: int
+    logits: Callable[[Tensor], Tensor], hidden: Tensor, prompt: list[int], vocab: int, alternatives: int
 ) -> list[Scored]:
     """Each token but the first, from the prompt's hidden states [tokens, d_model]."""
     scored = []
     for first in range(0, len(prompt) - 1, _ROWS_AT_ONCE):
         following = prompt[first + 1 : first + 1 + _ROWS_AT_ONCE]
-        scored += score(lm_head(hidden[first : first + len(following)])[:, :vocab], following, alternatives)
+        scored += score(logits(hidden[first : first + len(following)])[:, :vocab], following, alternatives)
     return scored
 
 

@@ -1,1 +1,1 @@
-"""How one matmul, one attention or the loss runs fast on a given device. None changes a result."""
+"""How a matmul, attention or the loss runs fast on a given device. The model imports none of them."""

@@ -21,6 +21,14 @@ def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
     return (x * scale.reciprocal()).round().to(torch.int8), scale
 
 
+def int8_in_training(x: Tensor, weight: Tensor) -> Tensor:
+    """As `Linear.matmul`. Validation stays exact, as does an expert that may have been sent no tokens."""
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # here, since chat would wait for it
+
+    suits = torch.is_grad_enabled() and x.dim() == 2 and guard_or_false(x.shape[0] > 0)
+    return int8_linear(x, weight) if suits else F.linear(x, weight)
+
+
 def int8_linear(x: Tensor, weight: Tensor) -> Tensor:
     """F.linear on x [tokens, inputs], to about 1%."""
     apply: Callable[..., Tensor] = _Int8Linear.apply

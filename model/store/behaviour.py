@@ -81,7 +81,7 @@ def _compute(config: LMConfig) -> list[Tensor]:
             weight.copy_(_fixed(name, *weight.shape) * size)
         tokens = torch.arange(sum(lengths)) * 37 % config.vocab_size
         hidden = model.hidden_states(tokens, attention.Packed(lengths, tokens.device))[-16:]
-        large: Tensor = model.lm_head(32 * hidden)  # as large as a trained model's
+        large: Tensor = model.logits(32 * hidden)  # as large as a trained model's
         return large[:, :2]
 
     length = min(config.context_len, 16_384)

@@ -7,7 +7,6 @@ from torch import nn
 
 from pocketmind.errors import InputError
 from pocketmind.model.chat import ChatFormat
-from pocketmind.model.kernels.int8_weights import Int8Output
 from pocketmind.model.loading import LoadedModel
 from pocketmind.model.store.behaviour import record_behaviour
 from pocketmind.model.store.building import empty_model, first_misfit
@@ -47,7 +46,7 @@ def save_model(
             f"The tokenizer has {loaded.tokenizer.vocab_size} tokens, but the model's vocab_size is "
             f"{config.vocab_size}. Give tokenizer_path the tokenizer that it was trained with."
         )
-    if isinstance(loaded.model.lm_head, Int8Output):
+    if loaded.is_int8:
         raise InputError(
             "This model was loaded with int8=True, for running only. Load it without, and save that."
         )

@@ -44,7 +44,7 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
     for name, loaded in models.items():
         each = [
             F.cross_entropy(loaded.model(window[None, :-1])[0].float(), window[1:], reduction="none")
-            for window in windows.to(loaded.model.lm_head.weight.device)
+            for window in windows.to(loaded.model.device)
         ]
         for row, part in zip(rows, torch.stack(each).mean(0).tensor_split(edges[1:-1]), strict=True):
             row[name] = float(part.mean())

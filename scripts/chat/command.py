@@ -81,6 +81,8 @@ def main() -> None:
     )
     tools = Toolbox(args.tools) if args.tools else None
     loaded = open_model(args)
+    if loaded.cannot_reply:  # now, and not after the first question has been typed
+        raise InputError(loaded.cannot_reply)
     if args.model_mode == 0:
         loaded = replace(loaded, is_chat=False)
     config = loaded.model.config

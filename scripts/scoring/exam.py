@@ -78,7 +78,7 @@ def choice_log_probs(
     samples = [
         Sample(i, [(np.array([*ids, 0]), np.zeros(len(ids) + 1, bool))]) for i, ids in enumerate(readers)
     ]
-    choices_of_sample, device = list(readers.values()), loaded.model.lm_head.weight.device
+    choices_of_sample, device = list(readers.values()), loaded.model.device
     found = [[0.0] * len(question.choices) for question in questions]
     for batch in tqdm(collate_fn(samples, token_budget), "Exam", leave=False, disable=None):
         ends = zip(batch.sample_ids, np.cumsum(batch.lengths), strict=True)

@@ -36,7 +36,7 @@ def score_loss(
             indices = range(first, min(first + _SAMPLES_IN_MEMORY, len(samples)))
             # Of a preference pair, the first sequence is the chosen one.
             for batch in collate_fn([Sample(i, samples[i][:1]) for i in indices], token_budget):
-                losses = -log_probs(model, batch.to(model.lm_head.weight.device)).float().cpu().numpy()
+                losses = -log_probs(model, batch.to(model.device)).float().cpu().numpy()
                 if not np.isfinite(losses).all():
                     raise RunError("The loss is not finite. In float16, try --dtype float32.")
                 records = samples.records[batch.sample_ids].repeat(batch.n_targets)  # [targets]

@@ -35,10 +35,11 @@ def test_collation_keeps_every_target_and_every_limit(lengths, budget, most):
     samples = make_samples(lengths)
     batches = collate_fn(samples, budget, most)
     assert sorted(i for batch in batches for i in batch.sample_ids) == list(range(len(samples)))
-    assert [n for batch in batches for n in batch.lengths] == sorted(lengths, reverse=True)
+    assert sum(batch.filler for batch in batches) <= 0.03 * sum(lengths)
     for batch in batches:
         assert len(batch.tokens) <= budget or len(batch.lengths) == 1
-        assert len(batch.lengths) <= (most or 40) and batch.filler <= 0.032 * len(batch.tokens)
+        assert len(batch.lengths) <= (most or 40) and batch.lengths == sorted(batch.lengths, reverse=True)
+        assert len(batch.layout.positions) == len(batch.tokens) == batch.layout.starts[-1]
         owners = np.repeat(range(len(batch.lengths)), batch.n_targets)
         found = list(zip(owners, batch.tokens[batch.scored], batch.targets, strict=True))
         sequences = [samples[i].sequences[0] for i in batch.sample_ids]
@@ -48,6 +49,16 @@ def test_collation_keeps_every_target_and_every_limit(lengths, budget, most):
             for t in range(1, len(ids))
             if flags[t]
         ]
+
+
+@pytest.mark.parametrize("budget", [4096, 16384])
+def test_a_runs_micro_batches_come_in_a_few_shapes(budget):
+    draw, shapes = np.random.default_rng(0), set()
+    for _ in range(40):
+        lengths = draw.lognormal(5.4, 0.5, 256).clip(8, 512).astype(int).tolist()
+        batches = collate_fn(make_samples(lengths), budget)
+        shapes |= {(len(b.tokens), len(b.layout.starts), b.layout.longest) for b in batches}
+    assert len(shapes) == len({size for size, _, _ in shapes}) <= 12
 
 
 def test_each_epoch_is_its_own_shuffle_of_everything_in_any_order_of_asking():

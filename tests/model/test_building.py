@@ -31,8 +31,8 @@ class Transformer(Transformer):
         self.register_buffer("turn", torch.tensor(2j), persistent=False)
         self.plain = torch.tensor(0.5)
 
-    def forward(self, ids):
-        logits = super().forward(ids)[..., self.order] * self.mask * self.scale
+    def logits(self, hidden):
+        logits = super().logits(hidden)[..., self.order] * self.mask * self.scale
         return logits * self.turn.imag + self.mean + self.plain + self.same_table[0, 0]
 """
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from pocketmind.model import InputError, LMConfig, Sampling, Transformer, generate, load_model
 from pocketmind.model.attention import Packed
 from pocketmind.model.loading import read_weights
-from pocketmind.model.plus import BigramEmbedding, Block
+from pocketmind.model.plus import BigramEmbedding
 from pocketmind.scripts import convert_model
 from pocketmind.scripts.plan_memory import plan_memory
 from tests.helpers import read_jsonl
@@ -24,13 +24,17 @@ def test_it_starts_as_the_stock_model():
 
 
 def test_the_convolution_is_torchs_on_each_sample():
-    block, x = Block(CONFIG), torch.randn(9, 32)
-    extras, block.mlp = block.plus, torch.nn.Identity()
-    for parameter in extras.parameters():
+    model, seen = Transformer(CONFIG), []
+    block = model.model.layers[0]
+    block.post_attention_layernorm.register_forward_hook(lambda _, given, output: seen.append(output))
+    block.mlp.register_forward_pre_hook(lambda _, given: seen.append(given[0]))
+    for parameter in (extras := block.plus).parameters():
         parameter.data.normal_()
+    model.hidden_states(torch.arange(9), Packed([5, 1, 3], CPU))
+    x, convolved = seen
     kernel = torch.stack([extras.two_back, extras.one_back, torch.ones(32)], dim=1)[:, None]
     expected = [F.conv1d(F.pad(sample.T, (2, 0)), kernel, groups=32).T for sample in x.split([5, 1, 3])]
-    torch.testing.assert_close(block.feed_forward(x, Packed([5, 1, 3], CPU)), torch.cat(expected))
+    torch.testing.assert_close(convolved, torch.cat(expected))
 
 
 def test_a_pair_keeps_the_row_that_stored_weights_have_for_it():

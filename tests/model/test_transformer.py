@@ -1,22 +1,23 @@
+import copy
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
+from pocketmind.dataset.batches import Sample, collate_fn
 from pocketmind.hardware import fits_varlen, inference_dtype, pick_device, training_dtype
 from pocketmind.model import InputError, LMConfig, Transformer
-from pocketmind.model.attention import Packed, plain_attention
+from pocketmind.model.attention import Packed
 from pocketmind.model.config import PRESETS
-from pocketmind.model.kernels.fast_attention import (
-    causal_attention,
-    similar_lengths,
-    varlen_attention,
-    varlen_works,
-)
-from pocketmind.model.kernels.matmul import Linear
-from pocketmind.model.moe import MixtureOfExperts, balance_loss
+from pocketmind.model.kernels.fast_attention import varlen_attention, varlen_works
+from pocketmind.model.kernels.fast_packed import FastPacked
+from pocketmind.model.kernels.few_rows import few_rows
+from pocketmind.model.kernels.grouped_attention import similar_lengths
+from pocketmind.model.moe import MixtureOfExperts
 from pocketmind.model.transformer import FeedForward
+from pocketmind.trainer.config import TrainConfig
+from pocketmind.trainer.objectives import next_token_loss, with_balance_loss
 
 CPU = torch.device("cpu")
 
@@ -53,53 +54,59 @@ def test_replace_works_out_again_the_sizes_that_were_worked_out():
     assert replace(LMConfig(), d_model=768, ffn_dim=1000).ffn_dim == 1000
 
 
-@pytest.mark.parametrize("lengths", [[9, 8, 7, 1], [90, 70, 130]], ids=["side by side", "one by one"])
-def test_the_kernels_give_plain_attention(lengths):
-    q, k, v = (torch.randn(sum(lengths), heads, 16) for heads in (6, 2, 2))
-    each = zip(*(x.split(lengths) for x in (q, k, v)), strict=True)
-    expected = [plain_attention(*one, torch.arange(len(one[0])), LMConfig()) for one in each]
-    torch.testing.assert_close(Packed(lengths, CPU).attend(q, k, v, LMConfig(), 0.0), torch.cat(expected))
-
-
-def test_previous_never_reaches_into_another_sequence():
+@pytest.mark.parametrize("layout", [Packed, FastPacked])
+def test_previous_never_reaches_into_another_sequence(layout):
     x = torch.arange(1.0, 7.0)[:, None]
-    assert Packed([3, 2], CPU, filler=1).previous(x).flatten().tolist() == [0, 1, 2, 0, 4, 0]
+    assert layout([3, 2, 1], CPU).previous(x).flatten().tolist() == [0, 1, 2, 0, 4, 0]
 
 
-@pytest.mark.parametrize("lengths", [[9, 8, 7, 1], [90, 70, 130]], ids=["side by side", "one by one"])
-def test_packed_sequences_do_not_see_each_other(lengths):
+@pytest.mark.parametrize("layout", [Packed, FastPacked])
+@pytest.mark.parametrize("lengths", [[9, 8, 7, 1], [90, 70, 130]], ids=str)
+def test_packed_sequences_do_not_see_each_other(layout, lengths):
     model = Transformer(LMConfig(50, 32, 2, 4))
     sequences = [torch.randint(50, (n,)) for n in lengths]
-    hidden = model.model(torch.cat([*sequences, torch.zeros(3, dtype=torch.long)]), Packed(lengths, CPU, 3))
+    hidden = model.hidden_states(torch.cat(sequences), layout(lengths, CPU))
     alone = torch.cat([model(sequence[None])[0] for sequence in sequences])
-    torch.testing.assert_close(model.lm_head(hidden[:-3]), alone)
+    torch.testing.assert_close(model.logits(hidden), alone)
 
 
-@pytest.mark.parametrize("length", [2, 77, 256, 301, 512, 513])
+def by_the_formula(q, k, v):
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    scores = torch.einsum("qhd,khd->hqk", q, k) / 4 + torch.full((len(q), len(q)), -torch.inf).triu(1)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v)
+
+
+@pytest.mark.parametrize("kernel", ["formula", "blocks", "groups"])
+@pytest.mark.parametrize(
+    "lengths", [[1], [2], [9, 8, 7, 1], [77, 301, 1, 256], [512, 64], [30, 513]], ids=str
+)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
-def test_attention_and_its_gradient_equal_the_formula(length, dtype, tolerance):
-    exact = [
-        torch.randn(2, length, heads, 16, dtype=torch.float64, requires_grad=True) for heads in (6, 2, 2)
-    ]
-    q, k, v = (x.repeat_interleave(6 // x.shape[2], dim=2) for x in exact)
-    scores = torch.einsum("bqhd,bkhd->bhqk", q, k) / 4 + torch.full((length, length), -torch.inf).triu(1)
-    expected = torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1), v)
-    found, upstream = causal_attention(*(x.to(dtype) for x in exact)).double(), torch.randn_like(expected)
+def test_attention_and_its_gradient_equal_the_formula(kernel, lengths, dtype, tolerance):
+    torch.manual_seed(0)
+    exact = [torch.randn(sum(lengths), n, 16, dtype=torch.float64, requires_grad=True) for n in (6, 2, 2)]
+    expected = torch.cat(list(map(by_the_formula, *(x.split(lengths) for x in exact))))
+    layout, dropout = (
+        (Packed if kernel == "formula" else FastPacked)(lengths, CPU),
+        1e-12 * (kernel == "groups"),
+    )
+    found = layout.attend(*(x.to(dtype) for x in exact), LMConfig(), dropout).double()
+    assert getattr(layout, "kernel", "formula") == kernel
+    upstream = torch.randn_like(expected)
     gradients = [torch.autograd.grad(output, exact, upstream) for output in (found, expected)]
     for ours, theirs in [(found, expected), *zip(*gradients, strict=True)]:
-        assert (ours - theirs).norm() / theirs.norm() < tolerance
+        assert (ours - theirs).norm() <= tolerance * theirs.norm() + 1e-6
 
 
 @pytest.mark.parametrize("rows", [1, 2, 8, 40])
 @pytest.mark.parametrize("width", [512, 515])
 @pytest.mark.parametrize("on_intel", [False, True])
-def test_a_linear_layer_gives_the_same_for_few_rows_at_inference(rows, width, on_intel, monkeypatch):
-    monkeypatch.setattr("pocketmind.model.kernels.matmul._ON_INTEL", on_intel)
-    layer, x, threads = Linear(256, width), torch.randn(rows, 256), torch.get_num_threads()
+def test_the_matmul_for_few_rows_gives_the_same(rows, width, on_intel, monkeypatch):
+    monkeypatch.setattr("pocketmind.model.kernels.few_rows._ON_INTEL", on_intel)
+    weight, x, threads = 0.02 * torch.randn(width, 256), torch.randn(rows, 256), torch.get_num_threads()
     torch.set_num_threads(2)
     try:
         with torch.inference_mode():
-            torch.testing.assert_close(layer(x), x @ layer.weight.T)
+            torch.testing.assert_close(few_rows(x, weight), x @ weight.T)
     finally:
         torch.set_num_threads(threads)
 
@@ -117,7 +124,7 @@ def moe_layer(active):
 @pytest.mark.parametrize("active", [1, 2])
 def test_moe_equals_a_loop_over_tokens_and_its_router_learns(active):
     layer, x = moe_layer(active), torch.randn(30, 16)
-    output = layer(x, None)
+    output = layer(x)
     for token, found in zip(x, output, strict=True):
         weights, chosen = layer.gate(token).softmax(-1).topk(active)
         routed = sum(
@@ -129,15 +136,17 @@ def test_moe_equals_a_loop_over_tokens_and_its_router_learns(active):
 
 
 def test_filler_stays_out_of_the_balance_loss():
-    layer, x = moe_layer(2), torch.randn(30, 16)
-    filled, bare = Packed([20], CPU, filler=10), Packed([20], CPU)
-    layer(x, filled), layer(x[:20], bare)
-    torch.testing.assert_close(filled.routing[layer], bare.routing[layer])
-    probabilities = layer.gate(x[:20]).softmax(-1)
-    share = np.bincount(probabilities.topk(2).indices.flatten(), minlength=4) / 40
-    assert balance_loss(filled.routing)[0].item() == pytest.approx(
-        4 * share @ probabilities.mean(0).detach().numpy()
-    )
+    model, seen = Transformer(LMConfig(50, 16, 1, 2, use_moe=True)), []
+    for parameter in model.parameters():
+        parameter.data.normal_(0, 0.3)
+    model.model.layers[0].mlp.gate.register_forward_hook(lambda _, given, scores: seen.append(scores))
+    (batch,) = collate_fn([Sample(0, [(np.arange(126) % 50, np.ones(126, bool))])], 512)
+    _, metrics = with_balance_loss(next_token_loss, lambda samples: 1)(model, batch, TrainConfig())
+    probabilities = seen[0][:125].softmax(-1)
+    share = np.bincount(probabilities.topk(2).indices.flatten(), minlength=4) / 250
+    assert batch.filler == 3
+    assert metrics["balance_loss"].item() == pytest.approx(4 * share @ probabilities.mean(0).detach().numpy())
+    copy.deepcopy(model)
 
 
 @pytest.mark.parametrize(
@@ -189,7 +198,7 @@ def test_the_varlen_call_is_well_formed():
     q, k, v = (
         torch.empty(12, n, 16, dtype=torch.bfloat16, device="meta", requires_grad=True) for n in (4, 2, 2)
     )
-    varlen_attention(q, k, v, Packed([5, 7], torch.device("meta")).starts, 7).sum().backward()
+    varlen_attention(q, k, v, FastPacked([5, 7], torch.device("meta")).starts, 7).sum().backward()
     assert (q.grad.shape, k.grad.shape) == (q.shape, k.shape)
 
 
@@ -221,7 +230,7 @@ def stand_in_for_flash(fault):
 )
 def test_a_varlen_kernel_that_fails_its_self_test_is_not_used(monkeypatch, recwarn, request, fault):
     q, k, v = (torch.randn(20, heads, 16) for heads in (4, 2, 2))
-    layout, kernel = Packed([9, 5, 3], CPU, filler=3), stand_in_for_flash(fault)
+    layout, kernel = FastPacked([9, 5, 3, 3], CPU, places=9), stand_in_for_flash(fault)
     expected = layout.attend(q, k, v, LMConfig(), 0.0)
     monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", kernel)
     request.addfinalizer(varlen_works.cache_clear)

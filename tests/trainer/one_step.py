@@ -26,7 +26,7 @@ def bare_run(model, config, plan, objective=next_token_loss, stage=STAGE, dtype=
     model, processes = copy.deepcopy(model).to(device), Processes(device)
     plan.apply(model)
     if plan.compiled:
-        assert not (failure := compile_model(model, dtype, plan.token_budget)), failure
+        assert not (failure := compile_model(model, dtype, plan, stage.shares_prefixes)), failure
     scaler = torch.GradScaler(device.type, init_scale=2.0**10, enabled=dtype == torch.float16)
     parallel = Parallel(model, processes, use_fsdp=False)
     stage = replace(stage, objective=objective)

@@ -1,10 +1,8 @@
 import pytest
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from pocketmind.model import LMConfig, Transformer
-from pocketmind.model.attention import can_use_kernels
 from pocketmind.trainer.speed.flops import peak_tflops, sequence_flops
 
 
@@ -14,8 +12,7 @@ from pocketmind.trainer.speed.flops import peak_tflops, sequence_flops
 def test_the_count_is_torchs_but_for_the_masked_half_of_attention(shape):
     config, length = LMConfig(300, 64, 2, 4, **shape), 90
     model = Transformer(config)
-    assert can_use_kernels(config, length)  # now, so that this test of them is not counted
-    with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
+    with FlopCounterMode(display=False) as counter:
         model(torch.randint(300, (1, length))).sum().backward()
     masked = 6 * config.n_layers * config.d_model * length**2
     assert sequence_flops(config, length, length) == pytest.approx(

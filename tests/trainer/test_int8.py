@@ -111,7 +111,9 @@ def test_only_the_fast_recipe_on_a_wide_dense_model_considers_it_unasked(cpu_wit
 def test_it_is_taken_if_it_times_faster(monkeypatch, seconds, pays):
     model, clock = make_model(), [0.0]
     layer = model.model.layers[0].mlp.down_proj
-    layer.register_forward_hook(lambda *_: clock.append(clock[-1] + (seconds if layer.int8 else 1)))
+    layer.register_forward_hook(
+        lambda *_: clock.append(clock[-1] + (seconds if "matmul" in vars(layer) else 1))
+    )
     monkeypatch.setattr(time, "perf_counter", lambda: clock[-1])
     assert int8_pays(model, Plan(16), torch.float32, CPU) == pays
     assert all(parameter.grad is None for parameter in model.parameters())

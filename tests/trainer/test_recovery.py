@@ -74,7 +74,7 @@ def test_out_of_memory_in_the_optimizer_applies_the_update_once(train, where):
             out_of_memory()
 
     in_adamw = where == "AdamW"
-    with register_optimizer_step_pre_hook(before_update) if in_adamw else FailingOnce(torch.baddbmm, 25):
+    with register_optimizer_step_pre_hook(before_update) if in_adamw else FailingOnce(torch._foreach_lerp, 7):
         run = train("pretrain", "tight", "--recipe", "fast")
     assert [event["kind"] for event in run.events] == ["out_of_memory"]
     assert_identical(run.weights, expected.weights)

@@ -23,7 +23,7 @@ MODEL_MODES = ("pretrain", "full_sft", "rlhf", "reason", "ppo_actor", "grpo")  #
 
 if TYPE_CHECKING:
     from pocketmind.model.loading import LoadedModel
-    from pocketmind.model.lora import Adapter
+    from pocketmind.model.store.adapter import Adapter
     from pocketmind.model.store.weights import Weights
 
 KEPT = "kept"  # the folder in --out_dir for finished weights that a later run has replaced
@@ -187,7 +187,7 @@ def open_weights(
     path, adapter = find_model(args, name), None
 
     from pocketmind.model.loading import read_weights
-    from pocketmind.model.lora import Adapter
+    from pocketmind.model.store.adapter import Adapter
 
     weights = read_weights(path, args.tokenizer_path, shape.get("n_heads"))
     if args.lora_name not in (None, "None", "none"):  # MiniMind's way of saying "no adapter"
@@ -208,15 +208,13 @@ def open_model(args: argparse.Namespace, name: str | None = None) -> "LoadedMode
 
     import torch
 
-    from pocketmind.model.checks import check_decoding
     from pocketmind.model.loading import prepare_model
     from pocketmind.torch_builds import find_card, remedy
 
     merged = adapter.merged_into(weights) if adapter else weights
     loaded = prepare_model(merged, args.device, args.dtype, args.inference_rope_scaling, args.int8)
-    if args.device == "auto" and loaded.model.lm_head.weight.is_cpu and (card := find_card()):
+    if args.device == "auto" and loaded.model.device.type == "cpu" and (card := find_card()):
         say(f"This torch cannot use the GPU, so the model runs on the CPU. {remedy(card, torch.__version__)}")
-    check_decoding(loaded.model)
     return loaded
 
 

@@ -78,7 +78,7 @@ class Parallel:
         """All the processes gather sharded weights together, so one with fewer passes makes empty ones."""
         for _ in range(max(self.processes.gather(passes)) - passes if self.sharded else 0):
             tokens = torch.zeros(8, dtype=torch.int64, device=self.processes.device)
-            logits = self.model.lm_head(self.model.hidden_states(tokens, Packed([8], tokens.device)))
+            logits = self.model.logits(self.model.hidden_states(tokens, Packed([8], tokens.device)))
             if torch.is_grad_enabled():
                 (logits.sum() * 0).backward()
 

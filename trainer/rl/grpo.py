@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from pocketmind.dataset.batches import Batch, Sample
 from pocketmind.model.transformer import Transformer
 from pocketmind.trainer.config import TrainConfig
-from pocketmind.trainer.objectives import LossAndMetrics
-from pocketmind.trainer.rl.source import ReplySource, kl_estimate, reply_log_probs
+from pocketmind.trainer.objectives import LossAndMetrics, log_probs
+from pocketmind.trainer.rl.source import ReplySource, kl_estimate
 
 
 def group_advantages(rewards: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -39,19 +39,19 @@ class GroupSource(ReplySource):
 
 def grpo_loss(model: Transformer, batch: Batch, config: TrainConfig) -> LossAndMetrics:
     """Each tensor is [targets]: the tokens that the model wrote, and not the prompts or tools' results."""
-    log_probs = reply_log_probs(model, batch, config.sampling_temperature)
+    log_p = log_probs(model, batch, config.sampling_temperature)
     advantage, weight = batch.extras["advantage"], batch.extras["weight"]
-    ratio = (log_probs - batch.extras["old"]).exp()  # 1, up to rounding, in a step's first update
+    ratio = (log_p - batch.extras["old"]).exp()  # 1, up to rounding, in a step's first update
 
     if config.loss_type == "grpo":  # a token that has already moved far enough gives no more gradient
         clipped = ratio.clamp(1 - config.epsilon, 1 + config.epsilon)
         loss = -torch.minimum(ratio * advantage, clipped * advantage)
     else:  # every token keeps its gradient, and only its weight is capped
-        loss = -ratio.detach().clamp(max=config.epsilon_high) * advantage * log_probs
+        loss = -ratio.detach().clamp(max=config.epsilon_high) * advantage * log_p
     # A leash to the starting weights, so that it does not game the reward. Times the ratio, its gradient is
     # the true KL's (DeepSeek-V3.2).
     if config.kl_coef:
-        loss = loss + config.kl_coef * ratio * kl_estimate(batch.extras["reference"], log_probs)
+        loss = loss + config.kl_coef * ratio * kl_estimate(batch.extras["reference"], log_p)
 
-    moved = kl_estimate(log_probs.detach(), batch.extras["old"])
+    moved = kl_estimate(log_p.detach(), batch.extras["old"])
     return (weight * loss).sum(), {"approx_kl": (weight * moved).sum()}

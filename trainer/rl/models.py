@@ -4,11 +4,12 @@ Each is a plain model, with any adapter merged in and nothing sharded or compile
 """
 
 from collections.abc import Iterator, Mapping
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from pocketmind.model.lora import LoRALinear
+from pocketmind.model.kernels.few_rows import tune_for_decoding
 from pocketmind.model.store.building import build_model
 from pocketmind.model.transformer import Transformer
 from pocketmind.trainer.distributed.parallel import gathered
@@ -19,7 +20,8 @@ _START = "start."  # of the reference's keys in checkpoints
 
 def make_rollout_model(run: Run) -> Transformer:
     """In the matmuls' format. Where that is the weights' own, it shares their memory."""
-    return build_model(run.model.config, dict(_merged(run, {})), run.device, run.execution.dtype).eval()
+    model = build_model(run.model.config, dict(_merged(run, {})), run.device, run.execution.dtype)
+    return tune_for_decoding(model.eval())
 
 
 @torch.no_grad()
@@ -55,9 +57,9 @@ def _merged(run: Run, instead: Mapping[str, Tensor]) -> Iterator[tuple[str, Tens
         layer_name, _, kind = name.rpartition(".")
         if ".lora." in name:
             continue
-        tensor, layer = whole(name), run.model.get_submodule(layer_name)
-        if isinstance(layer, LoRALinear) and kind == "weight":
+        tensor, layer = whole(name), cast(Any, run.model.get_submodule(layer_name))
+        if hasattr(layer, "lora") and kind == "weight":
             a, b = (whole(f"{layer_name}.lora.{part}.weight") for part in "AB")
             if not instead or b.any():  # a new adapter's reference is its base, and needs no copy
-                tensor = torch.addmm(tensor, b, a, alpha=layer.scale)
+                tensor = torch.addmm(tensor, b, a, alpha=layer.lora.scale)
         yield name, tensor

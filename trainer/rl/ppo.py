@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from pocketmind.dataset.batches import Batch, Sample
 from pocketmind.model.transformer import Transformer
 from pocketmind.trainer.config import TrainConfig
-from pocketmind.trainer.objectives import LossAndMetrics, scored_states
-from pocketmind.trainer.rl.source import ReplySource, kl_estimate, reply_log_probs
+from pocketmind.trainer.objectives import LossAndMetrics, log_probs, scored_states
+from pocketmind.trainer.rl.source import ReplySource, kl_estimate
 
 Floats = NDArray[np.float64]
 
@@ -26,12 +26,14 @@ class Critic(nn.Module):
         frozen = {id(p): p for p in policy.parameters() if not p.requires_grad}  # under LoRA, shared
         self.body = copy.deepcopy(policy, frozen)
         self.body.lm_head.weight = self.body.model.embed_tokens.weight  # it is never run, so it takes no room
-        self.head = nn.Linear(policy.config.d_model, 1).to(policy.lm_head.weight.device)
+        self.head = nn.Linear(policy.config.d_model, 1).to(policy.device)
         for parameter in self.head.parameters():
             nn.init.zeros_(parameter)  # a random head would start with advantages of pure noise
 
     def forward(self, states: Tensor) -> Tensor:  # the body's [targets, d_model] -> [targets]
-        return (states.float() * self.head.weight).sum(1) + self.head.bias  # in float32, under autocast too
+        with torch.autocast(states.device.type, enabled=False):  # values differ by less than bfloat16 shows
+            values: Tensor = self.head(states.float())
+        return values[:, 0]
 
 
 def gae(rewards: Floats, values: Floats, gamma: float, lam: float) -> Floats:
@@ -81,13 +83,13 @@ def ppo_loss(model: Transformer, batch: Batch, config: TrainConfig, critic: Crit
     near = old_values + (values - old_values).clamp(-config.cliprange_value, config.cliprange_value)
     value_loss = 0.5 * torch.maximum((values - returns) ** 2, (near - returns) ** 2)
 
-    log_probs = reply_log_probs(model, batch, config.sampling_temperature)
-    advantage, ratio = batch.extras["advantage"], (log_probs - batch.extras["old"]).exp()
+    log_p = log_probs(model, batch, config.sampling_temperature)
+    advantage, ratio = batch.extras["advantage"], (log_p - batch.extras["old"]).exp()
     clipped = ratio.clamp(1 - config.epsilon, 1 + config.epsilon)
     policy_loss = -torch.minimum(ratio * advantage, clipped * advantage)
 
     # The critic's loss grows with the reward's scale, so the logged "loss" is the policy's alone.
-    moved = kl_estimate(log_probs.detach(), batch.extras["old"])
+    moved = kl_estimate(log_p.detach(), batch.extras["old"])
     parts = {"loss": policy_loss, "value_loss": value_loss, "approx_kl": moved}
     sums = {name: (batch.extras["weight"] * part).sum() for name, part in parts.items()}
     return sums["loss"] + config.vf_coef * sums["value_loss"], sums

@@ -14,10 +14,9 @@ from pocketmind.dataset.batches import Batch, Sample
 from pocketmind.dataset.prepare.mixing import Samples
 from pocketmind.dataset.prompts import Prompt, read_prompt
 from pocketmind.errors import Stopped
-from pocketmind.model.transformer import Transformer
 from pocketmind.trainer.config import TrainConfig
 from pocketmind.trainer.distributed.processes import Metrics
-from pocketmind.trainer.objectives import scored_states
+from pocketmind.trainer.objectives import log_probs
 from pocketmind.trainer.rl.deadline import Deadline
 from pocketmind.trainer.rl.models import make_reference
 from pocketmind.trainer.rl.rewards import RewardFailed, Rewards
@@ -28,11 +27,6 @@ from pocketmind.trainer.run.state import Run
 from pocketmind.trainer.run.validation import evaluate, if_there_is_room, measure_held_out
 from pocketmind.trainer.speed.shared_prefixes import share_prefixes
 from pocketmind.trainer.start.inputs import read_options
-
-
-def reply_log_probs(model: Transformer, batch: Batch, temperature: float) -> Tensor:
-    """[targets], at the temperature that they were drawn at. To divide the states divides the logits."""
-    return model.lm_head.log_probs(scored_states(model, batch) / temperature, batch.targets)
 
 
 def kl_estimate(other: Tensor, drawn_from: Tensor) -> Tensor:
@@ -73,7 +67,7 @@ class ReplySource:
         ]
         self.figures = self.watch.step(step, groups)
         if self.reference:
-            score = partial(reply_log_probs, self.reference, temperature=config.sampling_temperature)
+            score = partial(log_probs, self.reference, temperature=config.sampling_temperature)
             replies = self.annotated(replies, "reference", score)
             both = (
                 np.concatenate([reply.extras[name] for reply in replies]) for name in ("reference", "old")

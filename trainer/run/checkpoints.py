@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from pocketmind.errors import InputError
-from pocketmind.model.lora import Adapter
+from pocketmind.model.store.adapter import Adapter
 from pocketmind.model.store.weights import Weights, read_description
 from pocketmind.storage import load_tensors
 from pocketmind.trainer.distributed.parallel import gathered, sharded_like

@@ -7,6 +7,7 @@ the run is rolled back.
 import math
 import time
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 
 from pocketmind.allocator import is_out_of_memory, release_memory, unless_out_of_memory
@@ -48,6 +49,7 @@ def with_recovery(train_step: Step, run: Run, samples: list[Sample]) -> Metrics:
 
 def _attempt(train_step: Step, run: Run, samples: list[Sample]) -> Metrics:
     meter, before = run.execution.meter, run.last_update.metrics
+    versions = [weight._version for weight in run.optimizer.parameters]  # torch counts a tensor's changes
     try:
         with meter.watch_update(run.optimizer):
             return train_step(run, samples)
@@ -55,7 +57,7 @@ def _attempt(train_step: Step, run: Run, samples: list[Sample]) -> Metrics:
         reached_optimizer = run.last_update.metrics is not before
         if not (is_out_of_memory(error) and reached_optimizer):
             raise
-    _finish_update(run)
+    _finish_update(run, versions)
     return run.last_update.metrics
 
 
@@ -74,7 +76,7 @@ def _shrink_plan(run: Run, largest: int, samples: list[Sample]) -> None:
     run.execution.follow(plan)
 
 
-def _finish_update(run: Run) -> None:
+def _finish_update(run: Run, versions: list[int]) -> None:
     """The optimizer ran out of memory half-way. Smaller micro-batches would not help; a pause may."""
     run.execution.parallel.stop_if_sharded()
     for pause in range(3):
@@ -82,7 +84,11 @@ def _finish_update(run: Run) -> None:
         run.reporter.event(run.step, "out_of_memory", message)
         release_memory(run.device)
         time.sleep(pause)
-        with unless_out_of_memory():
+        with unless_out_of_memory(), ExitStack() as undo:
+            for weight, version in zip(run.optimizer.parameters, versions, strict=True):
+                if weight._version != version:  # it has been updated. With no gradient, it is left alone
+                    undo.callback(setattr, weight, "grad", weight.grad)
+                    weight.grad = None
             run.optimizer.step()
             return
     raise RunError(

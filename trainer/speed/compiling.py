@@ -1,37 +1,57 @@
-"""torch.compile, which fuses the many small operations between the matmuls. No weight's name changes."""
+"""torch.compile, put around each block's own `forward`, the loss and Muon's update.
+
+Each becomes one graph, in which the small operations between the matmuls are fused. The number of tokens
+is left open, so no batch compiles it again. No weight's name changes.
+"""
 
 import math
 import re
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache, partial
 from importlib.util import find_spec
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
-from pocketmind.allocator import is_out_of_memory, release_memory
+from pocketmind.allocator import is_out_of_memory, release_memory, unless_out_of_memory
+from pocketmind.dataset.batches import Sample, collate_fn
 from pocketmind.errors import first_line
-from pocketmind.hardware import mixed_precision
-from pocketmind.model.attention import Packed
-from pocketmind.model.checks import every_layer_awake
-from pocketmind.model.moe import MixtureOfExperts
-from pocketmind.model.transformer import Block, Transformer
+from pocketmind.hardware import matmul_dtype, mixed_precision
+from pocketmind.model.checks import as_if_trained
+from pocketmind.model.kernels.fast_packed import FastPacked
+from pocketmind.model.transformer import Transformer
+from pocketmind.trainer.config import TrainConfig
+from pocketmind.trainer.objectives import next_token_loss
+from pocketmind.trainer.optimizers import Muon, Optimizer, orthogonalize
+from pocketmind.trainer.speed.plan import Plan
+from pocketmind.trainer.speed.shared_prefixes import share_prefixes
 
 # This fusion has given wrong gradients with no error (pytorch issues 190796 and 193061). It also makes
 # Inductor compile again, in mid-run, at the first micro-batch under 10,240 tokens.
 _OPTIONS: dict[str, Any] = {"triton.mix_order_reduction": False}
+_TRACING = {
+    "skip_nnmodule_hook_guards": False,  # or it would not notice a hook that only some blocks have
+    "capture_scalar_outputs": True,  # how many tokens each expert gets
+    "recompile_limit": 64,  # blocks that differ each need a version
+}
 _TOLERANCE = 0.3  # of a gradient, relative to its size. In bfloat16 or int8, rounding gives about 0.03.
 
 
-def compile_model(model: Transformer, dtype: torch.dtype, token_budget: int) -> str | None:
-    """Compile now, since a missing compiler shows only once something runs. If it cannot be, say why."""
-    if model.lm_head.weight.is_cuda and not find_spec("triton"):  # the compiler would notice only at its end
+def compile_model(model: Transformer, dtype: torch.dtype, plan: Plan, shares: bool = False) -> str | None:
+    """Compile now, since a missing compiler shows only once something runs. If it cannot be, say why.
+
+    `shares` is whether the run's batches go through `share_prefixes`.
+    """
+    if model.device.type == "cuda" and not find_spec("triton"):  # the compiler would notice only at its end
         return "torch.compile cannot run here, so training goes on without it (Triton is not installed)."
     try:
-        _set_compiled(model, True)
-        check_gradients(model, dtype, token_budget)
+        _set_compiled(model, plan, True)
+        check_gradients(model, dtype, plan.token_budget, shares)
         return None
     except Exception as error:  # the ways to lack a compiler are many, and differ by platform
         if is_out_of_memory(error):  # which the first step will recover from
@@ -39,11 +59,11 @@ def compile_model(model: Transformer, dtype: torch.dtype, token_budget: int) -> 
         reason = first_line(error)
     finally:
         model.zero_grad()
-    _set_compiled(model, False)
-    release_memory(model.lm_head.weight.device)
+    _set_compiled(model, plan, False)
+    release_memory(model.device)
     trial_pass(model, dtype, 16)  # a bug in the model fails here too, with its own traceback
     model.zero_grad()
-    fault = "failed on this model" if _compiler_works(model.lm_head.weight.device) else "cannot run here"
+    fault = "failed on this model" if _compiler_works(model.device) else "cannot run here"
     return f"torch.compile {fault}, so training goes on without it ({reason})."
 
 
@@ -52,33 +72,36 @@ def uncompiled(is_compiled: bool) -> AbstractContextManager[Any]:
     return torch.compiler.set_stance("force_eager") if is_compiled else nullcontext()
 
 
-def trial_pass(model: Transformer, dtype: torch.dtype, token_budget: int) -> int:
+def trial_pass(model: Transformer, dtype: torch.dtype, token_budget: int, shares: bool = False) -> int:
     """Always the same batch, because the compiler tunes its kernels, and so their rounding, to it.
 
-    Its rows are all alike. Returns how many there were.
+    It is two samples, again and again. Returns how many there were in all.
     """
-    device, length = model.lm_head.weight.device, max(8, min(token_budget, 512) // 2)
+    length = max(8, min(token_budget, 512) // 2)
     rows = 2 * max(1, token_budget // (2 * length))
-    tokens = torch.arange(length, device=device).repeat(rows) % model.config.vocab_size
-    with mixed_precision(device, dtype):
-        hidden = model.train().hidden_states(tokens, Packed([length] * rows, device))
-        loss = model.lm_head.cross_entropy(hidden, tokens.roll(-1))
+    both = np.arange(2 * length + 2).reshape(2, -1) % model.config.vocab_size
+    both[:, 0] = 0, 1
+    samples = [Sample(row, [(both[row % 2], np.ones(length + 1, bool))]) for row in range(rows)]
+    batch = collate_fn(samples, rows * length)[0].to(model.device)
+    with mixed_precision(model.device, dtype):
+        batch = share_prefixes(batch, model.config) if shares else batch
+        loss, _ = next_token_loss(model.train(), batch, TrainConfig())
     loss.backward()
     return rows
 
 
-def check_gradients(model: Transformer, dtype: torch.dtype, token_budget: int) -> None:
+def check_gradients(model: Transformer, dtype: torch.dtype, token_budget: int, shares: bool) -> None:
     """Compiled against plain PyTorch, at the run's real size, since the compiler picks kernels by size."""
     if model.config.dropout:  # the two would draw different masks
-        trial_pass(model, dtype, token_budget)
+        trial_pass(model, dtype, token_budget, shares)
         return
-    with every_layer_awake(model):
+    with as_if_trained(model):
         model.zero_grad()
         with uncompiled(True):  # it needs more memory, but two rows give the same gradient a row
             rows = trial_pass(model, dtype, min(token_budget, 512))
         expected = {name: p.grad.cpu() / rows for name, p in model.named_parameters() if p.grad is not None}
         model.zero_grad()
-        rows = trial_pass(model, dtype, token_budget)
+        rows = trial_pass(model, dtype, token_budget, shares)
     # All layers run the same code, so each kind of weight is judged over all of them. A norm's gradient is
     # too small to show in the whole model's, and rounding can move one expert's by much.
     errors: defaultdict[str, float] = defaultdict(float)
@@ -101,48 +124,55 @@ def _compiler_works(device: torch.device) -> bool:
     return True
 
 
-def _set_compiled(model: Transformer, on: bool) -> None:
-    methods: list[tuple[nn.Module, str]] = [(model.lm_head, "losses_and_gradient")]
-    for block in (module for module in model.modules() if isinstance(module, Block)):
-        # All but `attend`, which depends on where sequences end. One version then serves every batch.
-        methods += [(block.self_attn, "project"), (block.self_attn.o_proj, "forward")]
-        vars(block.input_layernorm).pop("forward", None)
+def compile_muon(optimizer: Optimizer) -> None:
+    """Now, for each shape that it has, so that the first step's time is a step's."""
+    if isinstance(muon := optimizer.parts.get("Muon"), Muon):
+        muon.orthogonalize = torch._dynamo.config.patch(_TRACING)(
+            torch.compile(orthogonalize, dynamic=False, options=_OPTIONS)
+        )
+        with torch.no_grad(), unless_out_of_memory():
+            for group in muon.param_groups:
+                weights = group["params"]
+                zeros = torch.zeros(len(weights), *weights[0].shape, device=weights[0].device)
+                muon.orthogonalize(zeros, muon.dtype)
+
+
+def _set_compiled(model: Transformer, plan: Plan, on: bool) -> None:
+    model.gradient_checkpointing_disable()  # it goes around what is compiled, so a new plan can switch it
+    vars(model).pop("compiler", None)
+    for block in model.model.layers:
+        vars(block).pop("forward", None)
         if on:
-            vars(block.input_layernorm)["forward"] = _for_any_length(
-                _then_cast(block.input_layernorm.forward)
-            )
-        if isinstance(block.mlp, MixtureOfExperts):  # routing decides the experts' sizes, so it stays outside
-            methods += [(expert, "forward") for expert in (*block.mlp.experts, *block.mlp.shared_experts)]
-        else:
-            methods.append((block, "after_attention"))
-    for module, name in methods:
-        vars(module).pop(name, None)
-        if on:
-            setattr(module, name, _for_any_length(getattr(module, name)))
+            block.forward = partial(_run_block, model, type(block).forward, block)
+    if on:
+        vars(model)["compiler"] = lambda formula: partial(_run, formula)  # for model/kernels/chunks.py
+    plan.apply(model)
 
 
-def _then_cast(norm: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """Only matmuls read its output. To cast it for them at once saves writing it in float32."""
+def _run_block(model: Transformer, forward: Any, block: Any, x: Tensor, *args: Any) -> Any:
+    layout = next((arg for arg in args if isinstance(arg, FastPacked)), None)
+    if layout is None:  # chat's, or a plain one
+        return forward(block, x, *args)
+    layout.choose_kernel(model.config, matmul_dtype(x), model.config.dropout * model.training)
+    if (
+        torch.is_grad_enabled() and not x.requires_grad
+    ):  # under LoRA, the first block would be another version
+        x = x.detach().requires_grad_()
+    return _run(forward, block, x, *args)
 
-    def cast(x: Tensor) -> Tensor:
-        device = x.device.type
-        return norm(x).to(torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype)
 
-    return cast
+def _run(function: Callable[..., Any], *args: Any) -> Any:
+    """Compiled for any number of tokens, which is every tensor's first dimension. The rest is fixed."""
+    given = tree_leaves([vars(arg) if isinstance(arg, FastPacked) else arg for arg in args])
+    tensors = [tensor for tensor in given if isinstance(tensor, Tensor) and tensor.dim()]
+    if len(tensors[0]) < 2:  # the compiler would make a version of its own for no rows, or for one
+        return function(*args)
+    for tensor in tensors:
+        torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    with torch._dynamo.config.patch(_TRACING):
+        return _compiled(function)(*args)
 
 
-def _for_any_length(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile for any number of tokens, which is every tensor's first dimension. The rest is fixed."""
-    compiled = torch.compile(function, options=_OPTIONS)
-
-    def call(*args: Any) -> Any:
-        if len(args[0]) < 2:  # the compiler would make a version of its own for no rows, or for one
-            return function(*args)
-        for arg in args:
-            parts = (arg.positions,) if isinstance(arg, Packed) else arg if isinstance(arg, tuple) else (arg,)
-            for tensor in parts:
-                if isinstance(tensor, Tensor):
-                    torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        return compiled(*args)
-
-    return call
+@cache
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function, options=_OPTIONS)

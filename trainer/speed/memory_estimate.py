@@ -11,7 +11,7 @@ import torch
 
 from pocketmind.errors import InputError
 from pocketmind.model.config import LMConfig
-from pocketmind.model.kernels.fast_attention import BLOCK, LONGEST_IN_BLOCKS
+from pocketmind.model.kernels.cpu_attention import BLOCK, LONGEST_KEPT
 from pocketmind.model.store.building import skeleton
 from pocketmind.trainer.config import MB, TrainConfig
 from pocketmind.trainer.speed.flops import added_tables
@@ -133,61 +133,54 @@ def _activations(work: Workload, plan: Plan) -> tuple[float, float]:
     model, config, p, tokens = work.model, work.config, work.matmul_bytes, plan.token_budget
     width, queries, keys = model.d_model, model.n_heads * model.head_dim, model.kv_heads * model.head_dim
     on_cpu, on_cuda, frozen = work.device_type == "cpu", work.device_type == "cuda", bool(config.lora_rank)
-    fused_ffn_norm = plan.compiled and not model.use_moe
+    # Each layer keeps its input; and a norm that is not fused, the input rescaled too.
+    norm = 4 * width * (1 if on_cuda or plan.compiled or frozen else 2)
 
-    def norm(compiled: bool) -> int:  # its input; and where it is not fused, the input rescaled
-        return 4 * width * (1 if on_cuda or compiled or frozen else 2)
+    def inputs(size: int, *names: str) -> int:  # a matrix keeps its input only if it learns
+        copies = sum(name in config.lora_targets or not frozen for name in names)
+        return size * p * (copies if p == 2 and not plan.compiled else min(1, copies))  # each casts its own
 
-    def inputs(size: int, compiled: bool, *names: str) -> int:  # a matrix keeps its input only if it learns
-        copies = sum(name in config.lora_targets for name in names) if frozen else 1
-        return size * p * (copies if p == 2 and not compiled else min(1, copies))
-
-    def weight_copies(*names: str, joined: bool = True) -> int:  # cast to half, or laid side by side
-        size = sum(math.prod(_block_matrices(model)[name]) for name in names)
-        return size * (2 if p == 2 else 4 if joined and not set(names) & set(config.lora_targets) else 0)
+    def weight_copies(*names: str) -> int:  # cast to half
+        return 2 * sum(math.prod(_block_matrices(model)[name]) for name in names) if p == 2 else 0
 
     longest = config.longest_sequence(config.max_seq_len)
     flash = not on_cpu and p == 2 and not config.dropout and work.has_flash
-    attention = norm(plan.compiled) + inputs(width, plan.compiled, "q_proj", "k_proj", "v_proj")
-    attention += p * (2 * queries + 2 * keys if on_cpu or flash else 5 * queries)
+    attention = norm + inputs(width, "q_proj", "k_proj", "v_proj") + p * (queries + 2 * keys)
+    if flash:  # and its output
+        attention += p * queries
+    elif config.dropout or not (on_cpu or plan.compiled):  # in groups: padded, with K and V repeated
+        attention += p * (queries if on_cpu else 4 * queries - 2 * keys)
     if model.qk_norm:
         attention += (queries + keys) * (p if plan.compiled or on_cuda else 8)
     if config.dropout and not on_cuda:  # no fused kernel, so every score is kept, three times over
         attention += 12 * model.n_heads * min(longest, tokens) + 8 * queries
     elif work.device_type == "mps":  # whose fused kernel has no backward pass
         attention += 4 * model.n_heads * min(longest, tokens)
-    elif on_cpu and p == 2 and longest <= LONGEST_IN_BLOCKS:  # which keeps its probabilities
-        length = min(longest, tokens)
-        keys_seen = length if length <= BLOCK else length - BLOCK + BLOCK * BLOCK // length  # on average
-        attention += 2 * model.n_heads * keys_seen - p * queries
-    attended = 0 if flash else inputs(queries, True, "o_proj")
+    elif on_cpu and longest <= LONGEST_KEPT:  # the probabilities, and a share of the one mask
+        attention += (p * model.n_heads + 4 // model.n_layers) * (min(longest, tokens) // 2 + BLOCK)
+    attention += 0 if flash else inputs(queries, "o_proj")
 
-    one_ffn = inputs(width, plan.compiled, "gate_proj", "up_proj") + inputs(model.ffn_dim, True, "down_proj")
+    one_ffn = inputs(width, "gate_proj", "up_proj") + inputs(model.ffn_dim, "down_proj")
     one_ffn += model.ffn_dim * p * (2 if plan.compiled else 3)
-    ffn = norm(fused_ffn_norm) + attended + (8 * width if config.dropout and not on_cuda else 0)
-    if model.use_moe:
-        ffn += one_ffn * (model.active_experts + model.shared_experts) + model.active_experts * width * p
-    else:
-        ffn += one_ffn
-
+    experts = model.active_experts + model.shared_experts if model.use_moe else 1
+    around_ffn = norm + (8 * width if config.dropout and not on_cuda else 0)
+    around_ffn += model.active_experts * width * p * model.use_moe
     if model.architecture == "plus" and not frozen:  # the convolution's two shifted inputs, and the bigrams
-        ffn += (0 if fused_ffn_norm else 8 * width) + 4 * width // model.n_layers
+        around_ffn += (0 if plan.compiled else 8 * width) + 4 * width // model.n_layers
 
     # A layer that the stock model lacks is taken to keep its input and its output, and a copy of its weight.
     added = [sides for name, sides in _hidden_matrices(model) if name not in _block_matrices(model)]
     of_added = sum(tokens * p * (a + b) + 2 * a * b * (p == 2) for a, b in added) / model.n_layers
 
-    first_half = tokens * attention + weight_copies("q_proj", "k_proj", "v_proj")
-    second_half = tokens * ffn + weight_copies("gate_proj", "up_proj") + of_added
-    second_half += weight_copies("o_proj", "down_proj", joined=False)
+    ffn = tokens * experts * one_ffn + weight_copies("gate_proj", "up_proj", "down_proj")
+    rest = (
+        tokens * (attention + around_ffn) + weight_copies("q_proj", "k_proj", "v_proj", "o_proj") + of_added
+    )
     if plan.checkpointing == "off":
-        return model.n_layers * (first_half + second_half), 0
-    if plan.checkpointing == "ffn":
-        o_proj = tokens * attended + weight_copies("o_proj", joined=False)
-        return model.n_layers * (first_half + o_proj + tokens * width * p), second_half - o_proj
-    segment = 1 if plan.checkpointing == "block" else math.ceil(model.n_layers / int(plan.checkpointing))
-    segment_inputs = (math.ceil(model.n_layers / segment) - 1) * tokens * 4 * width
-    return segment_inputs, segment * (first_half + second_half)
+        return model.n_layers * (rest + ffn), 0
+    if plan.checkpointing == "ffn":  # which keeps its input, and rebuilds one expert at a time
+        return model.n_layers * (rest + tokens * 4 * width * experts), ffn / experts
+    return (model.n_layers - 1) * tokens * 4 * width, rest + ffn
 
 
 def _loss_scratch(work: Workload, plan: Plan) -> float:
@@ -195,27 +188,31 @@ def _loss_scratch(work: Workload, plan: Plan) -> float:
     model, p, half = work.model, work.matmul_bytes, work.matmul_bytes == 2
     embedding = model.vocab_size * model.d_model
     logits = model.vocab_size * min(plan.loss_rows(work.device_type, model.vocab_size), plan.token_budget)
-    bytes_per_logit = 2 * p if plan.compiled else 10 if half else 8  # unfused, it has float32 copies
-    softmax = logits * (bytes_per_logit + (8 if work.teacher else 0))
-    matmuls = logits * 2 * p
-    if not work.config.lora_rank:  # the chunk's part of the weight's gradient; a CPU widens it to add it
-        matmuls += embedding * (6 if half and work.device_type == "cpu" else p)
-    hidden = plan.token_budget * model.d_model * (14 if half else 12)
-    return hidden + (2 * embedding if half else 0) + max(softmax, matmuls)
+    bytes_per_logit = 2 * p if plan.compiled else 12  # unfused, it has three float32 copies
+    softmax = logits * (bytes_per_logit + (12 if work.teacher else 0))
+    matmuls = logits * p + (0 if work.config.lora_rank else embedding * 4)  # the chunk's part of the gradient
+    return plan.token_budget * model.d_model * 12 + (2 * embedding if half else 0) + max(softmax, matmuls)
 
 
 def _backward_scratch(work: Workload, plan: Plan) -> float:
     """Gradients on their way through the last feed-forward, before its activations are freed."""
-    model, p = work.model, work.matmul_bytes
+    model, config, p = work.model, work.config, work.matmul_bytes
     weight_gradient = 0 if work.config.lora_rank else 2 * model.ffn_dim * model.d_model * p
     rounding = 2 * model.ffn_dim * (3 if plan.compiled else 9) if plan.int8 else 0  # int8 copies, int32 sums
-    return plan.token_budget * (2 * model.ffn_dim * p + 4 * model.d_model + rounding) + weight_gradient
+    in_ffn = plan.token_budget * (2 * model.ffn_dim * p + 4 * model.d_model + rounding) + weight_gradient
+    # FlashAttention sums the queries' gradient in float32, with 128 spare rows for each place in `starts`.
+    places = min(
+        (config.batch_size or 1) * (config.accumulation_steps or 1) * config.num_generations,
+        plan.token_budget // 16,
+    )
+    in_flash = (plan.token_budget + 128 * places) * 4 * model.n_heads * model.head_dim
+    return max(in_ffn, in_flash * (work.device_type == "cuda" and work.has_flash))
 
 
 def _muon_scratch(work: Workload, elements: int) -> float:
     gates_and_ups = 2 * work.model.n_layers * work.model.ffn_dim * work.model.d_model
     largest_group = min(MUON_GROUP_ELEMENTS, gates_and_ups, elements)
-    return largest_group * (9 if work.matmul_bytes == 2 else 17)
+    return largest_group * (15 if work.matmul_bytes == 2 else 25)
 
 
 def estimate_inference(model: LMConfig, weight_bytes: int, streams: int, length: int) -> dict[str, float]:

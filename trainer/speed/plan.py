@@ -3,10 +3,9 @@
 from dataclasses import dataclass, replace
 
 from pocketmind.dataset.batches import Sample
-from pocketmind.model.kernels.matmul import Linear
-from pocketmind.model.lora import LoRALinear
-from pocketmind.model.moe import Router
-from pocketmind.model.transformer import Transformer
+from pocketmind.model.kernels.int8 import int8_in_training
+from pocketmind.model.recompute import recompute
+from pocketmind.model.transformer import Linear, Transformer
 from pocketmind.trainer.config import TrainConfig
 from pocketmind.trainer.speed.flops import typical_flops
 
@@ -20,21 +19,19 @@ class Plan:
     """Checkpoints store these fields by name: never rename one."""
 
     token_budget: int  # most positions in a micro-batch
-    checkpointing: str = "off"  # "off", "ffn", "block", or a number of segments
+    checkpointing: str = "off"  # "off", "ffn" or "block". A stored number of segments means "block"
     compiled: bool = False
     shortened: int = 0  # the one exception: times that sequences were cut by a fifth, as a last resort
     int8: bool = False
 
     def apply(self, model: Transformer) -> None:
-        model.lm_head.chunk_rows = self.loss_rows(model.lm_head.weight.device.type, model.config.vocab_size)
-        for layer in model.model.layers.modules():  # a router's small differences decide too much to round
-            if isinstance(layer, Linear | LoRALinear) and not isinstance(layer, Router):
-                layer.int8 = self.int8
-        part = self.checkpointing
-        if part == "off":
-            model.gradient_checkpointing_disable()
-        else:
-            model.gradient_checkpointing_enable(int(part) if part.isdigit() else part)
+        vars(model)["chunk_rows"] = self.loss_rows(model.device.type, model.config.vocab_size)
+        for layer in model.model.layers.modules():
+            if isinstance(layer, Linear):
+                vars(layer).pop("matmul", None)
+                if self.int8:
+                    vars(layer)["matmul"] = int8_in_training
+        recompute(model.model.layers, "block" if self.checkpointing.isdigit() else self.checkpointing)
 
     def fit(self, samples: list[Sample], max_seq_len: int) -> list[Sample]:
         """The samples as they are, unless they have had to be shortened."""

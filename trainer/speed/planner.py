@@ -30,6 +30,7 @@ class Planner:
     files: FileSource
     total_steps: int
     processes: Processes
+    shares_prefixes: bool
 
     def choose(self, per_token: bool, kept: tuple[Plan, Plan] | None, began_without_int8: bool) -> None:
         """`kept` is a resumed run's plan and first plan, while they still hold."""
@@ -51,7 +52,7 @@ class Planner:
             # Uncompiled, it needs more memory.
             self.plan = self.first_plan = self._estimate(use_compile=False, int8=False)
         elif self._time_int8:
-            pays = int8_pays(model, self.plan, dtype, self.processes)
+            pays = int8_pays(model, self.plan, dtype, self.processes, self.shares_prefixes)
             self.plan = self.first_plan = replace(self.plan, int8=pays)
         self.plan.apply(model)
 
@@ -61,8 +62,7 @@ class Planner:
 
     def _compile(self, model: Transformer, dtype: torch.dtype) -> bool:
         self.processes.say("Compiling, which takes up to a minute the first time (--use_compile 0 skips it).")
-        self.plan.apply(model)
-        reasons = self.processes.gather(compile_model(model, dtype, self.plan.token_budget))
+        reasons = self.processes.gather(compile_model(model, dtype, self.plan, self.shares_prefixes))
         if failures := [reason for reason in reasons if reason]:
             self.processes.say(failures[0])
         return not failures
@@ -125,7 +125,9 @@ def choose_int8(config: TrainConfig, shape: LMConfig, per_token: bool, processes
     return not reasons
 
 
-def int8_pays(model: Transformer, plan: Plan, dtype: torch.dtype, processes: Processes) -> bool:
+def int8_pays(
+    model: Transformer, plan: Plan, dtype: torch.dtype, processes: Processes, shares: bool = False
+) -> bool:
     """Time a micro-batch both ways. The matmuls gain and the rounding costs, and devices differ in both."""
     processes.say("Timing int8 matmuls on this device, which compiles once more (--int8 0 or 1 skips it).")
     best = {False: math.inf, True: math.inf}
@@ -133,11 +135,11 @@ def int8_pays(model: Transformer, plan: Plan, dtype: torch.dtype, processes: Pro
         for int8 in [False, True] * 4:  # in turns, so that both meet the same noise
             replace(plan, int8=int8).apply(model)
             start = time.perf_counter()
-            trial_pass(model, dtype, plan.token_budget)
+            trial_pass(model, dtype, plan.token_budget, shares)
             if processes.device.type == "cuda":
                 torch.cuda.synchronize()
             best[int8] = min(best[int8], time.perf_counter() - start)
-        check_gradients(model, dtype, plan.token_budget)  # of the int8 version
+        check_gradients(model, dtype, plan.token_budget, shares)  # of the int8 version
         speed = best[False] / best[True]
     except Exception:  # out of memory, or the compiler: nobody asked for it, so it is simply not used
         speed = 0.0

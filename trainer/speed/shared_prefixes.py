@@ -13,18 +13,15 @@ from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pocketmind.dataset.batches import Batch, filler_for
+from pocketmind.dataset.batches import Batch, fixed_sizes
 from pocketmind.hardware import send
-from pocketmind.model.attention import Packed, can_use_kernels
 from pocketmind.model.config import LMConfig
-from pocketmind.model.kernels.fast_attention import attend_from_the_end
+from pocketmind.model.kernels.fast_packed import FastPacked
 
 T = TypeVar("T")
-_MOST_LEFT = 0.75  # of the tokens; a smaller saving is lost again in copying
 
 
 def with_shared_prefixes(score: Callable[..., T]) -> Callable[..., T]:
@@ -33,7 +30,7 @@ def with_shared_prefixes(score: Callable[..., T]) -> Callable[..., T]:
 
 
 def share_prefixes(batch: Batch, model: LMConfig) -> Batch:
-    """The same batch, with fewer tokens to run if enough of them repeat."""
+    """The same batch, without the tokens that repeat. Its layout is of one kind, even if none does."""
     if model.dropout or model.use_moe:  # each token has its own mask, and its own vote in the balance loss
         return batch
     # From the samples: to read batch.tokens would wait for the GPU.
@@ -45,10 +42,8 @@ def share_prefixes(batch: Batch, model: LMConfig) -> Batch:
         same = np.append(tokens[before : before + length] == tokens[start : start + length], False).argmin()
         source[start : start + same] = source[before : before + same]
     left = int(np.count_nonzero(source == np.arange(starts[-1])))
-    if left > _MOST_LEFT * starts[-1]:
-        return batch
 
-    filler, device = filler_for(left, len(batch.tokens)), batch.tokens.device
+    filler, device = fixed_sizes([left], len(batch.tokens))[0] - left, batch.tokens.device
     distinct, repeat = np.unique(np.append(source, starts[-1] + np.arange(filler)), return_inverse=True)
     run = send(np.append(tokens[distinct[:left]], np.zeros(filler, np.int64)), device)
     scored = send(repeat, device)[batch.scored]
@@ -62,26 +57,28 @@ class _SharedBatch(Batch):
     repeat: NDArray[np.int64]  # [whole batch] which of those each is
 
     @cached_property
-    def layout(self) -> Packed:
-        return _SharedLayout(self)
+    def layout(self) -> FastPacked:
+        return _SharedLayout(super().layout, self.distinct, self.repeat)
 
 
-class _SharedLayout(Packed):
-    def __init__(self, batch: _SharedBatch) -> None:
-        device = batch.tokens.device
-        self.whole = Packed(batch.lengths, device, batch.filler)
-        self.distinct, self.repeat = send(batch.distinct, device), send(batch.repeat, device)
-        self.positions, self.routing = self.whole.positions[self.distinct], {}
-        self.n_own = np.diff(batch.distinct.searchsorted(np.cumsum([0, *self.whole.lengths]))).tolist()
+class _SharedLayout(FastPacked):
+    """Its kernels are given the keys and values of the whole batch."""
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, config: LMConfig, dropout: float) -> Tensor:
+    def __init__(self, whole: FastPacked, distinct: NDArray[np.int64], repeat: NDArray[np.int64]) -> None:
+        vars(self).update(vars(whole))
+        device = whole.positions.device
+        self.distinct, self.repeat = send(distinct, device), send(repeat, device)
+        self.positions, self.before = whole.positions[self.distinct], send(repeat[distinct - 1], device)
+
+    def visible(self) -> Tensor:
+        return super().visible()[self.distinct]
+
+    def run_kernel(self, q: Tensor, k: Tensor, v: Tensor, config: LMConfig, dropout: float) -> Tensor:
         k, v = (x.index_select(0, self.repeat) for x in (k, v))
-        # On a CPU a call for each sequence is cheap, and then only its own tokens need ask.
-        if q.is_cpu and can_use_kernels(config, max(self.whole.lengths)):
-            parts = q.split(self.n_own), k.split(self.whole.lengths), v.split(self.whole.lengths)
-            return torch.cat([attend_from_the_end(*one) for one in zip(*parts, strict=True) if len(one[0])])
-        attended = self.whole.attend(q.index_select(0, self.repeat), k, v, config, dropout)
+        if self.kernel == "blocks":  # the only one that can take fewer queries than keys
+            return super().run_kernel(q, k, v, config, dropout)
+        attended = super().run_kernel(q.index_select(0, self.repeat), k, v, config, dropout)
         return attended.index_select(0, self.distinct)
 
     def previous(self, x: Tensor) -> Tensor:
-        return self.whole.previous(x.index_select(0, self.repeat)).index_select(0, self.distinct)
+        return x.index_select(0, self.before).masked_fill(self.positions[:, None] == 0, 0)

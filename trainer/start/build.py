@@ -28,6 +28,7 @@ from pocketmind.trainer.run.clock import STOPWATCH
 from pocketmind.trainer.run.folder import RunFolder, Saver
 from pocketmind.trainer.run.progress import Progress
 from pocketmind.trainer.run.state import Run
+from pocketmind.trainer.speed.compiling import compile_muon
 from pocketmind.trainer.speed.execution import Execution, execution_flags
 from pocketmind.trainer.speed.memory_estimate import Workload
 from pocketmind.trainer.speed.memory_meter import MemoryMeter
@@ -65,10 +66,16 @@ def build(
         others["teacher"] = teacher.eval().requires_grad_(False)
     if critic := stage.critic(model).eval() if stage.critic else None:  # a copy, so before it is compiled
         others["critic"] = critic
+    objective = make_objective(stage, model.config, **others)
+    if stage.has_own_objective and not stored and stage.source is Stage.source:
+        check_objective(objective, model, setup.files.samples(1) + setup.files.samples(2), config)
     with STOPWATCH.timing("compiling"):
         planner.try_on(model, dtype)
     parallel = Parallel(model, processes, config.use_fsdp, critic)
     optimizer = _make_optimizer(model, critic, config, dtype, progress)
+    if planner.plan.compiled:
+        with STOPWATCH.timing("compiling"):
+            compile_muon(optimizer)
 
     def lasting_tensors() -> list[torch.Tensor | None]:
         weights = [weight for network in (model, *others.values()) for weight in network.parameters()]
@@ -86,7 +93,7 @@ def build(
     run = Run(
         stage=stage,
         config=config,
-        objective=make_objective(stage, model.config, **others),
+        objective=objective,
         model=model,
         critic=critic,
         optimizer=optimizer,
@@ -104,8 +111,6 @@ def build(
     _ = run.source  # made now, while the model still has its starting weights
     if stored:
         restore_tensors(run, stored)
-    elif stage.has_own_objective and run.source is run.files and not parallel.sharded:
-        check_objective(run)
     return run
 
 
@@ -169,7 +174,10 @@ def _choose_plan(
     longest = max(int(part.lengths.max(initial=0)) for part in (setup.files.train, setup.files.validation))
     work = replace(work, has_critic=bool(setup.stage.critic), longest_prompt=longest)
     work = replace(work, has_reference=setup.stage.extends_from_base and bool(config.max_minutes))
-    planner, kept = Planner(work, setup.files, setup.total_steps, processes), None
+    planner, kept = (
+        Planner(work, setup.files, setup.total_steps, processes, setup.stage.shares_prefixes),
+        None,
+    )
     # While the flags are the same so is the plan, and with it the rounding. But one that cut sequences
     # was a last resort, and the memory may well be there now.
     if (

@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 
 from pocketmind.errors import InputError
-from pocketmind.model.lora import Adapter
+from pocketmind.model.store.adapter import Adapter
 from pocketmind.storage import checksum
 from pocketmind.trainer.cli.weight_flags import find_base_of, find_weights
 from pocketmind.trainer.config import TrainConfig

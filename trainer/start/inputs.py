@@ -18,7 +18,8 @@ from pocketmind.model.checks import check_model
 from pocketmind.model.config import PRESETS, LMConfig
 from pocketmind.model.generation.tools import Toolbox
 from pocketmind.model.loading import YARN_FACTOR, read_weights
-from pocketmind.model.lora import Adapter, add_lora, target_names
+from pocketmind.model.lora import add_lora, target_names
+from pocketmind.model.store.adapter import Adapter
 from pocketmind.model.store.building import build_model, skeleton
 from pocketmind.model.store.weights import Weights
 from pocketmind.model.tokenizer import Tokenizer
@@ -162,8 +163,11 @@ def make_model(start: Start, config: TrainConfig, length: int, processes: Proces
             model.zero_output_projections()
         if config.final_gain:
             model.alternate_final_gains(config.final_gain)
-    with unless_out_of_memory():  # only its last checks are long, and training may fit by shorter samples
-        check_model(model, max(2, length), warn=processes.is_main)
+    with unless_out_of_memory():  # training may still fit, by shorter samples
+        if cannot_reply := check_model(model, max(2, length)):
+            if config.max_gen_len:  # RL learns from its replies
+                raise InputError(cannot_reply)
+            processes.say(f"WARNING: it can be trained, but chat will refuse it. {cannot_reply}")
     if config.lora_rank:
         add_lora(model, config.lora_rank, config.lora_alpha or config.lora_rank, config.lora_targets)
         if start.adapter:

@@ -8,7 +8,7 @@ from typing import Any
 from pocketmind.console import say
 from pocketmind.errors import InputError
 from pocketmind.model.loading import read_weights
-from pocketmind.model.lora import is_adapter
+from pocketmind.model.store.adapter import is_adapter
 from pocketmind.model.store.weights import Weights, stored_base
 from pocketmind.trainer.cli.weight_flags import check_shape, find_weights, tell_state, weight_name
 from pocketmind.trainer.config import TrainConfig

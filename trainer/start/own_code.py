@@ -5,17 +5,24 @@ import hashlib
 import inspect
 import textwrap
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 import pocketmind
-from pocketmind.dataset.batches import collate_fn
+from pocketmind.allocator import unless_out_of_memory
+from pocketmind.console import say
+from pocketmind.dataset.batches import Sample, collate_fn
 from pocketmind.errors import InputError
+from pocketmind.model.checks import under_test
+from pocketmind.model.transformer import Transformer
 from pocketmind.storage import checksum
 from pocketmind.trainer.cli.command import ROOT
 from pocketmind.trainer.config import TrainConfig
-from pocketmind.trainer.run.state import Run
+from pocketmind.trainer.objectives import Objective
 from pocketmind.trainer.stage import Stage
 
 _OURS = [
@@ -51,19 +58,39 @@ def objective_hash(stage: Stage) -> str:
         return "unknown"
 
 
-def check_objective(run: Run) -> None:
-    """A sum doubles when its sample is given twice. A mean does not, and the loop would divide it again."""
-    sample = run.files.samples(1)[0]
-    losses = []
-    for samples in ([sample], [sample, sample]):
-        with torch.no_grad():
-            result = run.objective(run.model.eval(), collate_fn(samples, 2**30)[0].to(run.device), run.config)
-        match result:
-            case (torch.Tensor(ndim=0) as loss, dict(metrics)) if all(map(torch.is_tensor, metrics.values())):
-                losses.append(float(loss))
-            case _:
-                raise InputError("An objective must return (loss, {name: metric}), all summed tensors.")
-    if abs(losses[1] - losses[0]) < 0.01 * abs(losses[0]):
-        raise InputError(
-            "This objective returns a mean. Return the sum: the loop divides once, for the step."
-        )
+def check_objective(
+    objective: Objective, model: Transformer, samples: list[Sample], config: TrainConfig
+) -> None:
+    """One rule: the loss of two different samples together is the sum of their losses apart.
+
+    A mean breaks it, and so do samples that see each other. With either, the result would depend on how a
+    step is cut into micro-batches.
+    """
+    loss_of = partial(_loss_of, objective, model, config)
+    one = max(samples, key=lambda sample: sample.length)
+    other = max(
+        samples,
+        key=lambda sample: (sample.sequences[0][0].tolist() != one.sequences[0][0].tolist(), sample.length),
+    )
+    with unless_out_of_memory(), under_test(model), torch.random.fork_rng(devices=[]):
+        apart = loss_of(one), loss_of(other)
+        rounding = 1e-5 * sum(map(abs, apart)) + 1e-6
+        if abs(loss_of(one) - apart[0]) > rounding:
+            say("Warning: this objective draws random numbers, so it is not checked. It must return a sum.")
+            return
+        for together in (loss_of(one, other), loss_of(other, one)):
+            if abs(together - sum(apart)) > rounding:
+                raise InputError(
+                    f"This objective gives {together:.6g} for two samples together, and {sum(apart):.6g} for "
+                    "the two apart. If it returns a mean, return the sum: the loop divides once, for the "
+                    "step. If it calls model(...), the samples see each other: take the logits from "
+                    "scored_logits(model, batch), in pocketmind.trainer.objectives."
+                )
+
+
+def _loss_of(objective: Objective, model: Transformer, config: TrainConfig, *samples: Sample) -> float:
+    in_order = [replace(sample, group=place) for place, sample in enumerate(samples)]
+    match objective(model, collate_fn(in_order, 2**30)[0].to(model.device), config):
+        case (Tensor(ndim=0) as loss, dict(metrics)) if all(map(torch.is_tensor, metrics.values())):
+            return float(loss)
+    raise InputError("An objective must return (loss, {name: metric}), all summed tensors.")

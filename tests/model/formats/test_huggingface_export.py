@@ -15,7 +15,8 @@ from pocketmind.model import InputError
 from pocketmind.model.chat import MINIMIND2, MINIMIND3, encode_chat, parse_messages
 from pocketmind.model.formats.chat_template import write_template
 from pocketmind.model.loading import build_model, read_weights
-from pocketmind.model.lora import Adapter, add_lora
+from pocketmind.model.lora import add_lora
+from pocketmind.model.store.adapter import Adapter
 from tests.dataset.corpora import TEXTS, small_tokenizer
 from tests.helpers import run
 from tests.model.formats.conversations import AWKWARD, CONVERSATIONS

@@ -9,7 +9,7 @@ from torch import nn
 from pocketmind.model import InputError, Transformer
 from pocketmind.model.formats.huggingface_export import write_peft
 from pocketmind.model.formats.verification import check_minimind, check_peft, check_transformers
-from pocketmind.model.lora import Adapter
+from pocketmind.model.store.adapter import Adapter
 from tests.helpers import run
 from tests.model.formats.edited_tree import copy_source, replace_in_model
 from tests.model.formats.models import MOE3, SHAPES, edit_json, export, random_weights
