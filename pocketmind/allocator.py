@@ -86,7 +86,10 @@ def tune_cpu_memory() -> None:
 
 
 def keep_freed_memory() -> None:
-    """glibc returns each large freed tensor to the system, and pays a page fault per 4 kB to get it back."""
+    """glibc returns each large freed tensor to the system, and pays a page fault per 4 kB to get it back.
+
+    Keeping it makes a tiny model a tenth faster, if it is not compiled.
+    """
     if (libc := _glibc()) and "GLIBC_TUNABLES" not in os.environ:  # whoever sets that has chosen already
         libc.mallopt(_MMAP_MAX, 0)
         libc.mallopt(_TRIM_THRESHOLD, 2**31 - 1)

@@ -14,7 +14,7 @@ from tests.model.formats.edited_tree import copy_source
 from tests.trainer.interference import assert_identical, stop_at
 
 PAGE = (ROOT / "docs/how-it-works.md").read_text(encoding="utf-8")
-WINDOW, LAYER, SGD = re.findall("```diff\n(.*?)```", PAGE, re.DOTALL)
+CAP, WINDOW, LAYER, SGD = re.findall("```diff\n(.*?)```", PAGE, re.DOTALL)
 (FOCAL,) = re.findall("```python\n(.*?)```", PAGE, re.DOTALL)
 
 
@@ -79,6 +79,7 @@ except InputError as refusal:
 
 def test_the_new_layer_works_everywhere_after_edits_in_one_file(tree_with_layer, stage_flags, tmp_path):
     tree, weights = tree_with_layer(), str(tmp_path / "run_32.pth")
+    apply(CAP, tree / "model/transformer.py")
     pretrain = stage_flags("pretrain", tmp_path, "--recipe", "fast", "--use_checkpoint")
     lora = stage_flags("lora", tmp_path / "lora", "--from_weight", weights, "--lora_targets", "back_proj")
     (tree / "use.py").write_text(USES_THE_LAYER)
@@ -86,7 +87,7 @@ def test_the_new_layer_works_everywhere_after_edits_in_one_file(tree_with_layer,
 
     trained = torch.load(weights, weights_only=True)
     count = sum(tensor.numel() for name, tensor in trained.items() if name != "lm_head.weight")
-    assert f"Model: {count:,} parameters" in done.stderr and "WARNING: this model" not in done.stderr
+    assert f"Model: {count:,} parameters" in done.stderr and "WARNING" not in done.stderr
     assert done.stdout.split()[0] == str(count) and "look_back" in done.stdout
     moments = torch.load(tmp_path / "run_32/checkpoint_0000006.pt")["state"]["optimizer"]
     assert moments["model.layers.1.look_back.back_proj.weight.momentum"].any()
@@ -102,12 +103,13 @@ def test_a_layer_that_reads_the_row_itself_is_refused_before_anything_is_written
     assert not list(tmp_path.glob("run_32/checkpoint*"))
 
 
-def test_chat_points_out_a_layer_that_cannot_decode(tree_with_layer, stage_flags, tmp_path):
+def test_chat_refuses_a_layer_that_cannot_decode(tree_with_layer, stage_flags, tmp_path):
     by_hand = "self.norm(x).roll(1, 0) * (layout.positions[:, None] > 0)"
     tree = tree_with_layer("layout.previous(self.norm(x))", by_hand)
     trained = run(tree / "trainer/train_pretrain.py", *stage_flags("pretrain", tmp_path))
-    chatted = run(tree / "eval_model.py", "--weight", tmp_path / "run_32.pth", "--prompt", "the")
-    assert "its replies are wrong" in trained.stderr and "its replies are wrong" in chatted.stderr
+    chatted = run(tree / "eval_model.py", "--weight", tmp_path / "run_32.pth", "--prompt", "the", expect=2)
+    assert "chat will refuse it" in trained.stderr and "its replies would be wrong" in chatted.stderr
+    assert not chatted.stdout
 
 
 # In the edited tree. transformers' Mistral is the same model with a sliding window.
@@ -147,7 +149,7 @@ def test_the_window_is_mistrals_in_training_and_in_chat(stage_flags, tmp_path):
     (tree / "use.py").write_text(USES_THE_WINDOW)
     dpo = stage_flags("dpo", tmp_path / "dpo", "--use_checkpoint")
     said = run(tree / "use.py", json.dumps([stage_flags("pretrain", tmp_path), dpo])).stderr
-    assert "It is slower" in said and "WARNING: this model" not in said
+    assert "It is slower" in said and "WARNING" not in said
     weights = ["--weight", tmp_path / "run_32.pth", "--prompt", "the", "--max_new_tokens", 2]
     assert "computed something else" in run("eval_model.py", *weights, expect=2).stderr  # with no window
 

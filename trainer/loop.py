@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch.nn.utils import clip_grad_norm_
@@ -19,27 +20,19 @@ from pocketmind.errors import Stopped
 from pocketmind.hardware import mixed_precision
 from pocketmind.trainer.config import TrainConfig
 from pocketmind.trainer.distributed.parallel import gathered
-from pocketmind.trainer.distributed.processes import Metrics
 from pocketmind.trainer.objectives import Objective
 from pocketmind.trainer.optimizers import lr_schedule
-from pocketmind.trainer.run.checkpoints import save_checkpoint
-from pocketmind.trainer.run.folder import RunFolder
-from pocketmind.trainer.run.recovery import (
-    BadStep,
-    check_memory,
-    raise_if_unhealthy,
-    roll_back,
-    skip_step,
-    with_recovery,
-)
-from pocketmind.trainer.run.state import Diverged, Run
-from pocketmind.trainer.run.summary import log_ending, log_step
+from pocketmind.trainer.run import checkpoints, recovery, summary
+from pocketmind.trainer.run.state import Run
 from pocketmind.trainer.stage import Stage
 from pocketmind.trainer.start.opening import open_run
 
 
-def train_step(run: Run, samples: list[Sample]) -> Metrics:
-    """Update the weights once, from these samples. Any trouble leaves as an exception."""
+def train_step(run: Run, samples: list[Sample]) -> dict[str, Any]:
+    """Update the weights once, from these samples. Any trouble leaves as an exception.
+
+    `run` holds all the state: the model, the optimizer, the settings and the step reached (run/state.py).
+    """
     model, optimizer, config, execution = run.model, run.optimizer, run.config, run.execution
 
     # 1. Cut the step into micro-batches that fit in memory.
@@ -64,7 +57,9 @@ def train_step(run: Run, samples: list[Sample]) -> Metrics:
     execution.scaler.unscale_(optimizer)
     grad_norm = gathered(clip_grad_norm_(optimizer.parameters, config.grad_clip or math.inf))
     means = run.processes.means(sums, count) | {"grad_norm": grad_norm.item()}  # the host waits for the GPU
-    raise_if_unhealthy(run, means, samples)  # overflow, NaN or a spike: the weights are still untouched
+    recovery.raise_if_unhealthy(
+        run, means, samples
+    )  # overflow, NaN or a spike: the weights are still untouched
 
     # 4. Update the weights. `limit_lr` lowers the schedule only after a rollback or an --extend.
     fraction = lr_schedule(config, run.step, run.total_steps, run.time_used)
@@ -76,24 +71,26 @@ def train_step(run: Run, samples: list[Sample]) -> Metrics:
 def take_step(run: Run) -> None:
     """Learn from the next samples, and log it."""
     samples = run.source.samples(run.step)  # no loader's state decides them, so a resume is exact
-    update = partial(with_recovery, train_step, run)  # it tries again if memory runs out or float16 overflows
+    update = partial(
+        recovery.with_recovery, train_step, run
+    )  # it tries again if memory runs out or float16 overflows
     try:
         metrics = run.stage.learn(run, samples, update)  # calls update(samples): once, except in RL
-    except BadStep as fault:
+    except recovery.BadStep as fault:
         run.advance(samples)
-        skip_step(run, fault)
+        recovery.skip_step(run, fault)
     else:
         run.advance(samples, metrics["loss"])
-        log_step(run, samples, metrics)
+        summary.log_step(run, samples, metrics)
 
 
 def validate_and_save(run: Run) -> None:
     if run.is_due(run.eval_interval):
         run.stage.validate(run)
-    check_memory(run)
+    recovery.check_memory(run)
     run.progress.finished = run.progress.ending is not None
     if run.is_time_to_save:
-        save_checkpoint(run)
+        checkpoints.save_checkpoint(run)
 
 
 def train(
@@ -101,10 +98,10 @@ def train(
     config: TrainConfig,
     objective: Objective | None = None,
     source: Callable[[Run], Source] | None = None,
-) -> RunFolder:
+) -> checkpoints.RunFolder:
     """What `pocketmind.train` calls, once it has made the config. The last two replace the stage's own."""
     stage = replace(stage, objective=objective or stage.objective, source=source or stage.source)
-    # A Run holds all the state: the model, the optimizer, the step reached. It is new, or from a checkpoint.
+    # The run is new, or comes from its last checkpoint.
     with open_run(stage, config) as (folder, run):
         if run is None:  # it had already finished
             return folder
@@ -113,9 +110,9 @@ def train(
                 if not run.progress.ending:  # a resumed run may lack only its last validation
                     take_step(run)
                 validate_and_save(run)
-            except Diverged:
-                roll_back(run)  # to the last checkpoint, at half the learning rate
-        log_ending(run)
+            except recovery.Diverged:
+                recovery.roll_back(run)  # to the last checkpoint, at half the learning rate
+        summary.log_ending(run)
     if not run.progress.finished:
         raise Stopped(run.stop.agreed)  # the signal's number
     return folder

@@ -8,6 +8,7 @@ its graph, and does not look inside.
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,40 +35,47 @@ def all_masks(visible: Tensor) -> Tensor:
     """Every block's, end to end. Two zeros stand for none, since the compiler treats sizes 0 and 1 apart."""
     if (visible[:, 1] - visible[:, 0]).max() >= LONGEST_KEPT:
         return torch.zeros(2)
-    return torch.cat([*(_mask(*block).flatten() for block in _blocks(visible)), torch.zeros(2)])
+    return torch.cat([*(_mask(visible, *block).flatten() for block in _blocks(visible)), torch.zeros(2)])
 
 
-def _blocks(visible: Tensor) -> list[tuple[Tensor, slice]]:
-    """Each block's part of `visible`, and its keys. They begin at a round number, to leave few sizes."""
-    bounds = visible.numpy()
-    ends = (bounds[start : start + BLOCK] for start in range(0, len(bounds), BLOCK))
-    keys = (slice(int(part[0, 0]) // 32 * 32, int(part[-1, 1]) + 1) for part in ends)
-    return list(zip(visible.split(BLOCK), keys, strict=True))
+def _blocks(visible: Tensor) -> list[tuple[int, int, int, int]]:
+    """Each block's first query, and how many; and its keys likewise. Round numbers leave few sizes."""
+    bounds, starts = visible.numpy(), np.arange(0, len(visible), BLOCK)
+    ends = np.minimum(starts + BLOCK, len(bounds))
+    first_keys = bounds[starts, 0] // 32 * 32
+    columns = starts, ends - starts, first_keys, bounds[ends - 1, 1] + 1 - first_keys
+    return list(zip(*(column.tolist() for column in columns), strict=True))
 
 
-def _mask(visible: Tensor, keys: slice) -> Tensor:  # [queries, keys], to be added to the scores
-    index = torch.arange(keys.start, keys.stop)
-    return torch.where((index < visible[:, :1]) | (index > visible[:, 1:]), -torch.inf, 0.0)
+def _mask(visible: Tensor, start: int, queries: int, first: int, keys: int) -> Tensor:
+    """[queries, 1, keys], to be added to the scores."""
+    index, own = torch.arange(first, first + keys), visible[start : start + queries, None]
+    return torch.where((index < own[..., :1]) | (index > own[..., 1:]), -torch.inf, 0.0)
 
 
 def _probabilities(
     q: Tensor, k: Tensor, visible: Tensor, masks: Tensor, kept: Tensor, are_known: bool
-) -> Iterator[tuple[slice, slice, Tensor]]:
-    """For each block: its lines of q, its keys, and softmax(q k^T) as [kv_heads, lines, keys]."""
-    kv_heads, group, is_kept = len(q), q.shape[1] // len(visible), len(masks) > 2
-    heads, line, at = kv_heads * group, 0, 0
-    for its_visible, keys in _blocks(visible):
-        queries, width = its_visible.shape[0], keys.stop - keys.start
-        lines, size = slice(line, line + queries * group), queries * width
-        p = kept[heads * at : heads * (at + size)] if is_kept else q.new_empty(heads * size)
-        p = p.view(kv_heads, -1, width)
+) -> Iterator[tuple[int, int, Tensor]]:
+    """For each block: its first key, how many there are, and softmax(q k^T) as [kv_heads, lines, keys]."""
+    kv_heads, group, is_kept, blocks = len(q), q.shape[1] // len(visible), len(masks) > 2, _blocks(visible)
+    sizes, k = [queries * keys for _, queries, _, keys in blocks], k.mT
+    if is_kept:
+        places = kept.split([kv_heads * group * size for size in [*sizes, 2]])
+        each_mask = masks.split([*sizes, 2])
+    for i, (its_q, (start, queries, first, keys)) in enumerate(
+        zip(q.split(BLOCK * group, 1), blocks, strict=True)
+    ):
+        p = (places[i] if is_kept else q.new_empty(kv_heads * group * sizes[i])).view(kv_heads, -1, keys)
         if not (is_kept and are_known):
-            mask = masks[at : at + size] if is_kept else _mask(its_visible, keys)
-            torch.bmm(q[:, lines], k[:, keys].mT, out=p)
-            p.view(kv_heads, queries, group, width).add_(mask.view(queries, 1, width).to(p.dtype))
+            mask = (
+                each_mask[i].view(queries, 1, keys)
+                if is_kept
+                else _mask(visible, start, queries, first, keys)
+            )
+            torch.bmm(its_q, k.narrow(2, first, keys), out=p)
+            p.view(kv_heads, queries, group, keys).add_(mask.to(p.dtype))
             torch.softmax(p, -1, out=p)
-        yield lines, keys, p
-        line, at = lines.stop, at + size
+        yield first, keys, p
 
 
 def _results(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, masks: Tensor) -> tuple[Tensor, Tensor]:
@@ -78,8 +86,8 @@ def _results(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, masks: Tensor) ->
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, masks: Tensor) -> tuple[Tensor, Tensor]:
     output, kept = _results(q, k, v, visible, masks)
-    for lines, keys, p in _probabilities(q, k, visible, masks, kept, are_known=False):
-        output[:, lines] = torch.bmm(p, v[:, keys])
+    blocks = _probabilities(q, k, visible, masks, kept, are_known=False)
+    torch.cat([torch.bmm(p, v.narrow(1, first, keys)) for first, keys, p in blocks], dim=1, out=output)
     return output, kept
 
 
@@ -87,16 +95,20 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, masks: Tensor) ->
 def _gradients(
     upstream: Tensor, q: Tensor, k: Tensor, v: Tensor, visible: Tensor, masks: Tensor, kept: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    of_q = torch.empty_like(q)
+    of_q, lines = [], BLOCK * (q.shape[1] // len(visible))
     of_k, of_v = (torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32)) for x in (k, v))
-    for lines, keys, p in _probabilities(q, k, visible, masks, kept, are_known=True):
-        of_output = upstream[:, lines]
-        of_v[:, keys].add_(torch.bmm(p.mT, of_output))
-        of_p = torch.bmm(of_output, v[:, keys].mT)
-        of_scores = torch.ops.aten._softmax_backward_data.out(of_p, p, -1, p.dtype, grad_input=of_p)
-        of_q[:, lines] = torch.bmm(of_scores, k[:, keys])
-        of_k[:, keys].add_(torch.bmm(of_scores.mT, q[:, lines]))
-    return of_q, of_k.to(k.dtype), of_v.to(v.dtype)
+    blocks = (
+        _probabilities(q, k, visible, masks, kept, are_known=True),
+        q.split(lines, 1),
+        upstream.split(lines, 1),
+    )
+    for (first, keys, p), its_q, of_output in zip(*blocks, strict=True):
+        of_v.narrow(1, first, keys).add_(torch.bmm(p.mT, of_output))
+        of_scores = torch.bmm(of_output, v.narrow(1, first, keys).mT)  # so far, that of p
+        torch._softmax_backward_data(of_scores, p, -1, p.dtype, grad_input=of_scores)
+        of_q.append(torch.bmm(of_scores, k.narrow(1, first, keys)))
+        of_k.narrow(1, first, keys).add_(torch.bmm(of_scores.mT, its_q))
+    return torch.cat(of_q, dim=1), of_k.to(k.dtype), of_v.to(v.dtype)
 
 
 def _save(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -> None:

@@ -36,7 +36,7 @@ class FastPacked(attention.Packed):
             self.kernel, self.index = "plain", ()
         elif fits_varlen(device, dtype, config.head_dim, dropout) and fast_attention.varlen_works(device):
             # The length is given as a tensor's, since the compiler would take a number for a constant.
-            self.kernel, self.index = "flash", (self.starts, torch.empty(max(2, self.longest), 0))
+            self.kernel, self.index = "flash", (self.starts, self.starts.new_empty(max(2, self.longest), 0))
         elif device.type == "cpu" and not dropout:
             self.kernel, self.index = "blocks", self._blocks
         else:

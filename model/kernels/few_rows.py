@@ -29,8 +29,8 @@ def few_rows(x: Tensor, weight: Tensor) -> Tensor:
         return F.linear(x, weight)
     if torch.compiler.is_compiling() and len(x) == 1:
         return _one_row(x, weight).to(x.dtype)
-    if _ON_INTEL:  # from eight rows on, BLAS is faster with the weight on the left
-        turned = len(x) >= 8 and x.dtype == torch.float32
+    if _ON_INTEL:  # past eight rows, BLAS is faster with the weight on the left
+        turned = len(x) > 8 and x.dtype == torch.float32
         return (weight @ x.T).T.contiguous() if turned else F.linear(x, weight)
     outputs, inputs = weight.shape
     if len(x) <= 4:  # the time goes to streaming the weight, and BLAS may leave that to one core

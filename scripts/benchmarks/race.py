@@ -1,8 +1,9 @@
-"""Time to the same held-out loss, on a scale model of MiniMind's run: 10 tokens for each parameter.
+"""Tokens and time to the same held-out loss, on a scale model of MiniMind's run: 10 tokens a parameter.
 
-The baseline is current MiniMind's way: transformers' Llama, padded and compiled, with AdamW and a cosine,
-at its best learning rate and batch. Ours is --recipe fast. Every run is planned for its own length.
-Compiling and held-out scoring are outside both clocks.
+The baseline is current MiniMind's way: transformers' Llama, padded and compiled, with AdamW and a cosine.
+Its learning rate and batch are tuned twice: for the lowest loss on equal tokens, which gives the recipe's
+gain in tokens, and in equal time, which gives the gain in time. Ours is --recipe fast.
+Every run is planned for its own length. Compiling and held-out scoring are outside both clocks.
 """
 
 import argparse
@@ -69,13 +70,21 @@ def add_flags(parser: Parser) -> None:
 def measure(args: argparse.Namespace) -> dict[str, Any]:
     with open_bench(args, args.vocab_size) as bench:
         tune_cpu_memory()  # as in a real run; once the baseline has run, it would come too late
-        race, setting, rows = _Race(bench, args), (args.learning_rate, args.batch_size), []
-        tried = descend(race.classic_loss, setting) if args.search else {setting: math.nan}
-        lr, batch = min(tried, key=tried.__getitem__)
+        race, rows = _Race(bench, args), []
+        by_tokens = by_time = args.learning_rate, args.batch_size
+        searches: dict[str, dict[Setting, float]] = {}
+        if args.search:
+            searches["tokens"], searches["time"] = search(
+                race.classic_loss, race.speed, race.tokens, by_tokens
+            )
+            by_tokens, by_time = (min(tried, key=tried.__getitem__) for tried in searches.values())
+        longer = race.speed(by_time[1]) / race.speed(by_tokens[1]) if by_time != by_tokens else 1
         for seed in args.seeds:
-            theirs = race.baseline(lr, batch, seed)
-            short, ours = around(partial(race.fast, seed), theirs.loss, args.fraction)
-            part = (short.loss - theirs.loss) / (short.loss - ours.loss)  # of the way from one to the other
+            fast = cache(partial(race.fast, seed))
+            thrifty = theirs = race.baseline(race.tokens, *by_tokens, seed)
+            if by_time != by_tokens:
+                theirs = race.baseline(longer * race.tokens, *by_time, seed)
+            short, ours = around(fast, theirs.loss, args.fraction)
             rows.append(
                 {
                     "seed": seed,
@@ -85,22 +94,51 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
                     "ours_s": ours.seconds,
                     "shorter_loss": short.loss,
                     "shorter_s": short.seconds,
-                    "fewer_tokens": theirs.tokens / short.tokens / (ours.tokens / short.tokens) ** part,
-                    "times_sooner": theirs.seconds / short.seconds / (ours.seconds / short.seconds) ** part,
+                    "fewer_tokens": _gain(thrifty, *around(fast, thrifty.loss, args.fraction), "tokens"),
+                    "times_sooner": _gain(theirs, short, ours, "seconds"),
                 }
             )
             say(str(rows[-1]))
     if args.plot:
         _plot({"MiniMind's way": theirs, "PocketMind, --recipe fast": ours}, args.plot)
+    described = "learning rate {:g}, batch {}, padded to " + str(race.shape.max_seq_len)
     return {
         "rows": rows,
-        "search": [{"learning_rate": a, "batch_size": b, "loss": loss} for (a, b), loss in tried.items()]
-        * args.search,
-        "baseline": f"learning rate {lr:g}, batch {batch}, padded to {race.shape.max_seq_len}",
+        "search": [
+            {"equal": equal, "learning_rate": lr, "batch_size": batch, "loss": loss}
+            for equal, tried in searches.items()
+            for (lr, batch), loss in tried.items()
+        ],
+        "baseline": described.format(*by_time),
+        "baseline_for_tokens": described.format(*by_tokens),
         "parameters": race.parameters,
         "tokens": theirs.tokens,
         "dtype": bench.dtype_name,
     }
+
+
+def _gain(theirs: Result, short: Result, long: Result, cost: str) -> float:
+    """Their cost over ours, which lies between that of our two runs as their loss does."""
+    part = (short.loss - theirs.loss) / (short.loss - long.loss)
+    return float(getattr(theirs, cost) / getattr(short, cost) ** (1 - part) / getattr(long, cost) ** part)
+
+
+def search(
+    loss_at: Callable[[float, float, int], float],
+    speed: Callable[[int], float],
+    tokens: float,
+    first: Setting,
+) -> tuple[dict[Setting, float], dict[Setting, float]]:
+    """The losses on equal tokens, and in the time that the best of those takes."""
+    loss_at = cache(loss_at)
+    on_tokens = descend(partial(loss_at, tokens), first)
+    best = min(on_tokens, key=on_tokens.__getitem__)
+
+    def in_that_time(lr: float, batch: int) -> float:
+        # A smaller batch is no faster, so it is given as many tokens, on which it has lost already.
+        return loss_at(tokens * (speed(batch) / speed(best[1]) if batch > best[1] else 1), lr, batch)
+
+    return on_tokens, descend(in_that_time, best)
 
 
 def descend(loss_at: Callable[[float, int], float], best: Setting) -> dict[Setting, float]:
@@ -131,7 +169,7 @@ def around(run: Callable[[float], Result], target: float, first: float) -> tuple
 
 class _Race:
     def __init__(self, bench: Bench, args: argparse.Namespace) -> None:
-        self.bench, self.args = bench, args
+        self.bench, self.args, self.speeds = bench, args, dict[int, float]()
         lengths = bench.samples(args.data_path, overlong="truncate").lengths
         length = max(n for n in range(1, 513) if np.minimum(lengths, n).mean() >= FULLNESS * n)
         heads = max(2, args.d_model // 64)
@@ -153,12 +191,20 @@ class _Race:
     def steps(self, tokens: float, batch: int) -> int:
         return max(1, round(tokens / batch / float(self.text.lengths.mean())))
 
-    def classic_loss(self, lr: float, batch: int) -> float:
+    def classic_loss(self, tokens: float, lr: float, batch: int) -> float:
         """The baseline's recipe in our own loop, for the search alone."""
         try:
-            return self._ours(self.tokens, batch, self.args.seeds[0], "--learning_rate", lr).loss
+            return self._ours(tokens, batch, self.args.seeds[0], "--learning_rate", lr).loss
         except RunError:  # it diverged
             return math.inf
+
+    def speed(self, batch: int) -> float:
+        """The baseline's own tokens a second, by its median step in a short run."""
+        if batch not in self.speeds:
+            result = self.baseline(self.tokens / 20, self.args.learning_rate, batch, seed=0)
+            step_seconds = np.diff([0, *(seconds for seconds, _ in result.curve)])
+            self.speeds[batch] = result.tokens / len(step_seconds) / float(np.median(step_seconds))
+        return self.speeds[batch]
 
     def fast(self, seed: int, fraction: float) -> Result:
         tokens = fraction * self.tokens
@@ -172,23 +218,24 @@ class _Race:
         say(f"{' '.join(map(str, flags))}: {last['val_loss']:.4f} in {curve[-1][0]:.1f} s")
         return Result(last["val_loss"], lines[-1]["tokens"], curve)
 
-    def baseline(self, lr: float, batch: int, seed: int) -> Result:
+    def baseline(self, tokens: float, lr: float, batch: int, seed: int) -> Result:
         source = FileSource(self.text, self.held_out, batch, seed, drop_last=True)
-        device, total = self.bench.device, self.steps(self.tokens, batch)
+        device, total = self.bench.device, self.steps(tokens, batch)
         torch.manual_seed(seed)
+        torch.compiler.reset()  # a second batch size would be compiled for any size, and run slower
         peer = Peer(self.bench, self.shape, "padded", batch, compiled=self.args.use_compile)
         classic = TrainConfig(warmup_steps=min(100, total // 10))
-        start, curve, tokens = now(device), [], 0
+        start, curve, read = now(device), [], 0
         for step in range(1, total + 1):
             peer.optimizer.param_groups[0]["lr"] = lr * lr_schedule(classic, step, total)
-            tokens += peer(source.samples(step))
+            read += peer(source.samples(step))
             curve.append((now(device) - start, float(peer.last_loss)))
 
         samples = source.held_out()
         with torch.no_grad():
             batches = ([send(part, device) for part in rows] for rows in peer.batches(samples))
             nats = sum(float(peer.summed_loss(*rows)) for rows in batches)
-        return Result(nats / sum(sample.n_targets for sample in samples), tokens, curve)
+        return Result(nats / sum(sample.n_targets for sample in samples), read, curve)
 
 
 def _plot(results: dict[str, Result], path: Path) -> None:

@@ -1,18 +1,23 @@
 """Handing a sweep's runs to the devices, one to each, and showing how far it has come."""
 
 import time
+import traceback
 from collections import deque
 from collections.abc import Sequence
-from multiprocessing.connection import wait
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
+from typing import Any
 
+import pocketmind
 from pocketmind.console import say
-from pocketmind.errors import InputError
+from pocketmind.errors import InputError, RunError, first_line
 from pocketmind.progress_bar import ProgressBar, is_watched
 from pocketmind.scripts.sweeping.trials import Trial
-from pocketmind.scripts.sweeping.worker import Worker, find_devices, train
 from pocketmind.trainer.report.status import read_facts
 from pocketmind.trainer.stage import Stage
 from pocketmind.trainer.start.own_code import code_hash
+from pocketmind.workers import Worker
 
 
 def train_all(stage: Stage, trials: Sequence[Trial], restart: bool, allow_edits: bool) -> None:
@@ -22,12 +27,11 @@ def train_all(stage: Stage, trials: Sequence[Trial], restart: bool, allow_edits:
     to_train = [t for t in trials if t in again or t.status.state not in ended]
     finished = [t for t in trials if t not in again and t.status.state == "finished"]
     waiting = deque([*finished, *to_train])  # a finished run only checks that its data is still the same
+    # A worker trains one run after another. It imports torch once, and if it dies, the sweep goes on.
     workers, busy, progress = [Worker()], dict[int, Trial](), Progress(to_train)
+    jobs: dict[int, Future[None]] = {}
     try:
-        workers[0].start(find_devices, trials[0].config.device)
-        if isinstance(devices := workers[0].result(), Exception):
-            raise devices
-        devices = devices[: max(1, len(to_train))]
+        devices = workers[0].call(find_devices, trials[0].config.device)[: max(1, len(to_train))]
         workers += [Worker() for _ in devices[1:]]
         progress.begin(f"{len(to_train)} of {len(trials)} runs to train, on {', '.join(devices)}.")
         while waiting or busy:
@@ -36,17 +40,16 @@ def train_all(stage: Stage, trials: Sequence[Trial], restart: bool, allow_edits:
                     trial = busy[place] = waiting.popleft()
                     keywords = trial.keywords | {"restart": trial in again}
                     keywords["device"] = trial.values.get("device", device)
-                    workers[place].start(train, stage.name, keywords, trial.log, restart)
-            ready = wait([workers[place].pipe for place in busy], timeout=2)
-            for place in [place for place in busy if workers[place].pipe in ready]:
-                trial, error = busy.pop(place), workers[place].result()
+                    jobs[place] = workers[place].submit(train, stage.name, keywords, trial.log, restart)
+            ready = wait([jobs[place] for place in busy], 2, FIRST_COMPLETED).done
+            for place in [place for place in busy if jobs[place] in ready]:
+                trial, error = busy.pop(place), jobs[place].exception()
                 if isinstance(error, InputError) and trial in finished:
                     raise InputError(f"{error}\nA sweep's --restart trains again only the runs that differ.")
                 if error and trial.status.state != "diverged":
                     trial.error = error
                     if not isinstance(error, InputError):  # a fault in CUDA lasts as long as its process
-                        workers[place].pipe.close()
-                        workers[place].process.join()
+                        workers[place].close()
                         workers[place] = Worker()
                 progress.ended(trial)
             progress.show(list(busy.values()))
@@ -56,10 +59,8 @@ def train_all(stage: Stage, trials: Sequence[Trial], restart: bool, allow_edits:
         raise
     finally:
         progress.bar.close()
-        for worker in workers:
-            worker.pipe.close()
-        for worker in workers:
-            worker.process.join()
+        with ThreadPoolExecutor(len(workers)) as together:  # each run saves, and stops
+            together.map(Worker.close, workers)
 
 
 def _made_by_other_code(stage: Stage, trials: Sequence[Trial], restart: bool) -> list[Trial]:
@@ -117,3 +118,35 @@ def _fraction_done(trial: Trial) -> float:
     if status.state not in ("running", "stopped", "stale"):
         return 0.0
     return min(1, max(status.step / status.total_steps, status.elapsed_s / 60 / minutes))
+
+
+def find_devices(asked: str) -> list[str]:
+    """`auto` and `cuda` mean every GPU."""
+    import torch
+
+    from pocketmind.hardware import pick_device
+
+    if asked in ("auto", "cuda") and torch.cuda.device_count() > 1:
+        return [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    return [str(pick_device(name)) for name in asked.split(",")]
+
+
+def train(stage: str, keywords: dict[str, Any], log: Path, may_restart: bool) -> None:
+    try:
+        log.parent.mkdir(parents=True, exist_ok=True)
+        file = log.open("a", buffering=1, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise InputError(f"Cannot write {log}: {error.strerror}. Give another --out_dir.") from error
+    with file, redirect_stdout(file), redirect_stderr(file):
+        try:
+            try:
+                pocketmind.train(stage, **keywords)
+            except InputError:
+                if not may_restart:
+                    raise
+                pocketmind.train(stage, **keywords | {"restart": True})
+        except (InputError, RunError) as error:  # as plain kinds, which the sweep's process can read
+            raise (InputError if isinstance(error, InputError) else RunError)(str(error)) from None
+        except Exception as error:  # such as a bug in the edit that is being tried
+            traceback.print_exc()
+            raise RunError(f"{type(error).__name__}: {first_line(error)}. See {log}") from error

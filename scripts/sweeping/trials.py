@@ -29,7 +29,7 @@ class Trial:
     config: TrainConfig
     name: str
     label: str
-    error: Exception | None = None
+    error: BaseException | None = None
 
     @property
     def keywords(self) -> dict[str, Any]:

@@ -97,7 +97,7 @@ def test_attention_and_its_gradient_equal_the_formula(kernel, lengths, dtype, to
         assert (ours - theirs).norm() <= tolerance * theirs.norm() + 1e-6
 
 
-@pytest.mark.parametrize("rows", [1, 2, 8, 40])
+@pytest.mark.parametrize("rows", [1, 2, 12, 40])
 @pytest.mark.parametrize("width", [512, 515])
 @pytest.mark.parametrize("on_intel", [False, True])
 def test_the_matmul_for_few_rows_gives_the_same(rows, width, on_intel, monkeypatch):

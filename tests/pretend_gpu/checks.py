@@ -3,22 +3,26 @@
 import importlib.util
 from contextlib import nullcontext
 
+import numpy as np
 import pytest
 import torch
 
 from pocketmind.allocator import within_the_card
-from pocketmind.hardware import has_flash_attention, has_native_bfloat16, training_dtype
+from pocketmind.dataset.batches import Sample, collate_fn
+from pocketmind.hardware import has_flash_attention, has_native_bfloat16, mixed_precision, training_dtype
 from pocketmind.model import LMConfig, Sampling, Transformer
 from pocketmind.model.chat import MINIMIND2
 from pocketmind.model.generation.generator import Generator
 from pocketmind.model.generation.texts import generate_replies
 from pocketmind.model.loading import LoadedModel
 from pocketmind.scripts.chat.session import Session
+from pocketmind.trainer.config import TrainConfig
+from pocketmind.trainer.objectives import next_token_loss
 from pocketmind.trainer.speed.plan import Plan
 from tests.pretend_gpu import card
 from tests.pretend_gpu.kernels import Graph, State, counting
 from tests.test_gpu import run_for, samples
-from tests.trainer.one_step import one_step
+from tests.trainer.one_step import flat_gradient, one_step
 
 CUDA = torch.device("cuda:0")
 DTYPE = training_dtype("auto", "cuda", has_native_bfloat16(CUDA))[0]
@@ -39,6 +43,34 @@ def test_a_step_waits_only_for_its_metrics_and_launches_few_kernels():
     assert counts.launches.total() < (1800 if has_flash_attention(CUDA) else 4000)
     for kernel in ("_flash_attention_forward", "_flash_attention_backward"):
         assert counts.launches[kernel] == 8 * has_flash_attention(CUDA)
+
+
+@pytest.mark.skipif(not has_flash_attention(CUDA), reason="without it, each batch has kernels of its own")
+def test_a_micro_batch_recorded_as_a_cuda_graph_replays_on_another():
+    def batch_of(*lengths):
+        each = [Sample(n, [(np.arange(n + 1) * n % 500, np.ones(n + 1, bool))]) for n in lengths]
+        batch = collate_fn(each, 256)[0].to(CUDA)
+        return batch, [batch.tokens, batch.scored, batch.targets, batch.layout.positions, batch.layout.starts]
+
+    def gradient(batch):
+        optimizer.zero_grad()
+        with mixed_precision(CUDA, DTYPE):
+            loss, _ = next_token_loss(model, batch, TrainConfig())
+        loss.backward()
+
+    run = run_for(Transformer(LMConfig(500, 32, 2, 4)), CUDA, DTYPE, Plan(256))
+    model, optimizer, graph = run.model, run.optimizer, Graph()
+    (first, recorded), (second, inputs) = batch_of(100, 90, 40, 21), batch_of(120, 70, 58, 3)
+    gradient(second)
+    expected = flat_gradient(model)
+    gradient(first)
+    with torch.cuda.graph(graph):
+        gradient(first)
+    assert not torch.allclose(flat_gradient(model), expected)
+    for place, values in zip(recorded, inputs, strict=True):
+        place.copy_(values)
+    graph.replay()
+    torch.testing.assert_close(flat_gradient(model), expected)
 
 
 def test_a_mixture_of_experts_adds_one_wait_a_layer():

@@ -5,16 +5,20 @@ from contextlib import suppress
 import numpy as np
 import pytest
 import torch
+from torch._dynamo.utils import counters
 from torch._inductor import metrics
 
-from pocketmind.dataset.batches import Sample
+from pocketmind.dataset.batches import Sample, collate_fn
+from pocketmind.hardware import mixed_precision
 from pocketmind.model import LMConfig, Transformer
 from pocketmind.model.kernels.fast_attention import varlen_works
+from pocketmind.trainer.objectives import next_token_loss
 from pocketmind.trainer.run.recovery import BadStep
 from pocketmind.trainer.speed import compiling
 from pocketmind.trainer.speed.plan import Plan
+from pocketmind.trainer.speed.shared_prefixes import share_prefixes
 from tests.pretend_gpu import compiler
-from tests.pretend_gpu.kernels import counting
+from tests.pretend_gpu.kernels import Graph, counting
 from tests.test_gpu import run_for
 from tests.trainer.one_step import one_step
 
@@ -30,7 +34,7 @@ def attempt(run, samples):
 
 
 def step_of(lengths, alike=False):
-    """Samples that are alike share their prefixes, and take another layout."""
+    """Samples that are alike share their prefixes."""
     return [
         Sample(i, [(np.full(n + 1, 0 if alike else i), np.ones(n + 1, bool))]) for i, n in enumerate(lengths)
     ]
@@ -47,9 +51,16 @@ def test_no_size_of_micro_batch_recompiles(int8, most_launches):
         attempt(run, step_of([300, 280, 250], alike=True))
         with counting() as counts:
             attempt(run, step_of([512] * 32))
+    print(counts.launches.total(), counts.launches)
     assert (
         len(counts.waits) == 2 and counts.launches["triton"] > 100 and counts.launches.total() < most_launches
     )
-    assert counts.launches["_int_mm"] == 8 * 4 * 3 * int8
+    assert counts.launches["_int_mm"] == 8 * 7 * 3 * int8
+    assert not counters["graph_break"]
+    batch = collate_fn(step_of([512, 300]), 16384)[0].to(CUDA)
+    batch = share_prefixes(batch, run.model.config)
+    assert batch.layout.starts.is_cuda
+    with torch.cuda.graph(Graph()), mixed_precision(CUDA, torch.bfloat16):  # which refuses any wait
+        next_token_loss(run.model, batch, run.config)[0].backward()
     assert metrics.generated_kernel_count and not metrics.codegen_mix_order_reduction
     assert all(b"sm_86" in kernel.asm["cubin"] for kernel in compiler.BINARIES.values())

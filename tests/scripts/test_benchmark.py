@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from pocketmind.scripts.benchmarks.race import Result, around, descend
+from pocketmind.scripts.benchmarks.race import Result, around, descend, search
 from pocketmind.scripts.benchmarks.turns import Rounds, take_short_turns, take_turns
 from tests.helpers import run
 
@@ -91,6 +91,14 @@ def test_the_search_ends_at_a_setting_whose_neighbours_are_all_worse():
     tried = descend(lambda lr, batch: math.log2(lr / 0.004) ** 2 + math.log2(batch / 4) ** 2, (0.001, 16))
     assert min(tried, key=tried.get) == (0.004, 4)
     assert {(0.002, 4), (0.008, 4), (0.004, 2), (0.004, 8)} < set(tried)
+
+
+def test_a_batch_that_is_best_on_equal_tokens_but_slow_is_not_the_baseline_for_time():
+    def loss(tokens, lr, batch):
+        return 3 - 0.1 * math.log2(tokens) + math.log2(lr / 0.004) ** 2 + 0.02 * math.log2(batch)
+
+    searches = search(loss, lambda batch: min(batch, 4) ** 0.5, 1000, (0.001, 16))
+    assert [min(tried, key=tried.get) for tried in searches] == [(0.004, 1), (0.004, 4)]
 
 
 @pytest.mark.parametrize("first", [0.2, 0.5, 2])

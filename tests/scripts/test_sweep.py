@@ -14,7 +14,7 @@ from scipy import stats
 
 import pocketmind
 from pocketmind.scripts.sweep import main
-from pocketmind.scripts.sweeping.worker import find_devices
+from pocketmind.scripts.sweeping.training import find_devices
 from pocketmind.trainer.report.status import read_facts, read_status
 from tests.helpers import FIXTURES, ROOT, command, linux_only, read_jsonl, run, write_jsonl
 

@@ -17,7 +17,7 @@ def test_swanlab_offline_gets_the_metrics(train, monkeypatch, tmp_path, capfd):
 
 @pytest.fixture
 def stand_in(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.syspath_prepend(tmp_path)
     return (tmp_path / "wandb.py").write_text
 
 

@@ -1,46 +1,62 @@
 """--use_wandb: the metrics go to Weights & Biases or SwanLab, from a process of their own.
 
 Those libraries can wait for ever: for a login, for the network, or at exit. A run must not wait with them.
-The process reads one JSON object a line: first what the run is, and then its metrics.
 """
 
-import json
 import os
-import signal
-import subprocess
-import sys
-import threading
-import time
-from collections.abc import Iterator
-from contextlib import suppress
+from concurrent.futures import Future, wait
 from importlib import import_module
-from queue import SimpleQueue
 from typing import Any
+
+from pocketmind.console import say
+from pocketmind.errors import RunError
+from pocketmind.workers import Worker
 
 PATIENCE_S = 60.0  # for the upload, once the run has ended
 
 
 class Tracker:
     def __init__(self, about: dict[str, Any], patience_s: float = PATIENCE_S) -> None:
-        # In a session of its own it has no terminal to ask for a login on, and Ctrl-C lets it finish.
-        command = [sys.executable, __file__, about["tracker"], str(patience_s)]
-        self._process = subprocess.Popen(command, 0, stdin=subprocess.PIPE, stdout=2, start_new_session=True)
-        self.log(about)
+        self.name, self.patience_s, self.has_failed = about["tracker"], patience_s, False
+        self._worker = Worker()
+        self._submit(_begin, about)
 
     def log(self, line: dict[str, Any]) -> None:
-        assert self._process.stdin is not None
-        with suppress(OSError):  # it has failed, and has said why
-            self._process.stdin.write(json.dumps(line).encode() + b"\n")
+        self._submit(_log, dict(line))
 
     def close(self) -> None:
-        self._process.communicate()
+        try:
+            if wait([self._submit(_finish)], self.patience_s).not_done:
+                self._fail(f"did not finish within {self.patience_s:g} seconds")
+        finally:
+            self._worker.close(kill=True)
+
+    def _submit(self, function: Any, *arguments: Any) -> Future[None]:
+        job = self._worker.submit(_call, function, self.name, *arguments)
+        job.add_done_callback(self._note)
+        return job
+
+    def _note(self, job: Future[None]) -> None:
+        if not job.cancelled() and (error := job.exception()):
+            self._fail(f"failed ({error}). If it needs a login, run `{self.name} login`")
+
+    def _fail(self, problem: str) -> None:
+        if not self.has_failed:
+            say(f"Warning: {self.name} {problem}. Training is not affected; metrics.jsonl has it all.")
+        self.has_failed = True
 
 
-def _track(lines: Iterator[dict[str, Any]]) -> None:
-    about = next(lines)
-    library = import_module(about["tracker"])
-    run = {key: about[key] for key in ("project", "name", "id", "config")}
-    if about["tracker"] == "wandb":
+def _call(function: Any, *arguments: Any) -> None:
+    """In the worker, as is all that follows."""
+    try:
+        function(*arguments)
+    except Exception as error:  # to read the library's own kind, the run would have to import it
+        raise RunError(str(error)) from None
+
+
+def _begin(name: str, about: dict[str, Any]) -> None:
+    library, run = import_module(name), {key: about[key] for key in ("project", "name", "id", "config")}
+    if name == "wandb":
         library.init(**run, resume="allow", dir=about["folder"])
         # wandb drops a step lower than one it has seen, as after a resume. An axis of our own does not.
         library.define_metric("*", step_metric="train_step")
@@ -48,40 +64,17 @@ def _track(lines: Iterator[dict[str, Any]]) -> None:
         online = os.environ.get("SWANLAB_MODE", "online") in ("online", "cloud")
         resume = {"resume": "allow"} if online else {"id": None}
         library.init(**run | resume, log_dir=str(about["folder"]) + "/swanlog")
-    for line in lines:
-        step = line.pop("step")
-        if about["tracker"] == "wandb":
-            library.log({"train_step": step, **line})
-        else:  # which takes no lists
-            library.log({name: value for name, value in line.items() if not isinstance(value, list)}, step)
-    library.finish()
 
 
-def _warn(problem: str) -> None:
-    print(f"Warning: {problem}. Training is not affected; metrics.jsonl has it all.", file=sys.stderr)
+def _log(name: str, line: dict[str, Any]) -> None:
+    step = line.pop("step")
+    if name == "wandb":
+        import_module(name).log({"train_step": step, **line})
+    else:  # which takes no lists
+        import_module(name).log(
+            {key: value for key, value in line.items() if not isinstance(value, list)}, step
+        )
 
 
-def _main(name: str, patience_s: float) -> None:
-    pipe = open(os.dup(0), "rb")  # noqa: PTH123, SIM115
-    sys.stdin = open(os.devnull)  # noqa: PTH123, SIM115 - no prompt may read our lines
-    lines: SimpleQueue[bytes] = SimpleQueue()
-
-    def read_then_give_up() -> None:
-        for line in pipe:  # at once, so that the run never waits on a full pipe
-            lines.put(line)
-        lines.put(b"")
-        time.sleep(patience_s)
-        _warn(f"{name} did not finish within {patience_s:g} seconds")
-        os.killpg(0, signal.SIGKILL) if os.name == "posix" else os._exit(
-            1
-        )  # with the library's own processes
-
-    threading.Thread(target=read_then_give_up, daemon=True).start()
-    try:
-        _track(map(json.loads, iter(lines.get, b"")))
-    except Exception as error:  # whatever is wrong there, the run matters more
-        _warn(f"{name} failed ({error}). If it needs a login, run `{name} login`")
-
-
-if __name__ == "__main__":
-    _main(sys.argv[1], float(sys.argv[2]))
+def _finish(name: str) -> None:
+    import_module(name).finish()

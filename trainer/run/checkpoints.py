@@ -17,7 +17,7 @@ from pocketmind.model.store.weights import Weights, read_description
 from pocketmind.storage import load_tensors
 from pocketmind.trainer.distributed.parallel import gathered, sharded_like
 from pocketmind.trainer.run.clock import STOPWATCH
-from pocketmind.trainer.run.folder import RunFolder
+from pocketmind.trainer.run.folder import RunFolder as RunFolder
 from pocketmind.trainer.run.state import Diverged, Run
 from pocketmind.trainer.stage import Score
 

@@ -17,7 +17,8 @@ from pocketmind.trainer.config import parse_memory
 from pocketmind.trainer.distributed.parallel import OutOfMemory
 from pocketmind.trainer.distributed.processes import Metrics
 from pocketmind.trainer.run.checkpoints import restore_tensors
-from pocketmind.trainer.run.state import Diverged, Run
+from pocketmind.trainer.run.state import Diverged as Diverged
+from pocketmind.trainer.run.state import Run
 
 MEMORY_CHECK_INTERVAL = 100
 Step = Callable[[Run, list[Sample]], Metrics]

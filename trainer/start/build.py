@@ -38,7 +38,7 @@ from pocketmind.trainer.speed.shared_prefixes import with_shared_prefixes
 from pocketmind.trainer.stage import Stage
 from pocketmind.trainer.start import extension, inputs
 from pocketmind.trainer.start.compare import Verdict
-from pocketmind.trainer.start.own_code import check_objective, code_hash, objective_hash
+from pocketmind.trainer.start.own_code import check_objective, code_hash, learn_after_checking, objective_hash
 from pocketmind.trainer.start.resolve import Setup
 
 
@@ -67,8 +67,13 @@ def build(
     if critic := stage.critic(model).eval() if stage.critic else None:  # a copy, so before it is compiled
         others["critic"] = critic
     objective = make_objective(stage, model.config, **others)
-    if stage.has_own_objective and not stored and stage.source is Stage.source:
-        check_objective(objective, model, setup.files.samples(1) + setup.files.samples(2), config)
+    if stage.has_own_objective and not progress.step:
+        if stage.source is Stage.source:
+            check_objective(objective, model, setup.files.samples(1) + setup.files.samples(2), config)
+        elif (
+            not config.use_fsdp
+        ):  # only its source has samples that it can take, and that is asked once a step
+            stage = replace(stage, learn=partial(learn_after_checking, stage.learn))
     with STOPWATCH.timing("compiling"):
         planner.try_on(model, dtype)
     parallel = Parallel(model, processes, config.use_fsdp, critic)

@@ -4,10 +4,12 @@ import ast
 import hashlib
 import inspect
 import textwrap
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,6 +25,8 @@ from pocketmind.storage import checksum
 from pocketmind.trainer.cli.command import ROOT
 from pocketmind.trainer.config import TrainConfig
 from pocketmind.trainer.objectives import Objective
+from pocketmind.trainer.run.state import Run
+from pocketmind.trainer.speed.compiling import uncompiled
 from pocketmind.trainer.stage import Stage
 
 _OURS = [
@@ -94,3 +98,10 @@ def _loss_of(objective: Objective, model: Transformer, config: TrainConfig, *sam
         case (Tensor(ndim=0) as loss, dict(metrics)) if all(map(torch.is_tensor, metrics.values())):
             return float(loss)
     raise InputError("An objective must return (loss, {name: metric}), all summed tensors.")
+
+
+def learn_after_checking(learn: Callable[..., Any], run: Run, samples: list[Sample], update: Any) -> Any:
+    if run.step == 1:
+        with uncompiled(run.execution.plan.compiled):
+            check_objective(run.objective, run.model, samples, run.config)
+    return learn(run, samples, update)
