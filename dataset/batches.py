@@ -174,13 +174,13 @@ def collate_fn(
 
 
 def fixed_sizes(totals: list[int], token_budget: int) -> list[int]:
-    """Round micro-batches up to multiples of the largest power of two that adds at most 3% to the step.
+    """Round a step's micro-batches up to multiples of one power of two. That adds at most 3% to the step.
 
     A few sizes then come again and again. Matmul libraries prepare a kernel for each, as CUDA graphs would.
     """
-    for power in range(token_budget.bit_length(), 2, -1):
+    for power in range(sum(totals).bit_length() - 6, 0, -1):
         sizes = [max(total, min(total + -total % 2**power, token_budget)) for total in totals]
-        if sum(sizes) <= 1.03 * sum(totals):
+        if sum(sizes) <= sum(totals) * 33 / 32:
             return sizes
     return totals
 

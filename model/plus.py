@@ -74,7 +74,7 @@ class Block(transformer.Block):
 
     def forward(self, x: Tensor, rotation: Rotation, layout: Any) -> Tensor:
         # Given to every block, the bigrams help ten times as much as when added to the embeddings once.
-        x = x + self.plus.bigram_gain * layout.bigrams
+        x = torch.addcmul(x, self.plus.bigram_gain, layout.bigrams)
         with_values = WithValues(layout, self.plus.values(layout.tokens))
         attended = self.self_attn(self.input_layernorm(x), rotation, with_values)
         x = x + F.dropout(attended, self.dropout, self.training)

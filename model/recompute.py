@@ -13,9 +13,10 @@ def recompute(blocks: Iterable[Any], part: str) -> None:
     """`part` is "block", "ffn" or "off"."""
     for block in blocks:
         _switch(block, part == "block")
-        experts = [*getattr(block.mlp, "experts", []), *getattr(block.mlp, "shared_experts", [])]
-        for feed_forward in experts or [block.mlp]:  # routing is small, and is kept
-            _switch(feed_forward, part == "ffn")
+        if (mlp := getattr(block, "mlp", None)) is not None:
+            experts = [*getattr(mlp, "experts", []), *getattr(mlp, "shared_experts", [])]
+            for feed_forward in experts or [mlp]:  # routing is small, and is kept
+                _switch(feed_forward, part == "ffn")
 
 
 def _switch(module: nn.Module, on: bool) -> None:

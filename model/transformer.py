@@ -187,7 +187,7 @@ class Transformer(nn.Module):
         """Both halves, for trying the model by hand. To change what it computes, edit one of them."""
         batch, length = input_ids.shape
         hidden = self.hidden_states(input_ids.flatten(), Packed([length] * batch, input_ids.device))
-        return self.logits(hidden).unflatten(0, (batch, length))
+        return self.logits(hidden).reshape(batch, length, -1)
 
     # What follows is how the trainer asks about the model. None of it is part of a forward pass.
 

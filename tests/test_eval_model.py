@@ -196,7 +196,9 @@ def test_the_cache_is_only_as_large_as_the_reply_needs(chat):
     lengths = []
 
     def note(module, inputs):
-        if isinstance(module, Decoder):
+        if (
+            isinstance(module, Decoder) and module.config.vocab_size != 256
+        ):  # not the one that checks the code
             lengths.append(inputs[1].cache.length)
 
     with torch.nn.modules.module.register_module_forward_pre_hook(note):

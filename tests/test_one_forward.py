@@ -5,7 +5,6 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
-from functools import cache
 
 import numpy as np
 import pytest
@@ -23,7 +22,6 @@ from pocketmind.model.kernels.grouped_attention import attend_in_groups
 from pocketmind.model.store.building import skeleton
 from pocketmind.model.transformer import Linear
 from pocketmind.trainer.objectives import log_probs, next_token_loss, scored_logits
-from pocketmind.trainer.speed import compiling
 from pocketmind.trainer.speed.plan import Plan
 from pocketmind.trainer.stage import stages
 from pocketmind.trainer.train_full_sft import STAGE as SFT
@@ -47,10 +45,9 @@ def traced(monkeypatch):
     """The compiler's tracing, which decides graphs and hooks, without its slow C++."""
     torch._dynamo.reset()
     counters.clear()
-    monkeypatch.setattr(
-        compiling, "_compiled", cache(lambda function: torch.compile(function, backend="eager"))
-    )
-    decode = torch.compile(compiled._compiled_decode.__wrapped__, backend="eager")
+    compile = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda function, **_: compile(function, backend="eager"))
+    decode = torch.compile(compiled._compiled_decode.__wrapped__)
     monkeypatch.setattr(compiled, "_compiled_decode", decode)
 
 
@@ -92,7 +89,7 @@ def test_every_module_runs_for_each_token_of_a_chat(traced, toy, tmp_path, shape
 
 @pytest.mark.parametrize("kind", KINDS, ids=str)
 def test_the_blocks_are_one_graph_and_the_loss_another_whatever_the_batch(traced, kind):
-    step = bare_run(make_model(**kind), CONFIG, Plan(150, compiled=True))
+    step = bare_run(make_model(**kind), CONFIG, Plan(150, compiled=True), stage=stages()["pretrain"])
     for plan in (Plan(150), Plan(1, "block"), Plan(4096)):
         step.execution.follow(plan)
         one_step(step, make_samples())

@@ -30,7 +30,8 @@ def call(*command, expect=0, **options):
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
     copy = tmp_path_factory.mktemp("source")
-    for folder in ("pocketmind", "model", "trainer", "scripts", "dataset/read", "dataset/sample"):
+    of_data = ("dataset/prepare", "dataset/read", "dataset/sample")
+    for folder in ("pocketmind", "model", "trainer", "scripts", *of_data):
         shutil.copytree(ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("__pycache__", ".*"))
     for file in ("pyproject.toml", "LICENSE", "*.md", "*.py", "dataset/*.py"):
         for path in ROOT.glob(file):

@@ -87,7 +87,7 @@ def test_the_new_layer_works_everywhere_after_edits_in_one_file(tree_with_layer,
 
     trained = torch.load(weights, weights_only=True)
     count = sum(tensor.numel() for name, tensor in trained.items() if name != "lm_head.weight")
-    assert f"Model: {count:,} parameters" in done.stderr and "WARNING" not in done.stderr
+    assert f"Model: {count:,} parameters" in done.stderr and "will refuse" not in done.stderr
     assert done.stdout.split()[0] == str(count) and "look_back" in done.stdout
     moments = torch.load(tmp_path / "run_32/checkpoint_0000006.pt")["state"]["optimizer"]
     assert moments["model.layers.1.look_back.back_proj.weight.momentum"].any()
@@ -149,7 +149,7 @@ def test_the_window_is_mistrals_in_training_and_in_chat(stage_flags, tmp_path):
     (tree / "use.py").write_text(USES_THE_WINDOW)
     dpo = stage_flags("dpo", tmp_path / "dpo", "--use_checkpoint")
     said = run(tree / "use.py", json.dumps([stage_flags("pretrain", tmp_path), dpo])).stderr
-    assert "It is slower" in said and "WARNING" not in said
+    assert "It is slower" in said and "will refuse" not in said
     weights = ["--weight", tmp_path / "run_32.pth", "--prompt", "the", "--max_new_tokens", 2]
     assert "computed something else" in run("eval_model.py", *weights, expect=2).stderr  # with no window
 

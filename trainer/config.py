@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from functools import partial
 from pathlib import Path
+from types import NoneType
 from typing import Any, get_args, get_type_hints
 
 from pocketmind.model.config import ARCHITECTURES, PRESETS, LMConfig
@@ -229,8 +230,10 @@ def _shape_setting(name: str, default: Any) -> dict[str, Any]:
     """Every field of LMConfig is a flag, also one that you add."""
     about = {"help": "see model/config.py", **_SHAPE_FLAGS.get(name, {})}
     hint = get_type_hints(LMConfig)[name]
-    kinds = {*(get_args(hint) if hint == hint | None else [hint])} - {type(None)}  # int | None is an int
-    kind: Any = float if kinds == {int, float} else kinds.pop() if len(kinds) == 1 else None
+    kinds = [
+        kind for kind in (get_args(hint) if hint == hint | None else [hint]) if kind is not NoneType
+    ]  # int | None is an int
+    kind = kinds[0] if default is None or (kinds == [float] and isinstance(default, int)) else type(default)
     return {
         **about,
         "role": "input",

@@ -165,7 +165,7 @@ def orthogonalize(matrices: Tensor, dtype: torch.dtype = torch.float32) -> Tenso
     """
     a, b, c = 3.4445, -4.7750, 2.0315
     tall = matrices.shape[1] > matrices.shape[2]
-    X = matrices.mT if tall else matrices  # so that X @ X.mT is the smaller square
+    X: Tensor = matrices.mT if tall else matrices  # so that X @ X.mT is the smaller square
     X = (X / X.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)).to(dtype)  # so scaled, it fits even float16
     for _ in range(5):
         A = X @ X.mT

@@ -8,7 +8,8 @@ from typing import Any
 
 from pocketmind.model.formats.architectures import model_type_of
 from pocketmind.model.store.adapter import Adapter
-from pocketmind.model.store.weights import HEAD, Weights, held_out_figures, remarks
+from pocketmind.model.store.origin import held_out_figures, remarks
+from pocketmind.model.store.weights import HEAD, Weights
 
 _CHAT = """messages = [{"role": "user", "content": "你好"}]
 inputs = tokenizer.apply_chat_template(

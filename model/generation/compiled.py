@@ -28,11 +28,11 @@ def _compiled_decode(model: Transformer, cache: KVCache, inputs: Tensor, places:
     return decode(model, cache, inputs, len(places))
 
 
-@torch._dynamo.config.patch(skip_nnmodule_hook_guards=False)  # or it would not notice a new hook
 def _step(model: Transformer, cache: KVCache, inputs: Tensor, length: int) -> Tensor:
     places = torch.empty(length)  # a size can be marked as free to change, where a number cannot
     torch._dynamo.maybe_mark_dynamic(places, 0)
-    return _compiled_decode(model, cache, inputs, places)
+    with torch._dynamo.config.patch(skip_nnmodule_hook_guards=False):  # or it would not notice a new hook
+        return _compiled_decode(model, cache, inputs, places)
 
 
 def compile_for_decoding(model: Transformer, slots: int) -> Step | None:

@@ -91,8 +91,10 @@ class Decode:
         if not torch.compiler.is_compiling():
             return fused_attention(grouped, keys, values, self.mask).reshape(q.shape)
         # So written, the compiler joins it with its neighbours.
-        scores = (grouped[:, :, :, None].float() * keys[:, :, None]).sum(-1) * q.shape[2] ** -0.5 + self.mask
-        return (scores.softmax(-1)[..., None] * values[:, :, None]).sum(-2).to(q.dtype).reshape(q.shape)
+        scores: Tensor = (grouped[:, :, :, None].float() * keys[:, :, None]).sum(-1) * q.shape[
+            2
+        ] ** -0.5 + self.mask
+        return torch.sum(scores.softmax(-1)[..., None] * values[:, :, None], -2).to(q.dtype).reshape(q.shape)
 
     def previous(self, x: Tensor) -> Tensor:
         rows = self.cache.rows_of_call(next(self.calls), x)[: len(x)]

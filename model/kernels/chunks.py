@@ -86,4 +86,5 @@ def _chunks(model: nn.Module, args: tuple[Any, ...]) -> Iterator[tuple[Any, ...]
 
 def _compiled(formula: Callable[..., Any], model: nn.Module) -> Callable[..., Any]:
     """If the trainer has compiled the model, it has left its way of doing so."""
-    return getattr(model, "compiler", lambda function: function)(formula)
+    compiler: Callable[..., Callable[..., Any]] | None = getattr(model, "compiler", None)
+    return compiler(formula) if compiler else formula

@@ -28,7 +28,7 @@ def attend_in_blocks(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, masks: Te
         output: Tensor = _operation(q, k, v, visible, masks)[0]
     else:  # an operation's first call imports the compiler, which takes seconds
         output = _forward(q, k, v, visible, masks)[0]
-    return output.unflatten(1, (tokens, -1)).transpose(0, 1).flatten(1, 2)
+    return torch.unflatten(output, 1, (tokens, -1)).transpose(0, 1).flatten(1, 2)
 
 
 def all_masks(visible: Tensor) -> Tensor:

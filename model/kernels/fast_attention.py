@@ -84,7 +84,7 @@ def on_the_side() -> Iterator[None]:
 def varlen_works(device: torch.device) -> bool:
     """Try it once against the CPU. Its arguments have changed between versions of torch, and a model that
     could look ahead would seem to train very well."""
-    lengths = [131, 1, 37, 7]  # one is longer than the kernel's blocks
+    lengths = [131, 1, 37, 7]  # one is longer than the kernel's blocks. As in training, empty ones follow
     draw = torch.Generator().manual_seed(0)  # its own, so that dropout's masks do not move
     try:
         with on_the_side():
@@ -92,8 +92,8 @@ def varlen_works(device: torch.device) -> bool:
             each = zip(*(x.requires_grad_().split(lengths) for x in inputs), strict=True)
             expected = torch.cat([attend_from_the_end(*sequence) for sequence in each])
             q, k, v = (x.to(device, torch.bfloat16) for x in inputs)
-            starts = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
-            found = varlen_attention(q, k, v, starts, max(lengths)).float().cpu()
+            starts = torch.tensor([0, *accumulate([*lengths, 0, 0])], dtype=torch.int32, device=device)
+            found = varlen_attention(q, k, v, starts, 256).float().cpu()
             both = [(output, *torch.autograd.grad(output, inputs, upstream)) for output in (found, expected)]
             if not all(
                 (ours - right).norm() < 0.03 * right.norm() for ours, right in zip(*both, strict=True)

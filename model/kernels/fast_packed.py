@@ -6,6 +6,7 @@ from functools import cached_property, partial
 import numpy as np
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo  # torch.compiler.disable, without importing the compiler
 from torch.utils.checkpoint import checkpoint
 
 from pocketmind.hardware import fits_varlen, matmul_dtype, send
@@ -58,7 +59,7 @@ class FastPacked(attention.Packed):
             return attend_in_groups(q, k, v, self.index[0], dropout)
         return self._plainly(q, k, v, config, dropout)
 
-    @torch._disable_dynamo  # or it would compile again for every batch's lengths
+    @_disable_dynamo  # or it would compile again for every batch's lengths
     def _plainly(self, q: Tensor, k: Tensor, v: Tensor, config: LMConfig, dropout: float) -> Tensor:
         positions = send(self.host_positions, q.device)
         sequences = zip(*(x.split(self.lengths) for x in (q, k, v, positions)), strict=True)

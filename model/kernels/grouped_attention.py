@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo  # torch.compiler.disable, without importing the compiler
 
 from pocketmind.hardware import send
 from pocketmind.model.kernels.fast_attention import fused_attention, heads_first
@@ -19,7 +20,7 @@ def attend_in_groups(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, dropout: 
     return _outside_the_graph(q, k, v, lengths, dropout)
 
 
-@torch._disable_dynamo
+@_disable_dynamo
 def _outside_the_graph(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, dropout: float) -> Tensor:
     return _in_groups(q, k, v, lengths.tolist(), dropout)
 
@@ -27,7 +28,7 @@ def _outside_the_graph(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, dropout
 def _in_groups(q: Tensor, k: Tensor, v: Tensor, lengths: list[int], dropout: float = 0.0) -> Tensor:
     groups = similar_lengths([length for length in lengths if length], q.device.type)
     parts = zip(groups, *(x.split([sum(group) for group in groups]) for x in (q, k, v)), strict=True)
-    return torch.cat([_side_by_side(*part, dropout) for part in parts])
+    return torch.cat([_side_by_side(group, q, k, v, dropout) for group, q, k, v in parts])
 
 
 def similar_lengths(lengths: Sequence[int], device_type: str) -> list[list[int]]:

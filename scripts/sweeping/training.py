@@ -16,7 +16,7 @@ from pocketmind.progress_bar import ProgressBar, is_watched
 from pocketmind.scripts.sweeping.trials import Trial
 from pocketmind.trainer.report.status import read_facts
 from pocketmind.trainer.stage import Stage
-from pocketmind.trainer.start.own_code import code_hash
+from pocketmind.trainer.start.source_code import code_hash
 from pocketmind.workers import Worker
 
 

@@ -231,7 +231,7 @@ def test_every_module_that_decides_the_tokens_is_in_the_key():
         if name.startswith(("pocketmind.model.", "pocketmind.dataset."))
     }
     keyed = {".".join(file.relative_to(ROOT).with_suffix("").parts) for file in TOKEN_SOURCES}
-    assert used - keyed <= {"dataset.read"}
+    assert used - keyed <= {"dataset.read", "model.config"}  # which only defines InputError for them
 
 
 def test_an_encoder_from_another_file_does_not_get_the_built_in_ones_tokens(path):

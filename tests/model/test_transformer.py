@@ -140,10 +140,10 @@ def test_filler_stays_out_of_the_balance_loss():
     for parameter in model.parameters():
         parameter.data.normal_(0, 0.3)
     model.model.layers[0].mlp.gate.register_forward_hook(lambda _, given, scores: seen.append(scores))
-    (batch,) = collate_fn([Sample(0, [(np.arange(126) % 50, np.ones(126, bool))])], 512)
+    (batch,) = collate_fn([Sample(0, [(np.arange(254) % 50, np.ones(254, bool))])], 512)
     _, metrics = with_balance_loss(next_token_loss, lambda samples: 1)(model, batch, TrainConfig())
-    probabilities = seen[0][:125].softmax(-1)
-    share = np.bincount(probabilities.topk(2).indices.flatten(), minlength=4) / 250
+    probabilities = seen[0][:253].softmax(-1)
+    share = np.bincount(probabilities.topk(2).indices.flatten(), minlength=4) / 506
     assert batch.filler == 3
     assert metrics["balance_loss"].item() == pytest.approx(4 * share @ probabilities.mean(0).detach().numpy())
     copy.deepcopy(model)

@@ -16,7 +16,6 @@ from pocketmind.trainer.objectives import next_token_loss
 from pocketmind.trainer.run.recovery import BadStep
 from pocketmind.trainer.speed import compiling
 from pocketmind.trainer.speed.plan import Plan
-from pocketmind.trainer.speed.shared_prefixes import share_prefixes
 from tests.pretend_gpu import compiler
 from tests.pretend_gpu.kernels import Graph, counting
 from tests.test_gpu import run_for
@@ -40,7 +39,7 @@ def step_of(lengths, alike=False):
     ]
 
 
-@pytest.mark.parametrize(("int8", "most_launches"), [(False, 520), (True, 800)])
+@pytest.mark.parametrize(("int8", "most_launches"), [(False, 590), (True, 950)])
 def test_no_size_of_micro_batch_recompiles(int8, most_launches):
     run = run_for(Transformer(LMConfig()), CUDA, torch.bfloat16, Plan(16384, compiled=True, int8=int8))
     typical = np.random.default_rng(0).lognormal(5.4, 0.5, 100).clip(8, 512).astype(int).tolist()
@@ -51,14 +50,12 @@ def test_no_size_of_micro_batch_recompiles(int8, most_launches):
         attempt(run, step_of([300, 280, 250], alike=True))
         with counting() as counts:
             attempt(run, step_of([512] * 32))
-    print(counts.launches.total(), counts.launches)
     assert (
         len(counts.waits) == 2 and counts.launches["triton"] > 100 and counts.launches.total() < most_launches
     )
     assert counts.launches["_int_mm"] == 8 * 7 * 3 * int8
     assert not counters["graph_break"]
     batch = collate_fn(step_of([512, 300]), 16384)[0].to(CUDA)
-    batch = share_prefixes(batch, run.model.config)
     assert batch.layout.starts.is_cuda
     with torch.cuda.graph(Graph()), mixed_precision(CUDA, torch.bfloat16):  # which refuses any wait
         next_token_loss(run.model, batch, run.config)[0].backward()

@@ -23,8 +23,9 @@ def write(path, text):
     [
         ("model/a.py", "from pocketmind.model.b import c", None),
         ("model/a.py", "from pocketmind.errors import InputError", None),
-        ("trainer/a.py", "import pocketmind.dataset.cache, torch", None),
-        ("model/a.py", "from .b import c", f"model/a.py:1: {FULL_NAMES}"),
+        ("trainer/a.py", "import pocketmind.dataset.batches, torch", None),
+        ("model/a.py", "from .b import c", None),
+        ("model/store/a.py", "from .b import c", f"model/store/a.py:1: {FULL_NAMES}"),
         ("scripts/a.py", "import model.chat", f"scripts/a.py:1: {FULL_NAMES}"),
         (
             "dataset/a.py",
@@ -75,6 +76,7 @@ def project(tmp_path):
         "pocketmind/errors",
         "pocketmind/torch_builds",
         "pocketmind/workers",
+        "model/config",
     ):
         write(root / f"{name}.py", (ROOT / f"{name}.py").read_text(encoding="utf-8"))
     for file in (

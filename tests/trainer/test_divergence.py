@@ -75,7 +75,13 @@ RUINED_AT_ONCE = itertools.product(  # the first update of DPO or LoRA does not 
 def test_no_ruined_run_finishes(train, noisy_pairs, stage, more):
     data = noisy_pairs(20) if stage == "dpo" else []
     with pytest.raises(RunError, match="diverged"):
-        train(stage, "a", *data, "--learning_rate", 500 if stage == "lora" else 50, *more.split())
+        train(stage, "a", *data, "--learning_rate", 5000 if stage == "lora" else 50, *more.split())
+
+
+def test_activations_that_overflow_into_zeros_are_a_bad_step(train):
+    run = train("lora", "a", "--learning_rate", 500, "--max_steps", 30)
+    assert "rollback" in [event["kind"] for event in run.events]
+    assert all(line["grad_norm"] > 0 for line in run.lines)
 
 
 @pytest.mark.parametrize("flags", ["--batch_size 1", "--batch_size 4", "--batch_size 16 --curriculum"])

@@ -89,7 +89,7 @@ def test_a_compiler_that_gets_one_small_gradient_wrong_is_not_used(monkeypatch, 
     model.model.norm.register_forward_hook(lambda _, given, x: sizes.append(len(x)))
     for block in model.model.layers:
         block.input_layernorm.weight.register_hook(lambda right: right * (factor if sizes[-1] > 512 else 1))
-    monkeypatch.setattr("pocketmind.trainer.speed.compiling._compiled", lambda function: function)
+    monkeypatch.setattr(torch, "compile", lambda function, **options: function)
     failure = compile_model(model, torch.float32, Plan(2048))
     assert failure is None if factor == 1 else "gradient for model.layers.N.input_layernorm" in failure
     assert all(map(torch.equal, model.parameters(), before))

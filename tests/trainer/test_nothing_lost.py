@@ -13,7 +13,7 @@ import pocketmind
 from pocketmind.model import InputError, load_model
 from pocketmind.model.tokenizer import Tokenizer
 from pocketmind.scripts import convert_model, score_model
-from pocketmind.trainer.start import own_code, scaling
+from pocketmind.trainer.start import scaling, source_code
 from tests.helpers import FIXTURES, command, linux_only, read_jsonl, run, write_jsonl
 from tests.trainer.interference import assert_identical, run_stage, stop_at
 
@@ -41,7 +41,7 @@ def test_restart_starts_over_after_any_change(train, toy, tmp_path, monkeypatch,
     if change == "the data":
         write_jsonl(data, read_jsonl(toy.chats)[1:])
     elif change == "the code":
-        monkeypatch.setattr(own_code, "_OUR_HASH", b"edited")
+        monkeypatch.setattr(source_code, "_OUR_HASH", b"edited")
     elif change == "the reward":
         (tmp_path / "fond_of_cats.py").write_text("def reward(reply, record): return len(reply)")
     flags += ["--seed", 1] * (change == "a setting")

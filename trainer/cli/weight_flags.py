@@ -14,7 +14,7 @@ from pocketmind.console import say
 from pocketmind.errors import InputError
 from pocketmind.hub_paths import hub_model, is_hub_path, looks_like_hub_model
 from pocketmind.model.config import PRESETS, LMConfig
-from pocketmind.model.store.weights import remarks
+from pocketmind.model.store.origin import remarks
 from pocketmind.trainer.cli.command import DTYPES, Parser, home
 from pocketmind.trainer.report.status import read_status
 

@@ -4,7 +4,7 @@ import unicodedata
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 
-from pocketmind.model.store.weights import how_it_ended
+from pocketmind.model.store.origin import how_it_ended
 from pocketmind.trainer.config import RESULT_SETTINGS, SHAPE
 from pocketmind.trainer.report.history import History, differing_settings
 from pocketmind.trainer.report.svg_chart import short_number

@@ -41,7 +41,7 @@ def same_value(expected: str, stated: str) -> bool:
 def _worker(parent: int) -> Worker:
     """A forked process needs its own. math-verify hides its own errors, so it is tried out first."""
     worker = Worker()
-    atexit.register(lambda: os.getpid() == parent and worker.close(kill=True))
+    atexit.register(lambda: worker.close(kill=True) if os.getpid() == parent else None)
     with suppress(WorkerDied, ImportError):
         if worker.call(_compare, r"\frac{1}{2}", "0.5", 600):
             return worker

@@ -23,13 +23,13 @@ class RewardModel:
         where, trust = str(Path(path).expanduser()), {"trust_remote_code": trust_remote_code}
         try:
             about = transformers.PretrainedConfig.get_config_dict(where)[0]
-            own_code = about.get("auto_map", {})
-            if own_code and not trust_remote_code:
+            source_code = about.get("auto_map", {})
+            if source_code and not trust_remote_code:
                 raise InputError(
                     f"The reward model {path} comes with Python code, which would run as you. If you have "
                     "read it or trust its authors, add --trust_remote_code."
                 )
-            classifies = not own_code or "AutoModelForSequenceClassification" in own_code
+            classifies = not source_code or "AutoModelForSequenceClassification" in source_code
             kind = transformers.AutoModelForSequenceClassification if classifies else transformers.AutoModel
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(
                 where, truncation_side="left", **trust

@@ -62,7 +62,7 @@ def save_weights_as(run: Run, path: Path) -> None:
 
 
 def _description(run: Run) -> dict[str, Any]:
-    """With how far these weights have come. model/store/weights.py reads the keys."""
+    """With how far these weights have come. model/store/origin.py reads the keys."""
     progress, score = run.progress, run.stage.score
     first, now = progress.first_val_loss, progress.val_loss if progress.val_step == progress.step else None
     reached = {

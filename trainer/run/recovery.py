@@ -137,6 +137,11 @@ class BadStep(Exception):
 
 
 def raise_if_unhealthy(run: Run, metrics: Metrics, samples: list[Sample]) -> None:
+    # Activations that overflow inside a norm come out as zeros. That leaves a guess's loss, and no gradient.
+    if metrics["grad_norm"] == 0 and math.isclose(
+        metrics["loss"], math.log(run.model.config.vocab_size), rel_tol=1e-5
+    ):
+        raise BadStep(math.nan, math.nan)
     if not math.isfinite(metrics["loss"] + metrics["grad_norm"]) or is_spike(run, metrics["loss"], samples):
         raise BadStep(metrics["loss"], metrics["grad_norm"])
     run.last_update.samples, run.last_update.metrics = samples, metrics

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from pocketmind.dataset.batches import Sample, collate_fn
 from pocketmind.dataset.prepare.mixing import Mixture
-from pocketmind.model.store.weights import how_it_ended
+from pocketmind.model.store.origin import how_it_ended
 from pocketmind.trainer.config import MB, MOST_PASSES
 from pocketmind.trainer.distributed.processes import Metrics
 from pocketmind.trainer.report.status import Status

@@ -45,13 +45,14 @@ _TOLERANCE = 0.3  # of a gradient, relative to its size. In bfloat16 or int8, ro
 def compile_model(model: Transformer, dtype: torch.dtype, plan: Plan, shares: bool = False) -> str | None:
     """Compile now, since a missing compiler shows only once something runs. If it cannot be, say why.
 
-    `shares` is whether the run's batches go through `share_prefixes`.
+    With `shares`, batches may go through `share_prefixes`, whose layout needs a second version.
     """
     if model.device.type == "cuda" and not find_spec("triton"):  # the compiler would notice only at its end
         return "torch.compile cannot run here, so training goes on without it (Triton is not installed)."
     try:
         _set_compiled(model, plan, True)
-        check_gradients(model, dtype, plan.token_budget, shares)
+        for shared in sorted({False, shares}):
+            check_gradients(model, dtype, plan.token_budget, shared)
         return None
     except Exception as error:  # the ways to lack a compiler are many, and differ by platform
         if is_out_of_memory(error):  # which the first step will recover from
@@ -75,12 +76,13 @@ def uncompiled(is_compiled: bool) -> AbstractContextManager[Any]:
 def trial_pass(model: Transformer, dtype: torch.dtype, token_budget: int, shares: bool = False) -> int:
     """Always the same batch, because the compiler tunes its kernels, and so their rounding, to it.
 
-    It is two samples, again and again. Returns how many there were in all.
+    It is two samples that begin alike, again and again. Returns how many there were in all.
     """
     length = max(8, min(token_budget, 512) // 2)
     rows = 2 * max(1, token_budget // (2 * length))
     both = np.arange(2 * length + 2).reshape(2, -1) % model.config.vocab_size
-    both[:, 0] = 0, 1
+    both[:, : length * 3 // 4] = both[0, : length * 3 // 4]
+    both[:, length * 3 // 4] = 0, 1
     samples = [Sample(row, [(both[row % 2], np.ones(length + 1, bool))]) for row in range(rows)]
     batch = collate_fn(samples, rows * length)[0].to(model.device)
     with mixed_precision(model.device, dtype):
@@ -127,9 +129,7 @@ def _compiler_works(device: torch.device) -> bool:
 def compile_muon(optimizer: Optimizer) -> None:
     """Now, for each shape that it has, so that the first step's time is a step's."""
     if isinstance(muon := optimizer.parts.get("Muon"), Muon):
-        muon.orthogonalize = torch._dynamo.config.patch(_TRACING)(
-            torch.compile(orthogonalize, dynamic=False, options=_OPTIONS)
-        )
+        muon.orthogonalize = _compiled(orthogonalize, dynamic=False)
         with torch.no_grad(), unless_out_of_memory():
             for group in muon.param_groups:
                 weights = group["params"]
@@ -141,38 +141,42 @@ def _set_compiled(model: Transformer, plan: Plan, on: bool) -> None:
     model.gradient_checkpointing_disable()  # it goes around what is compiled, so a new plan can switch it
     vars(model).pop("compiler", None)
     for block in model.model.layers:
-        vars(block).pop("forward", None)
+        if isinstance(block.forward, partial) and block.forward.func is _run_block:
+            block.forward = block.forward.args[1]
         if on:
-            block.forward = partial(_run_block, model, type(block).forward, block)
+            block.forward = partial(_run_block, model, block.forward, _for_any_length(block.forward))
     if on:
-        vars(model)["compiler"] = lambda formula: partial(_run, formula)  # for model/kernels/chunks.py
+        vars(model)["compiler"] = cache(_for_any_length)  # for model/kernels/chunks.py
     plan.apply(model)
 
 
-def _run_block(model: Transformer, forward: Any, block: Any, x: Tensor, *args: Any) -> Any:
-    layout = next((arg for arg in args if isinstance(arg, FastPacked)), None)
+def _run_block(model: Transformer, plain: Any, compiled: Any, x: Tensor, *args: Any, **named: Any) -> Any:
+    layout = next((arg for arg in (*args, *named.values()) if isinstance(arg, FastPacked)), None)
     if layout is None:  # chat's, or a plain one
-        return forward(block, x, *args)
+        return plain(x, *args, **named)
     layout.choose_kernel(model.config, matmul_dtype(x), model.config.dropout * model.training)
-    if (
-        torch.is_grad_enabled() and not x.requires_grad
-    ):  # under LoRA, the first block would be another version
+    if torch.is_grad_enabled() and not x.requires_grad:  # or under LoRA the first block would be compiled too
         x = x.detach().requires_grad_()
-    return _run(forward, block, x, *args)
+    return compiled(x, *args, **named)
 
 
-def _run(function: Callable[..., Any], *args: Any) -> Any:
-    """Compiled for any number of tokens, which is every tensor's first dimension. The rest is fixed."""
-    given = tree_leaves([vars(arg) if isinstance(arg, FastPacked) else arg for arg in args])
-    tensors = [tensor for tensor in given if isinstance(tensor, Tensor) and tensor.dim()]
-    if len(tensors[0]) < 2:  # the compiler would make a version of its own for no rows, or for one
-        return function(*args)
-    for tensor in tensors:
-        torch._dynamo.maybe_mark_dynamic(tensor, 0)
-    with torch._dynamo.config.patch(_TRACING):
-        return _compiled(function)(*args)
+def _for_any_length(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile for any number of tokens, which is every tensor's first dimension. The rest is fixed."""
+    compiled = _compiled(function)
+
+    def call(*args: Any, **named: Any) -> Any:
+        given = tree_leaves([vars(a) if isinstance(a, FastPacked) else a for a in (*args, *named.values())])
+        tensors = [tensor for tensor in given if isinstance(tensor, Tensor) and tensor.dim()]
+        if len(tensors[0]) < 2:  # the compiler would make a version of its own for no rows, or for one
+            return function(*args, **named)
+        for tensor in tensors:
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        return compiled(*args, **named)
+
+    return call
 
 
-@cache
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, options=_OPTIONS)
+def _compiled(function: Callable[..., Any], dynamic: bool | None = None) -> Callable[..., Any]:
+    compiled = torch.compile(function, dynamic=dynamic, options=_OPTIONS)
+    traced: Callable[..., Any] = torch._dynamo.config.patch(_TRACING)(compiled)
+    return traced

@@ -135,11 +135,12 @@ def int8_pays(
         for int8 in [False, True] * 4:  # in turns, so that both meet the same noise
             replace(plan, int8=int8).apply(model)
             start = time.perf_counter()
-            trial_pass(model, dtype, plan.token_budget, shares)
+            trial_pass(model, dtype, plan.token_budget)
             if processes.device.type == "cuda":
                 torch.cuda.synchronize()
             best[int8] = min(best[int8], time.perf_counter() - start)
-        check_gradients(model, dtype, plan.token_budget, shares)  # of the int8 version
+        for shared in sorted({False, shares}):
+            check_gradients(model, dtype, plan.token_budget, shared)  # of the int8 version
         speed = best[False] / best[True]
     except Exception:  # out of memory, or the compiler: nobody asked for it, so it is simply not used
         speed = 0.0

@@ -22,6 +22,7 @@ from pocketmind.model.config import LMConfig
 from pocketmind.model.kernels.fast_packed import FastPacked
 
 T = TypeVar("T")
+_MOST_LEFT = 0.75  # of the tokens; a smaller saving is lost again in copying
 
 
 def with_shared_prefixes(score: Callable[..., T]) -> Callable[..., T]:
@@ -30,7 +31,7 @@ def with_shared_prefixes(score: Callable[..., T]) -> Callable[..., T]:
 
 
 def share_prefixes(batch: Batch, model: LMConfig) -> Batch:
-    """The same batch, without the tokens that repeat. Its layout is of one kind, even if none does."""
+    """The same batch, with fewer tokens to run if enough of them repeat."""
     if model.dropout or model.use_moe:  # each token has its own mask, and its own vote in the balance loss
         return batch
     # From the samples: to read batch.tokens would wait for the GPU.
@@ -42,6 +43,8 @@ def share_prefixes(batch: Batch, model: LMConfig) -> Batch:
         same = np.append(tokens[before : before + length] == tokens[start : start + length], False).argmin()
         source[start : start + same] = source[before : before + same]
     left = int(np.count_nonzero(source == np.arange(starts[-1])))
+    if left > _MOST_LEFT * starts[-1]:
+        return batch
 
     filler, device = fixed_sizes([left], len(batch.tokens))[0] - left, batch.tokens.device
     distinct, repeat = np.unique(np.append(source, starts[-1] + np.arange(filler)), return_inverse=True)

@@ -11,7 +11,7 @@ from pocketmind.trainer.config import MOST_PASSES, result_settings
 from pocketmind.trainer.report.status import Facts, read_facts
 from pocketmind.trainer.run.state import Run
 from pocketmind.trainer.run.summary import passes_in_words
-from pocketmind.trainer.start.own_code import code_hash
+from pocketmind.trainer.start.source_code import code_hash
 
 
 def log_start(run: Run, token_limit: float) -> None:

@@ -38,8 +38,9 @@ from pocketmind.trainer.speed.shared_prefixes import with_shared_prefixes
 from pocketmind.trainer.stage import Stage
 from pocketmind.trainer.start import extension, inputs
 from pocketmind.trainer.start.compare import Verdict
-from pocketmind.trainer.start.own_code import check_objective, code_hash, learn_after_checking, objective_hash
+from pocketmind.trainer.start.own_objective import check_objective, learn_after_checking, objective_hash
 from pocketmind.trainer.start.resolve import Setup
+from pocketmind.trainer.start.source_code import code_hash
 
 
 def build(

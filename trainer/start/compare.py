@@ -23,8 +23,9 @@ from pocketmind.storage import load_tensors
 from pocketmind.trainer.config import LENGTH_SETTINGS, TrainConfig, result_settings
 from pocketmind.trainer.run.folder import RunFolder
 from pocketmind.trainer.start import extension
-from pocketmind.trainer.start.own_code import code_hash, objective_hash
+from pocketmind.trainer.start.own_objective import objective_hash
 from pocketmind.trainer.start.resolve import Setup
+from pocketmind.trainer.start.source_code import code_hash
 
 _CONTENTS = {
     "tokenizer": "the tokenizer",

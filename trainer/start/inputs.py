@@ -163,6 +163,8 @@ def make_model(start: Start, config: TrainConfig, length: int, processes: Proces
             model.zero_output_projections()
         if config.final_gain:
             model.alternate_final_gains(config.final_gain)
+            if not list(model.model.norm.parameters()):
+                processes.say("This model's last norm has no gains, so --final_gain does nothing.")
     with unless_out_of_memory():  # training may still fit, by shorter samples
         if cannot_reply := check_model(model, max(2, length)):
             if config.max_gen_len:  # RL learns from its replies

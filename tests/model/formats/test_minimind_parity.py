@@ -98,7 +98,7 @@ def test_files_in_its_format_give_the_references_logits(tmp_path, generation, us
 @pytest.mark.parametrize("clone", CLONES or [None], ids=str)
 @pytest.mark.parametrize("use_moe", [False, True])
 @torch.no_grad()
-def test_its_own_code_gives_our_prompts_and_logits(tmp_path, clone, use_moe):
+def test_its_source_code_gives_our_prompts_and_logits(tmp_path, clone, use_moe):
     subprocess.run([sys.executable, "-B", "-c", THEIRS, tmp_path, str(use_moe)], cwd=clone, check=True)
     ids, logits = torch.load(tmp_path / "expected.pt")
     base, tokenizer = tmp_path / "full_sft_64.pth", clone / "model"

@@ -158,7 +158,7 @@ class Judge(LlamaModel):
 """
 
 
-def test_a_model_with_its_own_code_runs_only_when_trusted(classifier, tmp_path, monkeypatch):
+def test_a_model_with_its_source_code_runs_only_when_trusted(classifier, tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     path, config = classifier(kind="LlamaModel")[0], tmp_path / "judge/config.json"
     (tmp_path / "judge/own.py").write_text(OWN_CODE.format(ran=str(tmp_path / "ran")))

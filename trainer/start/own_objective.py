@@ -1,20 +1,16 @@
-"""Whether a run's code is still the one that it began with, and the usual mistakes in a user's objective."""
+"""A user's own objective: the one rule that it must obey, and whether a run began with the same."""
 
 import ast
-import hashlib
 import inspect
 import textwrap
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-import pocketmind
 from pocketmind.allocator import unless_out_of_memory
 from pocketmind.console import say
 from pocketmind.dataset.batches import Sample, collate_fn
@@ -22,35 +18,11 @@ from pocketmind.errors import InputError
 from pocketmind.model.checks import under_test
 from pocketmind.model.transformer import Transformer
 from pocketmind.storage import checksum
-from pocketmind.trainer.cli.command import ROOT
 from pocketmind.trainer.config import TrainConfig
 from pocketmind.trainer.objectives import Objective
 from pocketmind.trainer.run.state import Run
 from pocketmind.trainer.speed.compiling import uncompiled
 from pocketmind.trainer.stage import Stage
-
-_OURS = [
-    *Path(pocketmind.__file__).parent.glob("*.py"),
-    *(
-        file
-        for pattern in ("model/**/*.py", "dataset/*.py", "dataset/*/*.py", "trainer/**/*.py")
-        for file in ROOT.glob(pattern)
-    ),
-]
-# Read on import, so that this is the code that runs, even if a file is edited a minute later.
-_OUR_HASH = hashlib.sha256(b"\0".join(file.read_bytes() for file in sorted(_OURS))).digest()
-
-
-def code_hash(stage: Stage, config: TrainConfig) -> str:
-    """Of ours, the user's reward and tools, and the files or notebook cells of the stage's own functions.
-
-    While it is the same, --restart could only repeat the run.
-    """
-    parts = [Path(name).read_bytes() for name in (*config.reward, *config.tools) if name.endswith(".py")]
-    for function in (stage.objective, stage.source, stage.encoder.render):
-        with suppress(TypeError, OSError):
-            parts.append("".join(inspect.findsource(getattr(function, "func", function))[0]).encode())
-    return hashlib.sha256(b"\0".join([_OUR_HASH, *parts])).hexdigest()
 
 
 def objective_hash(stage: Stage) -> str:
