@@ -55,7 +55,9 @@ class Worker:
         """What the function returned. What it raised is raised here."""
         try:
             result = pickle.load(self.process.stdout)
-        except (EOFError, pickle.UnpicklingError):
+        except (EOFError, pickle.UnpicklingError) as error:
+            if not isinstance(error, EOFError):  # it may be alive, if something printed as Python started
+                self.process.kill()
             raise WorkerDied(
                 f"A worker ended with code {self.process.wait()}. Was it out of memory?"
             ) from None

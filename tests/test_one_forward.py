@@ -1,5 +1,6 @@
 """Every stage runs the model's own modules, so an ordinary edit works everywhere or is refused."""
 
+import copy
 import json
 import shutil
 import subprocess
@@ -22,6 +23,8 @@ from pocketmind.model.kernels.grouped_attention import attend_in_groups
 from pocketmind.model.store.building import skeleton
 from pocketmind.model.transformer import Linear
 from pocketmind.trainer.objectives import log_probs, next_token_loss, scored_logits
+from pocketmind.trainer.optimizers import orthogonalize
+from pocketmind.trainer.speed.compiling import compile_muon
 from pocketmind.trainer.speed.plan import Plan
 from pocketmind.trainer.stage import stages
 from pocketmind.trainer.train_full_sft import STAGE as SFT
@@ -94,6 +97,34 @@ def test_the_blocks_are_one_graph_and_the_loss_another_whatever_the_batch(traced
         step.execution.follow(plan)
         one_step(step, make_samples())
     assert counters["stats"]["unique_graphs"] == 2 and not counters["graph_break"]
+
+
+def test_a_copy_of_a_compiled_model_runs_its_own_weights(traced):
+    model, (batch,) = (
+        bare_run(make_model(), CONFIG, Plan(512, compiled=True)).model,
+        collate_fn(make_samples(), 512),
+    )
+    copied, expected = copy.deepcopy(model), log_probs(model, batch)
+    model.model.layers[0].mlp.down_proj.weight.data.zero_()
+    torch.testing.assert_close(log_probs(copied, batch), expected)
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+def test_muon_compiled_makes_the_same_update():
+    updated = []
+    for is_compiled in (False, True):
+        step = bare_run(
+            make_model(ffn_dim=32, kv_heads=4),
+            replace(CONFIG, optimizer="muon", learning_rate=0.1),
+            Plan(512),
+        )
+        if is_compiled:
+            compile_muon(step.optimizer)
+        assert (step.optimizer.parts["Muon"].orthogonalize is not orthogonalize) == is_compiled
+        with torch.compiler.set_stance("fail_on_recompile"):
+            one_step(step, make_samples())
+        updated.append(step.model.state_dict())
+    torch.testing.assert_close(*updated, atol=1e-4, rtol=0)
 
 
 def test_the_grouped_kernel_stays_in_the_graph_and_gives_the_same_gradient():
@@ -191,11 +222,14 @@ def test_a_loss_from_scored_logits_is_the_stock_one_and_a_random_one_is_not_judg
     def own(model, batch, config):
         return F.cross_entropy(scored_logits(model, batch), batch.targets, reduction="sum"), {}
 
+    def by_step(model, batch, config):
+        return own(model, batch, config)[0] / len(batch.step_samples), {}
+
     def noisy(model, batch, config):
         return -(log_probs(model, batch) * torch.rand(len(batch.targets))).sum(), {}
 
     losses = []
-    for objective in (own, next_token_loss, noisy):
+    for objective in (own, next_token_loss, by_step, noisy):
         assert "not checked" not in capsys.readouterr().err
         settings = {"from_weight": toy.base, "data_path": toy.chats, "out_dir": tmp_path / objective.__name__}
         result = pocketmind.train(replace(SFT, objective=objective), max_steps=3, dtype="float32", **settings)

@@ -82,9 +82,9 @@ class Optimizer(torch.optim.Optimizer):
             group["lr"] = group["peak_lr"] * fraction
 
     def step(self, closure: Any = None) -> Any:
-        for name, part in self.parts.items():
-            part.param_groups = [group for group in self.param_groups if group["optimizer"] == name]
-            part.state = self.state
+        for group in self.param_groups:
+            part = self.parts[group["optimizer"]]
+            part.param_groups, part.state = [group], self.state
             part.step()
 
     def zero_grad(self, set_to_none: bool = False) -> None:

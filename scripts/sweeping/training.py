@@ -59,8 +59,12 @@ def train_all(stage: Stage, trials: Sequence[Trial], restart: bool, allow_edits:
         raise
     finally:
         progress.bar.close()
-        with ThreadPoolExecutor(len(workers)) as together:  # each run saves, and stops
-            together.map(Worker.close, workers)
+        with ThreadPoolExecutor(len(workers)) as together:
+            try:
+                list(together.map(Worker.close, workers))  # each run saves, and stops
+            finally:  # a second Ctrl-C will not wait
+                for worker in workers:
+                    worker.process.kill()
 
 
 def _made_by_other_code(stage: Stage, trials: Sequence[Trial], restart: bool) -> list[Trial]:

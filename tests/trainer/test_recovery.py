@@ -70,7 +70,7 @@ def test_out_of_memory_in_the_optimizer_applies_the_update_once(train, where):
     expected, calls = train("pretrain", "calm", "--recipe", "fast"), itertools.count(1)
 
     def before_update(optimizer, *_):
-        if isinstance(optimizer, torch.optim.AdamW) and next(calls) == 3:
+        if isinstance(optimizer, torch.optim.AdamW) and next(calls) == 4:  # its second group, in step 2
             out_of_memory()
 
     in_adamw = where == "AdamW"

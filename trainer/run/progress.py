@@ -4,9 +4,10 @@ import signal
 import threading
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from pocketmind.dataset.batches import Sample
+if TYPE_CHECKING:
+    from pocketmind.dataset.batches import Sample
 
 
 @dataclass
@@ -51,7 +52,7 @@ class Progress:
 class LastUpdate:
     """The latest that was found healthy, and so went to the optimizer."""
 
-    samples: list[Sample] = field(default_factory=list)
+    samples: list["Sample"] = field(default_factory=list)
     metrics: dict[str, Any] = field(default_factory=dict)
 
 

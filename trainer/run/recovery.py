@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
+from torch import Tensor
+
 from pocketmind.allocator import is_out_of_memory, release_memory, unless_out_of_memory
 from pocketmind.dataset.batches import Sample
 from pocketmind.errors import RunError
@@ -49,16 +51,21 @@ def with_recovery(train_step: Step, run: Run, samples: list[Sample]) -> Metrics:
 
 
 def _attempt(train_step: Step, run: Run, samples: list[Sample]) -> Metrics:
-    meter, before = run.execution.meter, run.last_update.metrics
-    versions = [weight._version for weight in run.optimizer.parameters]  # torch counts a tensor's changes
-    try:
-        with meter.watch_update(run.optimizer):
-            return train_step(run, samples)
-    except (RuntimeError, MemoryError) as error:
-        reached_optimizer = run.last_update.metrics is not before
-        if not (is_out_of_memory(error) and reached_optimizer):
-            raise
-    _finish_update(run, versions)
+    meter, before, updated = run.execution.meter, run.last_update.metrics, list[Tensor]()
+    with ExitStack() as hooks:
+        for part in run.optimizer.parts.values():  # which takes one group at a time
+            hook = part.register_step_post_hook(
+                lambda part, *_: updated.extend(part.param_groups[0]["params"])
+            )
+            hooks.enter_context(hook)
+        try:
+            with meter.watch_update(run.optimizer):
+                return train_step(run, samples)
+        except (RuntimeError, MemoryError) as error:
+            reached_optimizer = run.last_update.metrics is not before
+            if not (is_out_of_memory(error) and reached_optimizer):
+                raise
+        _finish_update(run, updated)
     return run.last_update.metrics
 
 
@@ -77,7 +84,7 @@ def _shrink_plan(run: Run, largest: int, samples: list[Sample]) -> None:
     run.execution.follow(plan)
 
 
-def _finish_update(run: Run, versions: list[int]) -> None:
+def _finish_update(run: Run, updated: list[Tensor]) -> None:
     """The optimizer ran out of memory half-way. Smaller micro-batches would not help; a pause may."""
     run.execution.parallel.stop_if_sharded()
     for pause in range(3):
@@ -86,10 +93,9 @@ def _finish_update(run: Run, versions: list[int]) -> None:
         release_memory(run.device)
         time.sleep(pause)
         with unless_out_of_memory(), ExitStack() as undo:
-            for weight, version in zip(run.optimizer.parameters, versions, strict=True):
-                if weight._version != version:  # it has been updated. With no gradient, it is left alone
-                    undo.callback(setattr, weight, "grad", weight.grad)
-                    weight.grad = None
+            for weight in updated:  # with no gradient, it is not updated twice
+                undo.callback(setattr, weight, "grad", weight.grad)
+                weight.grad = None
             run.optimizer.step()
             return
     raise RunError(

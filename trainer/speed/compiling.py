@@ -18,7 +18,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from pocketmind.allocator import is_out_of_memory, release_memory, unless_out_of_memory
+from pocketmind.allocator import is_out_of_memory, release_memory
+from pocketmind.console import say
 from pocketmind.dataset.batches import Sample, collate_fn
 from pocketmind.errors import first_line
 from pocketmind.hardware import matmul_dtype, mixed_precision
@@ -130,11 +131,14 @@ def compile_muon(optimizer: Optimizer) -> None:
     """Now, for each shape that it has, so that the first step's time is a step's."""
     if isinstance(muon := optimizer.parts.get("Muon"), Muon):
         muon.orthogonalize = _compiled(orthogonalize, dynamic=False)
-        with torch.no_grad(), unless_out_of_memory():
-            for group in muon.param_groups:
-                weights = group["params"]
-                zeros = torch.zeros(len(weights), *weights[0].shape, device=weights[0].device)
-                muon.orthogonalize(zeros, muon.dtype)
+        try:
+            with torch.no_grad():
+                for weights in (group["params"] for group in muon.param_groups):
+                    zeros = torch.zeros(len(weights), *weights[0].shape, device=weights[0].device)
+                    muon.orthogonalize(zeros, muon.dtype)
+        except Exception as error:
+            say(f"torch.compile failed on Muon, which goes on without it ({first_line(error)}).")
+            muon.orthogonalize = orthogonalize
 
 
 def _set_compiled(model: Transformer, plan: Plan, on: bool) -> None:
@@ -144,7 +148,7 @@ def _set_compiled(model: Transformer, plan: Plan, on: bool) -> None:
         if isinstance(block.forward, partial) and block.forward.func is _run_block:
             block.forward = block.forward.args[1]
         if on:
-            block.forward = partial(_run_block, model, block.forward, _for_any_length(block.forward))
+            block.forward = partial(_run_block, model, block.forward, _for_any_length(_call))
     if on:
         vars(model)["compiler"] = cache(_for_any_length)  # for model/kernels/chunks.py
     plan.apply(model)
@@ -157,7 +161,12 @@ def _run_block(model: Transformer, plain: Any, compiled: Any, x: Tensor, *args: 
     layout.choose_kernel(model.config, matmul_dtype(x), model.config.dropout * model.training)
     if torch.is_grad_enabled() and not x.requires_grad:  # or under LoRA the first block would be compiled too
         x = x.detach().requires_grad_()
-    return compiled(x, *args, **named)
+    return compiled(plain, x, *args, **named)
+
+
+def _call(forward: Any, *args: Any, **named: Any) -> Any:
+    """The block comes as an argument, so that a deep copy of the model runs its own."""
+    return forward(*args, **named)
 
 
 def _for_any_length(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -70,7 +70,11 @@ def build(
     objective = make_objective(stage, model.config, **others)
     if stage.has_own_objective and not progress.step:
         if stage.source is Stage.source:
+            for network in others.values():  # in half precision, rounding would break the rule
+                network.float()
             check_objective(objective, model, setup.files.samples(1) + setup.files.samples(2), config)
+            if setup.teacher:
+                teacher.to(dtype)
         elif (
             not config.use_fsdp
         ):  # only its source has samples that it can take, and that is asked once a step

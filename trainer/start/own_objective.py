@@ -42,7 +42,7 @@ def check_objective(
     A mean breaks it, and so do samples that see each other. With either, the result would depend on how a
     step is cut into micro-batches.
     """
-    loss_of = partial(_loss_of, objective, model, config)
+    loss_of = partial(_loss_of, objective, model, config, samples)
     one = max(samples, key=lambda sample: sample.length)
     other = max(
         samples,
@@ -64,9 +64,12 @@ def check_objective(
                 )
 
 
-def _loss_of(objective: Objective, model: Transformer, config: TrainConfig, *samples: Sample) -> float:
+def _loss_of(
+    objective: Objective, model: Transformer, config: TrainConfig, step: list[Sample], *samples: Sample
+) -> float:
     in_order = [replace(sample, group=place) for place, sample in enumerate(samples)]
-    match objective(model, collate_fn(in_order, 2**30)[0].to(model.device), config):
+    batch = replace(collate_fn(in_order, 2**30)[0], step_samples=step)
+    match objective(model, batch.to(model.device), config):
         case (Tensor(ndim=0) as loss, dict(metrics)) if all(map(torch.is_tensor, metrics.values())):
             return float(loss)
     raise InputError("An objective must return (loss, {name: metric}), all summed tensors.")
