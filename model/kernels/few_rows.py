@@ -1,7 +1,8 @@
 """`Linear.matmul` for decoding on a CPU. A token's time goes to reading every weight once."""
 
 import math
-from functools import partial
+from types import MethodType
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -61,8 +62,8 @@ def round_weights(model: Transformer) -> None:
             expected, (integers, scale) = layer(x), quantize(layer.weight)
             layer.weight = nn.Parameter(integers, requires_grad=False)
             # torch's kernel would round the scales to bfloat16, so it is given ones.
-            ones = torch.ones(len(scale), dtype=torch.bfloat16)
-            vars(layer)["matmul"] = partial(_from_int8, scale=scale[:, 0], ones=ones)
+            vars(layer).update(scale=scale[:, 0], ones=torch.ones(len(scale), dtype=torch.bfloat16))
+            vars(layer)["matmul"] = MethodType(_from_int8, layer)
             try:
                 is_right = not (layer(x) - expected).norm() > 0.1 * expected.norm()
             except RuntimeError:
@@ -74,12 +75,13 @@ def round_weights(model: Transformer) -> None:
                 )
 
 
-def _from_int8(x: Tensor, integers: Tensor, scale: Tensor, ones: Tensor) -> Tensor:
+def _from_int8(layer: Any, x: Tensor, integers: Tensor) -> Tensor:
+    scale: Tensor = layer.scale
     outputs, inputs = integers.shape
     if torch.compiler.is_compiling() and len(x) == 1:
         product = _one_row(x, integers)
     elif x.dim() == 2 and 0 < len(x) <= 16 and not (inputs % 32 or outputs % 4):
-        product = torch._weight_int8pack_mm(x.bfloat16().contiguous(), integers, ones)
+        product = torch._weight_int8pack_mm(x.bfloat16().contiguous(), integers, layer.ones)
     else:  # many rows repay widening them
         return F.linear(x, (integers * scale[:, None]).to(x.dtype))
     return (product * scale).to(x.dtype)
