@@ -5,7 +5,7 @@ Each would give a loss that falls nicely, and a model that is no good.
 
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -38,33 +38,39 @@ def check_model(model: Transformer, length: int) -> str | None:
 
     with under_test(model):
         alone = model.hidden_states(sample, FastPacked([length], device))
-        if _differ(model.hidden_states(row, FastPacked([12, length, 12], device))[12:-12], alone):
+        with jitter(model):
+            noise = _distance(model.hidden_states(sample, FastPacked([length], device)), alone)
+
+        def differ(found: Tensor, expected: Tensor) -> bool:
+            """False for weights that are not finite, which have an error of their own."""
+            return _distance(found, expected) > max(_TOLERANCE, 3 * noise)
+
+        if differ(model.hidden_states(row, FastPacked([12, length, 12], device))[12:-12], alone):
             raise InputError(
                 "In this model a sample's logits depend on its neighbours in a packed row, so unrelated "
                 f"texts would leak into each other. {_REMEDY}"
             )
-        if _differ(model.hidden_states(sample[:half], FastPacked([half], device)), alone[:half]):
+        if differ(model.hidden_states(sample[:half], FastPacked([half], device)), alone[:half]):
             raise InputError(
                 "In this model a token's logits depend on later tokens, so it would learn to copy the "
                 f"answer instead of predicting it. {_REMEDY}"
             )
         cache = KVCache(model, 1, length)
         in_chat = model.hidden_states(sample[:-1], Prefill(cache, 0, length - 1))
-        if _differ(in_chat, alone[:-1]) or _differ(
-            model.hidden_states(sample, Packed([length], device)), alone
-        ):
+        as_written = model.hidden_states(sample, Packed([length], device))
+        if differ(in_chat, alone[:-1]) or differ(as_written, alone):
             raise InputError(
                 f"On a sample of {length} tokens, this model gives other logits in chat than in training. To "
                 "change attention for both, edit plain_attention in model/attention.py, and not an `attend`."
             )
         rows = min(length, _MOST_LOGITS // model.config.vocab_size)
-        if _differ(model(sample[None, :rows])[0], torch.cat([*map(model.logits, alone[:rows].chunk(2))])):
+        if differ(model(sample[None, :rows])[0], torch.cat([*map(model.logits, alone[:rows].chunk(2))])):
             raise InputError(
                 "This model's forward() does more than logits() on each row of hidden_states(). Training and "
                 "chat call those two, and would leave the rest out. Move the change into Transformer.logits."
             )
         last = Decode(cache, torch.tensor([length - 1], device=device), length)
-        if _differ(model.hidden_states(sample[-1:], last), alone[-1:]):
+        if differ(model.hidden_states(sample[-1:], last), alone[-1:]):
             return (
                 "This model gives other logits one token at a time than on a whole text, so its replies "
                 f"would be wrong. {_REMEDY}"
@@ -87,9 +93,22 @@ def check_code(config: LMConfig) -> str | None:
         return None
 
 
-def _differ(found: Tensor, expected: Tensor) -> bool:
-    """False for weights that are not finite, which have an error of their own."""
-    return bool(((found - expected).norm(dim=-1) > _TOLERANCE * expected.norm(dim=-1)).any())
+def _distance(found: Tensor, expected: Tensor) -> float:
+    """The largest of any token's."""
+    return float(((found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-30)).max())
+
+
+def jitter(model: Transformer) -> AbstractContextManager[Any]:
+    """Disturbs the embeddings a little more than rounding would, to see what the model makes of rounding.
+
+    One that quantizes its activations, as BitNet does, makes a thousand times more of it than others.
+    """
+
+    def disturb(module: Any, tokens: Any, x: Tensor) -> Tensor:
+        noise = torch.randn(x.shape, generator=torch.Generator().manual_seed(0))
+        return x * (1 + 3e-5 * noise.to(x))
+
+    return model.model.embed_tokens.register_forward_hook(disturb)
 
 
 @contextmanager

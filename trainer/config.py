@@ -230,9 +230,8 @@ def _shape_setting(name: str, default: Any) -> dict[str, Any]:
     """Every field of LMConfig is a flag, also one that you add."""
     about = {"help": "see model/config.py", **_SHAPE_FLAGS.get(name, {})}
     hint = get_type_hints(LMConfig)[name]
-    kinds = [
-        kind for kind in (get_args(hint) if hint == hint | None else [hint]) if kind is not NoneType
-    ]  # int | None is an int
+    is_optional = hint == hint | None  # the flag of an `int | None` takes an int
+    kinds = [kind for kind in (get_args(hint) if is_optional else [hint]) if kind is not NoneType]
     kind = kinds[0] if default is None or (kinds == [float] and isinstance(default, int)) else type(default)
     return {
         **about,

@@ -57,9 +57,7 @@ def train_step(run: Run, samples: list[Sample]) -> dict[str, Any]:
     execution.scaler.unscale_(optimizer)
     grad_norm = gathered(clip_grad_norm_(optimizer.parameters, config.grad_clip or math.inf))
     means = run.processes.means(sums, count) | {"grad_norm": grad_norm.item()}  # the host waits for the GPU
-    recovery.raise_if_unhealthy(
-        run, means, samples
-    )  # overflow, NaN or a spike: the weights are still untouched
+    recovery.raise_if_unhealthy(run, means, samples)  # overflow, NaN or a spike: no weight has changed yet
 
     # 4. Update the weights. `limit_lr` lowers the schedule only after a rollback or an --extend.
     fraction = lr_schedule(config, run.step, run.total_steps, run.time_used)
@@ -71,9 +69,7 @@ def train_step(run: Run, samples: list[Sample]) -> dict[str, Any]:
 def take_step(run: Run) -> None:
     """Learn from the next samples, and log it."""
     samples = run.source.samples(run.step)  # no loader's state decides them, so a resume is exact
-    update = partial(
-        recovery.with_recovery, train_step, run
-    )  # it tries again if memory runs out or float16 overflows
+    update = partial(recovery.with_recovery, train_step, run)  # it retries, as when memory runs out
     try:
         metrics = run.stage.learn(run, samples, update)  # calls update(samples): once, except in RL
     except recovery.BadStep as fault:

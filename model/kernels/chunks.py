@@ -33,12 +33,8 @@ def sum_in_chunks(formula: Callable[..., Sums], model: nn.Module, hidden: Tensor
     That is possible because a sum's gradient is known at once, up to one factor.
     """
     training, weights = torch.is_grad_enabled(), [p for p in model.parameters() if p.requires_grad]
-    total, metrics, of_hidden, of_weights = (
-        hidden.new_zeros(()),
-        dict[str, Tensor](),
-        [],
-        dict[Tensor, Tensor](),
-    )
+    total, metrics = hidden.new_zeros(()), dict[str, Tensor]()
+    of_hidden, of_weights = [], dict[Tensor, Tensor]()  # the gradients
     for states, *rest in _chunks(model, (hidden, *args)):
         states = states.detach().requires_grad_(training)
         loss, figures = _compiled(formula, model)(model, states, *rest)

@@ -13,9 +13,7 @@ import torch
 from torch import Tensor
 
 BLOCK = 64
-LONGEST_KEPT = (
-    512  # up to here masks and probabilities are kept. Past it, they are computed again when needed
-)
+LONGEST_KEPT = 512  # up to here masks and probabilities are kept. Past it, they are computed again
 
 
 def attend_in_blocks(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, masks: Tensor) -> Tensor:
@@ -62,16 +60,11 @@ def _probabilities(
     if is_kept:
         places = kept.split([kv_heads * group * size for size in [*sizes, 2]])
         each_mask = masks.split([*sizes, 2])
-    for i, (its_q, (start, queries, first, keys)) in enumerate(
-        zip(q.split(BLOCK * group, 1), blocks, strict=True)
-    ):
+    for i, (its_q, block) in enumerate(zip(q.split(BLOCK * group, 1), blocks, strict=True)):
+        _, queries, first, keys = block
         p = (places[i] if is_kept else q.new_empty(kv_heads * group * sizes[i])).view(kv_heads, -1, keys)
         if not (is_kept and are_known):
-            mask = (
-                each_mask[i].view(queries, 1, keys)
-                if is_kept
-                else _mask(visible, start, queries, first, keys)
-            )
+            mask = each_mask[i].view(queries, 1, keys) if is_kept else _mask(visible, *block)
             torch.bmm(its_q, k.narrow(2, first, keys), out=p)
             p.view(kv_heads, queries, group, keys).add_(mask.to(p.dtype))
             torch.softmax(p, -1, out=p)

@@ -10,7 +10,7 @@ from pocketmind.model import InputError, LMConfig, Transformer
 from pocketmind.model.checks import check_model
 from pocketmind.model.config import PRESETS
 from pocketmind.model.generation.kv_cache import Decode
-from pocketmind.model.transformer import FeedForward
+from pocketmind.model.transformer import FeedForward, Linear
 from pocketmind.trainer.speed.compiling import compile_model
 from pocketmind.trainer.speed.plan import Plan
 
@@ -46,6 +46,18 @@ def test_every_preset_passes_and_is_left_as_it_was(preset, capsys):
 def test_a_leak_is_refused_even_if_it_starts_at_zero(layer, words):
     with pytest.raises(InputError, match=words):
         check_model(with_layer(layer), 40)
+
+
+def test_a_model_that_magnifies_rounding_passes_and_its_leak_is_still_refused(monkeypatch):
+    def in_8_bits(self, x):
+        step = x.abs().amax(-1, keepdim=True).clamp(min=1e-5) / 127
+        return self.matmul((x / step).round() * step, self.weight)
+
+    monkeypatch.setattr(Linear, "forward", in_8_bits)
+    torch.manual_seed(0)
+    assert not check_model(Transformer(LMConfig(50, 128, 4, 4)), 512)
+    with pytest.raises(InputError, match="its neighbours"):
+        check_model(with_layer(lambda x, layout: F.pad(x, (0, 0, 2, -2))), 512)
 
 
 def test_a_layer_that_asks_the_layout_passes_and_one_that_cannot_decode_is_pointed_out():

@@ -15,7 +15,7 @@ from pocketmind.allocator import unless_out_of_memory
 from pocketmind.console import say
 from pocketmind.dataset.batches import Sample, collate_fn
 from pocketmind.errors import InputError
-from pocketmind.model.checks import under_test
+from pocketmind.model.checks import jitter, under_test
 from pocketmind.model.transformer import Transformer
 from pocketmind.storage import checksum
 from pocketmind.trainer.config import TrainConfig
@@ -44,16 +44,16 @@ def check_objective(
     """
     loss_of = partial(_loss_of, objective, model, config, samples)
     one = max(samples, key=lambda sample: sample.length)
-    other = max(
-        samples,
-        key=lambda sample: (sample.sequences[0][0].tolist() != one.sequences[0][0].tolist(), sample.length),
-    )
+    unlike = [s for s in samples if s.sequences[0][0].tolist() != one.sequences[0][0].tolist()]
+    other = max(unlike, key=lambda sample: sample.length, default=one)
     with unless_out_of_memory(), under_test(model), torch.random.fork_rng(devices=[]):
         apart = loss_of(one), loss_of(other)
         rounding = 1e-5 * sum(map(abs, apart)) + 1e-6
         if abs(loss_of(one) - apart[0]) > rounding:
             say("Warning: this objective draws random numbers, so it is not checked. It must return a sum.")
             return
+        with jitter(model):
+            rounding += 5 * (abs(loss_of(one) - apart[0]) + abs(loss_of(other) - apart[1]))
         for together in (loss_of(one, other), loss_of(other, one)):
             if abs(together - sum(apart)) > rounding:
                 raise InputError(
