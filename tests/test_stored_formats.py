@@ -8,11 +8,13 @@ and stopped runs of GRPO, of PPO, and one that was extended. Its runs.json has h
 Its recorded_8.pth and behaviour.json hold records of what the model computes, which test_edits.py reads.
 Its kinds/ holds data that later releases read differently, and kinds.json what that release made of it.
 fixtures/v4 holds the fourth checkpoint: a stopped LoRA run's, with its base beside it.
+fixtures/v5 holds the fifth, of a stopped run with its own model and loss. From the whole run it holds
+status.json, facts.json, and what we read of an export with its own code.
 """
 
 import json
 import shutil
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import pytest
 import torch
@@ -22,6 +24,7 @@ from pocketmind.dataset.encoding import CONVERSATIONS, DOCUMENTS, PAIRS
 from pocketmind.dataset.prepare.cache import build_corpus
 from pocketmind.dataset.prompts import PROMPTS
 from pocketmind.dataset.read.reader import ReadOptions
+from pocketmind.errors import InputError
 from pocketmind.model import load_model
 from pocketmind.model.chat import MINIMIND2
 from pocketmind.model.tokenizer import Tokenizer
@@ -29,13 +32,15 @@ from pocketmind.trainer import loop
 from pocketmind.trainer.cli.flags import read_flags
 from pocketmind.trainer.config import TrainConfig
 from pocketmind.trainer.optimizers import lr_schedule
-from pocketmind.trainer.report.status import read_status
+from pocketmind.trainer.report.status import read_facts, read_status
+from pocketmind.trainer.run.stored import upgrade
 from pocketmind.trainer.start import resolve
 from pocketmind.trainer.train_full_sft import STAGE as SFT
+from pocketmind.user_code import import_file
 from tests.helpers import FIXTURES, read_jsonl
 from tests.trainer.interference import assert_identical, run_stage, stop_at
 
-V1, V2, V3, V4 = (FIXTURES / name for name in ("v1", "v2", "v3", "v4"))
+V1, V2, V3, V4, V5 = (FIXTURES / f"v{version}" for version in range(1, 6))
 V1_RUNS, V3_RUNS = (json.loads((folder / "runs.json").read_text()) for folder in (V1, V3))
 
 
@@ -99,8 +104,9 @@ def test_no_stored_key_is_renamed_or_dropped(train):
             return {path}
         return {key for name, inner in value.items() for key in keys(inner, f"{path}/{name}")}
 
-    today = torch.load(train("lora", "a").folder / "checkpoint_0000006.pt")["state"]
-    for run in (V2 / "adapter_8", V3 / "plus_8"):
+    today = train("lora", "a", "--idea", V5 / "sharper.py").folder / "checkpoint_0000006.pt"
+    today = torch.load(today)["state"]
+    for run in (V2 / "adapter_8", V3 / "plus_8", V4 / "adapter_8", V5 / "own_8"):
         released = torch.load(run / "checkpoint_0000002.pt")["state"]
         assert len(keys(released)) > 90 and keys(released) - keys(today) == set()
 
@@ -199,6 +205,52 @@ def test_version_4s_checkpoint_of_an_adapter(tmp_path, monkeypatch):
     shutil.copy(V1 / "chats.jsonl", "chats.jsonl")  # and not the base, which the run's folder has
     assert run_stage("lora", then["flags"].split()) == 0
     assert losses(tmp_path / "v4/adapter_8") == pytest.approx(then["losses"][2:], abs=1e-4)
+
+
+def test_a_stored_number_of_segments_means_whole_blocks():
+    state = torch.load(V4 / "adapter_8/checkpoint_0000002.pt")["state"]
+    state["plan"]["checkpointing"] = state["execution"]["use_checkpoint"] = "2"
+    state = upgrade(state, 4)
+    assert state["plan"]["checkpointing"] == state["execution"]["use_checkpoint"] == "block"
+    assert state["first_plan"]["checkpointing"] == "off"
+
+
+def test_version_5s_checkpoint_still_knows_its_own_loss(tmp_path, monkeypatch):
+    then = json.loads((V5 / "expected.json").read_text())
+    monkeypatch.chdir(shutil.copytree(V5, tmp_path / "v5"))
+    for name in ("tokenizer.json", "chats.jsonl"):
+        shutil.copy(V1 / name, name)
+    idea, text = tmp_path / "v5/sharper.py", (V5 / "sharper.py").read_text()
+    idea.write_text(text.replace("0.1", "0.2"))
+    with pytest.raises(InputError, match="its objective's code"):
+        run_stage("pretrain", then["flags"].split())
+    idea.write_text(text.replace("logits = ", "scores = ").replace("(logits,", "(scores,"))
+    assert run_stage("pretrain", then["flags"].split()) == 0
+    assert losses(tmp_path / "v5/own_8") == pytest.approx(then["losses"][2:], abs=1e-4)
+
+
+def test_an_export_with_its_own_code(tmp_path):
+    folder = shutil.copytree(V5 / "export", tmp_path / "export")
+    shutil.copy(V1 / "tokenizer.json", folder)
+    loaded = load_model(folder, device="cpu", model=import_file(V5 / "sharper.py").build)
+    logits = loaded.model(torch.tensor([expected("ids")]))[0, -1, :8]
+    assert logits.tolist() == pytest.approx(
+        json.loads((V5 / "expected.json").read_text())["logits"], abs=1e-5
+    )
+    with pytest.raises(InputError, match=r"sharper\.py"):
+        load_model(folder, device="cpu")
+
+
+@pytest.mark.parametrize("folder", [V4, V5])
+def test_facts_open_whole(tmp_path, folder):
+    read_facts(folder).save(tmp_path)
+    assert (tmp_path / "facts.json").read_bytes() == (folder / "facts.json").read_bytes()
+
+
+def test_a_status_keeps_every_key(train):
+    then, today = json.loads((V5 / "status.json").read_text()), train("sft", "a").status
+    assert {"format_version": 1, **asdict(read_status(V5))} == then
+    assert then.keys() <= today.keys() and then["outcome"].keys() <= today["outcome"].keys()
 
 
 def test_the_classic_curve_is_that_of_a_textbook_loop_on_transformers(tmp_path):

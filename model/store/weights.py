@@ -17,7 +17,7 @@ from pocketmind.model.tokenizer import Tokenizer
 from pocketmind.storage import check_version, checksum, save_tensors
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-FORMAT_VERSIONS = {"model": 1, "adapter": 2, "checkpoint": 4}
+FORMAT_VERSIONS = {"model": 1, "adapter": 2, "checkpoint": 5}
 
 
 @dataclass

@@ -36,7 +36,6 @@ GRID = [
     ("pretrain", "small", 2, 512, "--use_compile 1"),
     ("pretrain", "small", 2, 512, "--use_checkpoint ffn"),
     ("pretrain", "small", 2, 512, "--use_checkpoint block"),
-    ("pretrain", "small", 2, 512, "--use_checkpoint 2"),
     ("pretrain", "small", 1, 128, "--optimizer muon"),
     ("pretrain", "small", 1, 2048, ""),
     ("pretrain", "base", 1, 512, ""),

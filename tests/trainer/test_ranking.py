@@ -14,10 +14,10 @@ from pocketmind.trainer.report import ranking
 from pocketmind.trainer.report.history import History, read_histories
 from pocketmind.trainer.report.page import write_report
 from pocketmind.trainer.report.ranking import Setting, rank, settings_of, t_quantile
-from pocketmind.trainer.report.status import Facts, Status, read_facts
+from pocketmind.trainer.report.status import Facts, Status
 from pocketmind.trainer.report.write_up import write_up
 from tests.browser import open_browser
-from tests.helpers import FIXTURES, run, write_jsonl
+from tests.helpers import run, write_jsonl
 
 FACTS = Facts(1234, given=["learning_rate", "seed"], code=["c0de"], tokenizer="t", inputs="i", held_out="h")
 FINISHED = Status("finished", 10, 10, elapsed_s=61, ending="steps", rollbacks=0)
@@ -196,8 +196,3 @@ def test_text_stays_text_in_the_csv_and_the_figure(tmp_path):
     assert [row["text_key"] for row in rows[::2]] == [*(f"'{word}" for word in words[:4]), *words[4:]]
     assert [float(row["val_loss"]) for row in rows] == [i / 2 for i in range(12)]
     assert "text_key=a$_{$" in svg.read_text("utf-8")
-
-
-def test_stored_facts_open_whole(tmp_path):
-    read_facts(FIXTURES / "v4").save(tmp_path)
-    assert (tmp_path / "facts.json").read_bytes() == (FIXTURES / "v4/facts.json").read_bytes()

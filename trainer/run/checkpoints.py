@@ -125,7 +125,7 @@ def write_runs_weights(state: dict[str, Any], folder: RunFolder) -> None:
 
 def result_of(state: dict[str, Any], folder: RunFolder) -> dict[str, Any]:
     """A checkpoint's state, with the weights that stand for its run."""
-    return (state.get("ends_with_best") and _with_best(state, folder)) or state
+    return (state["ends_with_best"] and _with_best(state, folder)) or state
 
 
 def _with_best(state: dict[str, Any], folder: RunFolder) -> dict[str, Any] | None:

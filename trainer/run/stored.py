@@ -9,6 +9,7 @@ A checkpoint's state holds:
     progress, plan, first_plan   the fields of Progress and of Plan
     critic                       PPO only: its trained tensors
     kept                         the source's own tensors
+    ends_with_best               whether the run's result is best.pth, and not these weights
     identity                     all that decides the result: LMConfig's fields, settings, hashes of files
     given, preset                which of those the user chose when the run began
     fingerprint, objective_hash  of a user's own builder and objective (start/fingerprint.py)
@@ -27,15 +28,27 @@ CHECKPOINT_VERSION = FORMAT_VERSIONS["checkpoint"]
 
 def upgrade(state: dict[str, Any], version: int) -> dict[str, Any]:
     """An older checkpoint's state, as today's version would have stored it."""
-    for step in (_from_version_1, _from_version_2, _from_version_3)[version - 1 :]:
+    for step in (_from_version_1, _from_version_2, _from_version_3, _from_version_4)[version - 1 :]:
         state = step(state)
+    return state
+
+
+def _from_version_4(state: dict[str, Any]) -> dict[str, Any]:
+    state["progress"] |= {"shortened": 0, "longest": 0}
+    for part, key in (
+        ("plan", "checkpointing"),
+        ("first_plan", "checkpointing"),
+        ("execution", "use_checkpoint"),
+    ):
+        if str(state[part][key]).isdigit():  # a number of segments
+            state[part][key] = "block"
     return state
 
 
 def _from_version_3(state: dict[str, Any]) -> dict[str, Any]:
     state["identity"]["split"] = 1
     state["progress"] |= {"ending": "steps" if state["progress"]["finished"] else None, "val_step": None}
-    return {"optimizers": ["AdamW", "Muon"], "code": None, **state}
+    return {"optimizers": ["AdamW", "Muon"], "code": None, "ends_with_best": False, **state}
 
 
 def _from_version_2(state: dict[str, Any]) -> dict[str, Any]:

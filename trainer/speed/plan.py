@@ -19,7 +19,7 @@ class Plan:
     """Checkpoints store these fields by name: never rename one."""
 
     token_budget: int  # most positions in a micro-batch
-    checkpointing: str = "off"  # "off", "ffn" or "block". A stored number of segments means "block"
+    checkpointing: str = "off"  # "off", "ffn" or "block"
     compiled: bool = False
     shortened: int = 0  # the one exception: times that sequences were cut by a fifth, as a last resort
     int8: bool = False
@@ -31,7 +31,7 @@ class Plan:
                 vars(layer).pop("matmul", None)
                 if self.int8:
                     vars(layer)["matmul"] = int8_in_training
-        recompute(model.model.layers, "block" if self.checkpointing.isdigit() else self.checkpointing)
+        recompute(model.model.layers, self.checkpointing)
 
     def fit(self, samples: list[Sample], max_seq_len: int) -> list[Sample]:
         """The samples as they are, unless they have had to be shortened."""
