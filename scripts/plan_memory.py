@@ -111,7 +111,7 @@ def _shapes(config: TrainConfig, args: argparse.Namespace) -> tuple[LMConfig, LM
     from pocketmind.model.store.adapter import is_adapter
     from pocketmind.model.store.building import with_builder
     from pocketmind.model.tokenizer import Tokenizer
-    from pocketmind.trainer.cli.weight_flags import find_weights
+    from pocketmind.trainer.cli.weight_flags import find_teacher, find_weights
     from pocketmind.trainer.start import inputs
     from pocketmind.trainer.start.from_adapter import base_of_adapter
 
@@ -123,7 +123,7 @@ def _shapes(config: TrainConfig, args: argparse.Namespace) -> tuple[LMConfig, LM
         size = Tokenizer.load(config.tokenizer_path).vocab_size if config.tokenizer_path else args.vocab_size
         model = inputs.new_shape(config, size or config.shape.get("vocab_size", 6400))
     model = with_builder(model, config.builder)
-    if teacher := inputs.find_teacher(config):
+    if teacher := find_teacher(config):
         return model, read_weights(teacher, inputs.tokenizer_path(config), builder=config.builder).config
     if args.stage == "distill":
         return model, LMConfig(model.vocab_size, **PRESETS[args.teacher_preset])

@@ -12,7 +12,7 @@ from pocketmind.errors import InputError
 from pocketmind.files import atomic_write
 from pocketmind.model.tokenizer import Tokenizer
 from pocketmind.scripts.sweeping.trials import Trial
-from pocketmind.trainer.cli.weight_flags import find_weights, shape_of
+from pocketmind.trainer.cli.weight_flags import find_teacher, find_weights, shape_of
 from pocketmind.trainer.start.own_tokenizer import tokenizer_for
 
 
@@ -35,14 +35,14 @@ class Inputs:
         data = dict.fromkeys(path for c in self.configs for path in (*c.data_path, *c.val_path))
         files = {*find_files(list(data), out_dir=self.out_dir)}
         for c in self.configs:
-            named = (c.tokenizer_path, c.base_weight, c.idea, c.map, *c.reward, *c.tools)
-            files |= {Path(name) for name in named if name}
-            files |= {Path(c.tokenizer_path, "tokenizer.json")} if c.tokenizer_path else set()
+            named: list[str | Path | None] = [c.tokenizer_path, c.base_weight, c.reward_model_path]
             with suppress(InputError):  # each run says what it lacks
                 if c.has_base:
-                    files.add(find_weights(c.from_weight, self.out_dir, shape_of(c) | dict(c.shape)))
-                if c.from_teacher_weight:
-                    files.add(find_weights(c.from_teacher_weight, self.out_dir, c.teacher_shape))
+                    named.append(find_weights(c.from_weight, self.out_dir, shape_of(c) | dict(c.shape)))
+                named.append(find_teacher(c))
+            for path in map(Path, filter(None, [*named, c.idea, c.map, *c.reward, *c.tools])):
+                is_model = (path / "config.json").is_file()  # a transformers folder
+                files |= {*path.iterdir()} if is_model else {path, path / "tokenizer.json"}
         found = sorted(filter(Path.is_file, files))
         return dict(zip(found, file_digests(found, self.out_dir / "cache/digests.json"), strict=True))
 

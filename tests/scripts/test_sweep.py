@@ -14,10 +14,15 @@ import torch
 from scipy import stats
 
 import pocketmind
+from pocketmind.model.loading import read_weights
 from pocketmind.scripts.sweep import main
+from pocketmind.scripts.sweeping.inputs import Inputs
 from pocketmind.scripts.sweeping.training import Progress, find_devices
+from pocketmind.scripts.sweeping.trials import make_trials
 from pocketmind.trainer.report.status import read_facts, read_status
+from pocketmind.trainer.stage import stages
 from tests.helpers import FIXTURES, ROOT, command, linux_only, read_jsonl, run, write_jsonl
+from tests.model.formats.models import export
 
 
 @pytest.fixture
@@ -154,11 +159,60 @@ def test_its_inputs_are_fixed_when_it_starts(flags, sweep, toy, tmp_path, monkey
         assert first.tokenizer == second.tokenizer != toy.tokenizer.fingerprint
 
 
-def test_at_equal_time_the_seeds_share_what_a_timing_derived(flags, sweep, tmp_path):
+@pytest.mark.parametrize("replaced", ["folder/model.safetensors", "full_sft_32.pth"])
+def test_a_transformers_folder_and_an_unnamed_teacher_are_inputs_too(toy, tmp_path, replaced):
+    export(read_weights(toy.base), tmp_path, "transformers", output="folder")
+    shutil.copy(toy.base, tmp_path / "full_sft_32.pth")
+    flags = {"from_weight": tmp_path / "folder", "teacher_hidden_size": 32, "data_path": toy.chats}
+    inputs = Inputs(make_trials(stages()["distill"], {}, 1, flags | {"out_dir": tmp_path}))
+    inputs.check()
+    (tmp_path / replaced).write_bytes(b"other weights")
+    with pytest.raises(pocketmind.InputError, match=f"{Path(replaced).name} changed while"):
+        inputs.check()
+
+
+def test_at_equal_time_the_seeds_share_what_a_timing_derived(flags, sweep, toy, tmp_path):
     del flags[flags.index("--max_steps") : flags.index("--max_seq_len")]
-    (setting,) = sweep(*flags, "--recipe", "fast", "--max_minutes", 0.005, "--seeds", 2)["settings"]
-    first, second = (read_facts(tmp_path / folder) for folder in setting["runs"])
+    data = shutil.copy(toy.text, tmp_path / "text.jsonl")
+    flags += ["--recipe", "fast", "--max_minutes", 0.005, "--seeds", 2, "--data_path", data]
+    folders = [tmp_path / folder for folder in sweep(*flags)["settings"][0]["runs"]]
+    first, second = map(read_facts, folders)
     assert first.step_size == second.step_size and "batch_size" in {*second.given} - {*first.given}
+
+    settings = folders[1] / "config.yaml"  # as if that timing had been far off
+    settings.write_text(re.sub(r"(?m)^batch_size: .*", "batch_size: 57", settings.read_text()))
+    write_jsonl(data, read_jsonl(data)[5:])
+    assert sweep(*flags, "--restart")["settings"][0]["mean"]
+    again, second = map(read_facts, folders)
+    assert again.step_size == second.step_size != 57 and again.inputs == second.inputs != first.inputs
+
+
+SHORT_OF_MEMORY = """
+from pathlib import Path
+
+import torch
+
+from pocketmind.model import Transformer
+
+
+class build(Transformer):
+    def hidden_states(self, tokens, layout):
+        is_tight = self.config.d_model == 32 and Path(__file__).with_name("tight").exists()
+        if is_tight and torch.is_grad_enabled() and len(tokens) > 28:
+            raise torch.OutOfMemoryError("injected")
+        return super().hidden_states(tokens, layout)
+"""
+
+
+def test_a_run_that_cut_its_samples_has_no_score_until_it_is_restarted(flags, sweep, tmp_path):
+    (tmp_path / "idea.py").write_text(SHORT_OF_MEMORY)
+    (tmp_path / "tight").touch()
+    flags += ["--idea", tmp_path / "idea.py", "--seeds", 1, "--max_seq_len", 32]
+    (cut,) = sweep(*flags)["settings"]
+    assert (cut["states"], cut["mean"]) == (["finished"], None)
+    (tmp_path / "tight").unlink()
+    (whole,) = sweep(*flags, "--restart")["settings"]
+    assert whole["runs"] == cut["runs"] and whole["mean"]
 
 
 @linux_only

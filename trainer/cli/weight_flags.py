@@ -19,6 +19,7 @@ from pocketmind.hub_paths import hub_model, is_hub_path, looks_like_hub_model, p
 from pocketmind.model.config import PRESETS, LMConfig
 from pocketmind.model.store.origin import remarks
 from pocketmind.trainer.cli.command import DTYPES, Parser, home
+from pocketmind.trainer.config import TrainConfig
 from pocketmind.trainer.report.status import read_status
 
 MODEL_MODES = ("pretrain", "full_sft", "rlhf", "reason", "ppo_actor", "grpo")  # MiniMind2's --model_mode
@@ -76,6 +77,14 @@ def find_weights(
             f"Choose one with {shape_flags}, or give its path."
         )
     return fitting[0] if fitting else next(iter(named))
+
+
+def find_teacher(config: TrainConfig) -> Path | None:
+    """With only its shape flags, the teacher is `full_sft`, as in MiniMind."""
+    if not config.from_teacher_weight and not config.teacher_shape:
+        return None
+    name, flags = config.from_teacher_weight or "full_sft", "--teacher_hidden_size and --teacher_use_moe"
+    return find_weights(name, Path(str(config.out_dir)), config.teacher_shape, flags)
 
 
 def unfinished_state(origin: Mapping[str, Any], path: Path) -> str | None:

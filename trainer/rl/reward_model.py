@@ -1,7 +1,6 @@
 """--reward_model_path: a transformers model that judges replies."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,9 +19,9 @@ Chat = list[dict[str, str]]
 class RewardModel:
     def __init__(self, path: str, device: torch.device, trust_remote_code: bool) -> None:
         transformers = import_extra("transformers", "--reward_model_path")
-        where, trust = str(Path(path).expanduser()), {"trust_remote_code": trust_remote_code}
+        trust = {"trust_remote_code": trust_remote_code}
         try:
-            about = transformers.PretrainedConfig.get_config_dict(where)[0]
+            about = transformers.PretrainedConfig.get_config_dict(path)[0]
             source_code = about.get("auto_map", {})
             if source_code and not trust_remote_code:
                 raise InputError(
@@ -31,10 +30,8 @@ class RewardModel:
                 )
             classifies = not source_code or "AutoModelForSequenceClassification" in source_code
             kind = transformers.AutoModelForSequenceClassification if classifies else transformers.AutoModel
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(
-                where, truncation_side="left", **trust
-            )
-            model, loading = kind.from_pretrained(where, output_loading_info=True, **trust)
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(path, truncation_side="left", **trust)
+            model, loading = kind.from_pretrained(path, output_loading_info=True, **trust)
         except InputError:
             raise
         except (OSError, ValueError, ImportError) as error:

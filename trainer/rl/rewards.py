@@ -131,7 +131,7 @@ def load_reward(
     function = getattr(import_file(name), "reward", None)
     if not callable(function):
         raise InputError(f"{name} has no reward. Add `def reward(reply: str, record: dict) -> float:` to it.")
-    return partial(_users_reward, function, Path(name).expanduser().resolve(), deadline)
+    return partial(_users_reward, function, Path(name).resolve(), deadline)
 
 
 def _users_reward(

@@ -33,7 +33,7 @@ from pocketmind.model.store.building import (
 from pocketmind.model.store.weights import Weights
 from pocketmind.model.tokenizer import Tokenizer
 from pocketmind.model.transformer import Transformer
-from pocketmind.trainer.cli.weight_flags import check_shape, find_weights, shape_of, tell_state
+from pocketmind.trainer.cli.weight_flags import check_shape, find_teacher, shape_of, tell_state
 from pocketmind.trainer.config import ADDED_TO_SHAPE, TrainConfig
 from pocketmind.trainer.distributed.processes import Processes
 from pocketmind.trainer.stage import Stage
@@ -57,7 +57,7 @@ class Start:
 
 def out_dir(config: TrainConfig) -> Path:
     assert config.out_dir is not None
-    return Path(config.out_dir).expanduser()
+    return Path(config.out_dir)
 
 
 def read_options(config: TrainConfig, rules: int = RULES) -> ReadOptions:
@@ -221,14 +221,6 @@ def read_data(
     reading = start.tokenizer, start.chat_format, out_dir(config) / "cache", options
     data = prepare(request, stage.encoder, *reading, stage.most_held_out, **choices)
     return data.train, data.validation
-
-
-def find_teacher(config: TrainConfig) -> Path | None:
-    """With only its shape flags, the teacher is `full_sft`, as in MiniMind."""
-    if not config.from_teacher_weight and not config.teacher_shape:
-        return None
-    name, flags = config.from_teacher_weight or "full_sft", "--teacher_hidden_size and --teacher_use_moe"
-    return find_weights(name, out_dir(config), config.teacher_shape, flags)
 
 
 def read_teacher(config: TrainConfig, student: Weights, is_new: bool) -> Weights | None:
