@@ -114,7 +114,7 @@ def jitter(model: Transformer) -> AbstractContextManager[Any]:
 
 @contextmanager
 def under_test(model: Transformer) -> Iterator[None]:
-    """Inside it a fault shows, and rounding does not."""
+    """Inside it a fault shows, and rounding does not, unless NVIDIA_TF32_OVERRIDE=1 forces TF32 on."""
     backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
     with torch.no_grad(), as_if_trained(model.eval()), ExitStack() as undo:
         for backend in backends:  # many Docker images turn on TF32, which rounds a thousand times more

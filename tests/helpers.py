@@ -19,7 +19,7 @@ def reference_file(name):
     """A file of third-party reference material. It is not in the repository, so the test may skip."""
     path = Path(os.environ.get("POCKETMIND_REFERENCE", ROOT.parent / "shared")) / name
     if not path.exists():
-        pytest.skip(f"reference material {name} is not on this machine")
+        pytest.skip(f"reference material {name} is not in POCKETMIND_REFERENCE")
     return path
 
 

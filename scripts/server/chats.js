@@ -2,6 +2,7 @@
 //
 // A tab sees another's writes a moment late, and cannot lock a key. So a chat's key changes only when a
 // turn is added or removed, and a reply, which is saved again and again as it grows, has a key of its own.
+// Version 2 of the format added the `reply.` keys, and version 3 the `writing.` keys.
 "use strict";
 
 const STORE = "pocketmind.v1.";

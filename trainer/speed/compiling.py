@@ -1,7 +1,8 @@
 """torch.compile, put around each block's own `forward`, the loss and Muon's update.
 
 Each becomes one graph, in which the small operations between the matmuls are fused. The number of tokens
-is left open, so no batch compiles it again. No weight's name changes.
+is left open, so no batch compiles it again. No weight's name changes. Dropout, or an edit of
+`plain_attention`, splits a block's graph.
 """
 
 import math
