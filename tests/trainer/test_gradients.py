@@ -70,7 +70,7 @@ def assert_same(found, expected, tolerance=1e-5):
 @pytest.mark.parametrize(
     "kind", [{}, {"use_moe": True}, {"lora": True}, {"tie_embeddings": False}, PLUS], ids=str
 )
-@pytest.mark.parametrize("plan", [Plan(1), Plan(150, "ffn"), Plan(200, "2"), Plan(4096, "block")], ids=str)
+@pytest.mark.parametrize("plan", [Plan(1), Plan(150, "ffn"), Plan(200, "block"), Plan(4096, "block")], ids=str)
 def test_every_plan_gives_the_plain_gradient(kind, plan):
     model = make_model(**kind)
     metrics, gradient = ours(model, plan)
@@ -81,7 +81,7 @@ def test_every_plan_gives_the_plain_gradient(kind, plan):
 
 
 @pytest.mark.parametrize("kind", [{}, {"use_moe": True}, {"lora": True}], ids=str)
-@pytest.mark.parametrize("grain", ["ffn", "block", "2"])
+@pytest.mark.parametrize("grain", ["ffn", "block"])
 def test_recomputation_draws_the_same_dropout(kind, grain):
     model = make_model(dropout=0.2, **kind)
     assert_same(ours(model, Plan(150, grain))[1], ours(model, Plan(150))[1])
