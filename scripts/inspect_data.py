@@ -68,7 +68,7 @@ def parse_flags() -> argparse.Namespace:
     add("--stage", choices=stages(), help="read the data as this stage does (default: the one that it suits)")
     add("--chat_format", choices=CHAT_FORMATS, default="minimind2", help="how conversations are rendered")
     add("--max_seq_len", type=int, help="the length to train at (default: what the stage would take)")
-    add("--val_fraction", type=float, help="held out, up to 512 records (default: the stage's)")
+    add("--val_fraction", type=float, help="fraction of the records held out (default: the stage's)")
     add("--overlong", choices=OVERLONG, help="for longer records (default: the stage's)")
     add("--samples", type=int, default=3, help="how many samples to show")
     add("--num_workers", type=int, default=0, help="processes that tokenize; 0 is one for each core")

@@ -92,7 +92,7 @@ class TrainConfig:
     overlong: str = _result("Batches", "split", str, "longer records", choices=("split", "truncate", "drop"))
     data_weights: tuple[float, ...] = _result("Batches", (), float, "for each entry of --data_path, its fraction of the tokens", many=True, above=0)
     dedup: str = _result("Batches", "off", str, "remove copies", choices=("off", "exact", "near"))
-    val_fraction: float = _result("Batches", 0.02, float, "held out, up to 512 records", least=0, below=1)
+    val_fraction: float = _result("Batches", 0.02, float, "fraction of the records held out", least=0, below=1)
     drop_last: bool = _result("Batches", False, switch, "leave out an epoch's short last step")
     curriculum: bool = _result("Batches", False, switch, "order the first epoch from short to long")
 
