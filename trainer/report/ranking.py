@@ -10,6 +10,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from statistics import fmean, stdev
 from typing import Any
 
@@ -78,6 +79,7 @@ class Ranking:
         return "\n".join([aligned(self.table), "", self.verdict, *self.notes])
 
 
+@cache
 def t_quantile(degrees: int) -> float:
     """Student's t stays within this 95% of the time. It integrates over atan(t / sqrt(degrees))."""
     angles = np.linspace(0, math.pi / 2, 20_001)
