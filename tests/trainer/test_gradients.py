@@ -70,7 +70,9 @@ def assert_same(found, expected, tolerance=1e-5):
 @pytest.mark.parametrize(
     "kind", [{}, {"use_moe": True}, {"lora": True}, {"tie_embeddings": False}, PLUS], ids=str
 )
-@pytest.mark.parametrize("plan", [Plan(1), Plan(150, "ffn"), Plan(200, "block"), Plan(4096, "block")], ids=str)
+@pytest.mark.parametrize(
+    "plan", [Plan(1), Plan(150, "ffn"), Plan(200, "block"), Plan(4096, "block")], ids=str
+)
 def test_every_plan_gives_the_plain_gradient(kind, plan):
     model = make_model(**kind)
     metrics, gradient = ours(model, plan)
