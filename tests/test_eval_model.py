@@ -238,6 +238,7 @@ def test_a_typed_marker_stays_text(out):
         (("--temperature", -1), b"", "temperature must be"),
         (("--history_cnt", -2), b"", "0 or more"),
         (("--weight", "missing"), b"", "It holds"),
+        (("--weight", ROOT / "missing.pth"), b"", "no such file"),
         (("--hidden_size", 512), b"", "has d_model 64"),
         (("--load", 1), b"", "MiniMind2"),
         (("--load_from", "no/such"), b"", "no such file"),

@@ -1,7 +1,6 @@
 """The flags that name a weight file, and how a name such as `full_sft` becomes one."""
 
 import argparse
-import glob
 import re
 import shlex
 import sys
@@ -218,7 +217,8 @@ def find_model(args: argparse.Namespace, name: str) -> Path:
         return find_weights(name, args.out_dir, shape_of(args))
     except InputError as error:
         folder = args.out_dir / "quickstart"
-        if not str(error).startswith("No weights") or not any(folder.glob(f"{glob.escape(name)}_*.pth")):
+        is_there = any(path.name.startswith(f"{name}_") for path in folder.glob("*.pth"))
+        if not str(error).startswith("No weights") or not is_there:
             raise
     shown = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
     raise InputError(
