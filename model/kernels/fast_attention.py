@@ -143,8 +143,8 @@ def _match(definition: Callable[..., Tensor], config: LMConfig, length: int) -> 
         inputs, upstream = [x.requires_grad_() for x in (q, k, v)], random(queries, config.n_heads)
         try:
             defined = definition(q, k, v, torch.arange(length - queries, length), config)
-            results = [
-                (output, *torch.autograd.grad(output, inputs, upstream))
+            results = [  # through a scalar: given `upstream` itself, autograd imports sympy, which is slow
+                (output, *torch.autograd.grad((output * upstream).sum(), inputs))
                 for output in (defined, attend_from_the_end(q, k, v))
             ]
         except RuntimeError:  # it may need a GPU; and if it has a bug, running it will show where
