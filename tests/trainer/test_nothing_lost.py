@@ -282,6 +282,8 @@ def test_a_kill_after_any_file_is_written_changes_nothing(train, tmp_path, monke
     for name in copies:
         status = read_status(tmp_path / name / "run_32")
         was_training = status and not (tmp_path / name / "run_32/checkpoint_0000003.pt").exists()
+        saved = [int(path.stem[-7:]) for path in (tmp_path / name).glob("*/checkpoint_*.pt")]
+        assert not status or status.step >= max(saved)
         again = train(stage, name, *flags)
         assert_identical(again.weights, whole.weights)
         assert (again.losses, again.val_losses, again.val_rewards) == (

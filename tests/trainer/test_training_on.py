@@ -11,6 +11,8 @@ from pocketmind.model.formats.model_card import model_card
 from pocketmind.model.loading import read_weights
 from pocketmind.trainer.report.history import read_histories
 from pocketmind.trainer.report.overview import figures
+from pocketmind.trainer.run import validation
+from pocketmind.trainer.run.checkpoints import note_validation
 from tests.helpers import read_jsonl, run, write_jsonl
 from tests.trainer.interference import STAGES, assert_identical, run_stage, snapshot, stop_at
 
@@ -161,8 +163,34 @@ def test_the_best_weights_are_finished_and_a_copy_of_them_is_kept(train, overfit
     assert read_weights(whole.path).origin["ending"] == "steps"
     train("dpo", "a", "--from_weight", "run", "--save_weight", "run_dpo", "--max_steps", 1)
     assert run_stage("pretrain", ["--config", whole.folder / "config.yaml", *how]) == 0
-    for name in ("run_32.1.pth", "run_32.1.best.pth"):
-        assert_identical(torch.load(tmp_path / "a/kept" / name), best)
+    for name in ("run_32.1.pth", "run_32.*.best.pth"):
+        (kept,) = (tmp_path / "a/kept").glob(name)
+        assert_identical(torch.load(kept), best)
+
+
+@pytest.mark.parametrize("more", [[], ["--patience", 3]])
+def test_the_best_weights_stay_the_best_through_an_extension(train, overfitting, capsys, more):
+    first = train("pretrain", "a", *overfitting, *more)
+    best, (step, loss) = (
+        torch.load(first.folder / "best.pth"),
+        min(first.val_losses.items(), key=lambda p: p[1]),
+    )
+    capsys.readouterr()
+    longer = train("pretrain", "a", *overfitting, *more, "--max_steps", 68, "--extend")
+    assert min(longer.val_losses.values()) == loss and longer.status["step"] > first.status["step"]
+    assert_identical(longer.weights if more else torch.load(first.folder / "best.pth"), best)
+    said = f"best weights, of step {step} " if more else f"give --from_weight {first.folder / 'best.pth'}"
+    assert said in capsys.readouterr().err
+    train("pretrain", "a", *overfitting, *more, "--max_steps", 68)  # a kill may have cut its last words off
+    assert said in capsys.readouterr().err
+
+
+def test_a_finished_best_that_the_last_step_beats_is_kept(train, overfitting, tmp_path, monkeypatch):
+    best = torch.load(train("pretrain", "a", *overfitting).folder / "best.pth")
+    monkeypatch.setattr(validation, "note_validation", lambda run, loss: note_validation(run, 0.5))
+    longer = train("pretrain", "a", *overfitting, "--max_steps", 62, "--extend")
+    assert not (longer.folder / "best.pth").exists()
+    assert_identical(torch.load(tmp_path / "a/kept/run_32.2.best.pth"), best)
 
 
 def test_after_patience_all_give_the_figures_of_the_weights_that_were_kept(train, overfitting, capsys):

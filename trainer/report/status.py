@@ -4,6 +4,7 @@ Every key is on users' disks, and in their scripts: never rename one.
 """
 
 import json
+import re
 import time
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
@@ -51,7 +52,20 @@ def read_status(folder: Path) -> Status | None:
         status = Status(**{f.name: content[f.name] for f in fields(Status) if f.name in content})
     except (OSError, ValueError, TypeError):
         return None
-    return replace(status, state="stale") if status.state == "running" and _is_deserted(folder) else status
+    if status.state != "running" or not _is_deserted(folder):
+        return status
+    saved = map(_step_of, checkpoints_in(folder))  # this file is written only every few seconds
+    return replace(status, state="stale", step=max([status.step, *saved]))
+
+
+def checkpoints_in(folder: Path) -> list[Path]:
+    """Newest first."""
+    named = (path for path in folder.glob("checkpoint_*.pt") if re.fullmatch(r"checkpoint_\d+", path.stem))
+    return sorted(named, key=_step_of, reverse=True)
+
+
+def _step_of(path: Path) -> int:
+    return int(path.stem.partition("_")[2])
 
 
 def _is_deserted(folder: Path) -> bool:

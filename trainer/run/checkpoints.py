@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -11,11 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pocketmind.errors import InputError
 from pocketmind.model.store.adapter import Adapter
 from pocketmind.model.store.origin import held_out_figures, with_best
-from pocketmind.model.store.weights import Weights, read_description
-from pocketmind.storage import load_tensors
+from pocketmind.model.store.weights import Weights
 from pocketmind.trainer.distributed.parallel import gathered, sharded_like
 from pocketmind.trainer.run.clock import STOPWATCH
 from pocketmind.trainer.run.folder import RunFolder as RunFolder
@@ -143,7 +140,8 @@ def finish_best(state: dict[str, Any], folder: RunFolder) -> None:
         return
     (name, _, last), (_, _, figure) = (held_out_figures(each["model"]["origin"]) for each in (state, best))
     if last is not None and figure is not None and (last >= figure if name == "reward" else last <= figure):
-        folder.best_path.unlink()
+        folder.keep_unless_own(folder.best_path, state)
+        folder.best_path.unlink(missing_ok=True)
     else:
         _write_weights(best, folder, folder.best_path)
 
@@ -165,13 +163,11 @@ def _write(state: dict[str, Any], folder: RunFolder) -> None:
         finish_best(state, folder)
 
 
-def read_best(folder: RunFolder, score: Score) -> tuple[float, int]:
+def read_best(folder: RunFolder, identity: dict[str, Any], score: Score) -> tuple[float, int]:
     """The loss and the step of best.pth. After a kill it may be newer than the checkpoint."""
-    with suppress(InputError):
-        about = read_description(load_tensors(folder.best_path), folder.best_path)
-        if about and (figure := about["origin"].get(f"val_{score.name}")) is not None:
-            return score.sign * figure, about["origin"]["step"]
-    return math.inf, 0
+    origin = (folder.read_own(folder.best_path, identity) or (None, {}))[1]
+    figure = origin.get(f"val_{score.name}")
+    return (math.inf, 0) if figure is None else (score.sign * figure, origin["step"])
 
 
 def note_validation(run: Run, loss: float) -> None:

@@ -2,7 +2,6 @@
 
 import glob
 import math
-import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -20,6 +19,7 @@ from pocketmind.storage import checksum, load_tensors, save_tensors
 from pocketmind.trainer.cli.weight_flags import KEPT
 from pocketmind.trainer.config import LENGTH_SETTINGS
 from pocketmind.trainer.distributed.processes import Processes
+from pocketmind.trainer.report.status import checkpoints_in
 from pocketmind.trainer.run.stored import CHECKPOINT_VERSION, upgrade
 
 
@@ -76,13 +76,16 @@ class RunFolder:
                 return tensors, origin
         return None
 
-    @contextmanager
-    def replacing(self, path: Path, state: dict[str, Any]) -> Iterator[None]:
+    def keep_unless_own(self, path: Path, state: dict[str, Any]) -> None:
         """A run may write over its own unfinished weights, or repeat a write. Any other file is kept."""
         if path.exists() and self._written.get(path) != path.stat().st_mtime_ns:
             origin = (self.read_own(path, state["identity"]) or (None, {}))[1]
             if origin.get("ending") != "unfinished" and origin != state["model"]["origin"]:
                 self.set_aside(path)
+
+    @contextmanager
+    def replacing(self, path: Path, state: dict[str, Any]) -> Iterator[None]:
+        self.keep_unless_own(path, state)
         yield
         self._written[path] = path.stat().st_mtime_ns
 
@@ -100,11 +103,7 @@ class RunFolder:
                 (self.path / name).unlink()
 
     def checkpoints(self) -> list[Path]:
-        """Newest first."""
-        named = (
-            path for path in self.path.glob("checkpoint_*.pt") if re.fullmatch(r"checkpoint_\d+", path.stem)
-        )
-        return sorted(named, key=lambda path: -int(path.stem.partition("_")[2]))
+        return checkpoints_in(self.path)
 
     def load(self, older: bool = False) -> dict[str, Any] | None:
         """The newest checkpoint that is intact, or else the `older` one. None if the run has none."""

@@ -1,16 +1,20 @@
 """What a run says of itself: after a step, and as it ends."""
 
 import math
+from collections.abc import Iterator
+from typing import Any
 
 from pocketmind.dataset.batches import Sample, collate_fn
 from pocketmind.dataset.prepare.mixing import Mixture
 from pocketmind.model.store.origin import doubts, remarks, with_best
-from pocketmind.trainer.config import MB, MOST_PASSES
+from pocketmind.trainer.config import MB, MOST_PASSES, TrainConfig
 from pocketmind.trainer.distributed.processes import Metrics
 from pocketmind.trainer.report.status import Status
 from pocketmind.trainer.run.clock import STOPWATCH
+from pocketmind.trainer.run.folder import RunFolder
 from pocketmind.trainer.run.state import Run
 from pocketmind.trainer.speed.flops import device_peak_tflops
+from pocketmind.trainer.stage import Stage
 
 
 def log_step(run: Run, samples: list[Sample], metrics: Metrics) -> None:
@@ -57,20 +61,28 @@ def log_ending(run: Run) -> None:
     run.reporter.bar.close()
     say(data_seen(run))
     outcome = {**run.description.origin, **(status_now(run).outcome or {})}
-    if notes := remarks(outcome):
-        say(f"{'Warning: this' if doubts(outcome) else 'This'} run {'; and '.join(notes)}.")
-    if outcome["rollbacks"]:
-        say("One that starts with a lower --learning_rate may well end better.")
-    if outcome["shortened"]:
-        say("Free some memory or lower --max_seq_len, and add --restart.")
-    if outcome["better"]:
-        best, to_chat = run.folder.best_path, "--lora_name" if run.config.lora_rank else "--weight"
-        say(
-            f"To use the best weights, give --from_weight {best} to the next stage, or {to_chat} {best} to "
-            f"chat or export. The usual cause is {run.stage.score.usual_cause}."
-        )
+    for line in how_it_went(outcome, run.stage, run.config, run.folder):
+        say(line)
     say(STOPWATCH.summary())
     say(f"Finished {progress.step} steps in {progress.elapsed:.0f} s: {run.folder.weights_path}")
+
+
+def how_it_went(
+    outcome: dict[str, Any], stage: Stage, config: TrainConfig, folder: RunFolder
+) -> Iterator[str]:
+    """And what to do about it. A run that went as planned has nothing to say."""
+    if notes := remarks(outcome):
+        yield f"{'Warning: this' if doubts(outcome) else 'This'} run {'; and '.join(notes)}."
+    if outcome.get("rollbacks"):
+        yield "One that starts with a lower --learning_rate may well end better."
+    if outcome.get("shortened"):
+        yield "Free some memory or lower --max_seq_len, and add --restart."
+    if outcome.get("better"):
+        best, to_chat = folder.best_path, "--lora_name" if config.lora_rank else "--weight"
+        yield (
+            f"To use the best weights, give --from_weight {best} to the next stage, or {to_chat} {best} to "
+            f"chat or export. The usual cause is {stage.score.usual_cause}."
+        )
 
 
 def data_seen(run: Run) -> str:

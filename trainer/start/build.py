@@ -98,7 +98,9 @@ def build(
     is_chat = stage.makes_chat_model or bool(config.lora_rank and setup.start.weights.is_chat)
     description = replace(setup.start.weights, tensors={}, is_chat=is_chat)
     origin = stored["model"]["origin"] if stored else _origin(setup, folder)
-    best = processes.from_main(partial(read_best, folder, stage.score)) if stored else (math.inf, 0)
+    best = math.inf, 0
+    if stored:
+        best = processes.from_main(partial(read_best, folder, stored["identity"], stage.score))
     now: dict[str, Any] = {
         "execution": execution_flags(config, processes),
         "objective_hash": objective_hash(stage),

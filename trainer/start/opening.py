@@ -33,7 +33,7 @@ from pocketmind.trainer.run.clock import STOPWATCH
 from pocketmind.trainer.run.folder import RunFolder
 from pocketmind.trainer.run.recovery import DivergedForGood
 from pocketmind.trainer.run.state import Diverged, Run
-from pocketmind.trainer.run.summary import status_now
+from pocketmind.trainer.run.summary import how_it_went, status_now
 from pocketmind.trainer.speed.execution import choose_dtype
 from pocketmind.trainer.stage import Stage
 from pocketmind.trainer.start import inputs
@@ -83,6 +83,9 @@ def _start(
         processes.say(note)
     if stored and verdict is Verdict.DONE:
         processes.from_main(partial(_repair, stored, folder, setup.total_steps))
+        ended = (status.outcome if (status := read_status(folder.path)) else None) or {}
+        for line in how_it_went(stored["model"]["origin"] | ended, stage, config, folder):
+            processes.say(line)
         processes.say(
             f"This run has already finished: {folder.weights_path}. Add --extend and a larger total to "
             "train it further; or --restart to train it again, as you must after editing the trainer."
@@ -90,17 +93,17 @@ def _start(
         return folder, None
     run = build(setup, verdict, folder, stored, processes, dtype)
 
-    was_finished = bool(stored and stored["progress"]["finished"])
     # From here on the folder is this run's.
     held.callback(run.reporter.close)
     held.callback(run.saver.close)
-    if verdict is Verdict.NEW or was_finished:
-        processes.from_main(partial(folder.set_aside, folder.best_path, folder.weights_path))
-        run.saver.best = (math.inf, 0)
     if verdict is Verdict.NEW:
+        processes.from_main(partial(folder.set_aside, folder.best_path, folder.weights_path))
         processes.from_main(folder.forget_earlier_run)
-    if was_finished and run.progress.val_loss is not None:  # it is extended: the loss rises before it falls
-        keep_if_best(run, run.progress.val_loss)
+        run.saver.best = (math.inf, 0)
+    elif stored and stored["progress"]["finished"]:  # it is extended, and may never do better than it has
+        processes.from_main(partial(folder.set_aside, folder.weights_path))
+        if run.progress.val_loss is not None:
+            keep_if_best(run, run.progress.val_loss)
     try:
         if verdict is not Verdict.RESUME:  # something to roll back to, and a record of what was asked
             save_checkpoint(run)
