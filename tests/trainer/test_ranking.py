@@ -150,6 +150,10 @@ def test_runs_made_by_hand_are_grouped_by_what_was_chosen_and_by_their_code(tmp_
     assert labels(a1, a2, b1) == {"learning_rate=1": [1, 2], "learning_rate=2": [1]}
     assert labels(a1, a2, edited) == {"code=a": [1, 2], "code=gelu": [3]}
     assert labels(b1, copy) == {"run=b1_8": [1], "run=copy_8": [1]}
+    assert "\nb1_8 and copy_8 repeat a" in str(rank(settings_of(read_histories([a1, b1, a2, copy]))))
+    longer = make_run(tmp_path / "a4_8", 3, seed=4, learning_rate=1)
+    write_jsonl(longer / "events.jsonl", [{"step": 5, "kind": "extend", "message": "Extended"}])
+    assert labels(a1, a2, longer) == {"extended_at=never": [1, 2], "extended_at=5": [4]}
     assert "different code" in str(rank(settings_of(read_histories([b1, edited]))))
 
     said = run("scripts/report.py", a1, a2, b1).stderr

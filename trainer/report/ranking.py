@@ -116,6 +116,10 @@ def rank(given: Sequence[Setting], from_first: bool = False) -> Ranking:
         notes.append("The runs were trained with different code, so a gap includes whatever that edit did.")
     if not all(run.facts.held_out for run in runs):
         notes.append("Older runs do not record their code, tokenizer or held-out text. Check those.")
+    if "run" in given[0].values:
+        notes.append(
+            f"{_repeats(given)} repeat a setting and a seed, so each run stands alone. Give only one."
+        )
     if _differ(run.facts.held_out for run in runs):
         verdict = (
             "No verdict: the runs were scored on different held-out text, or by different rewards. Give them "
@@ -137,6 +141,12 @@ def rank(given: Sequence[Setting], from_first: bool = False) -> Ranking:
 
 def _differ(values: Iterable[object]) -> bool:
     return len({value for value in values if value is not None}) > 1
+
+
+def _repeats(settings: Sequence[Setting]) -> str:
+    """The names of the runs that nothing else tells apart."""
+    keys = {s.values["run"]: (s.values | {"run": None}, [*s.runs]) for s in settings}
+    return " and ".join(name for name, key in keys.items() if [*keys.values()].count(key) > 1)
 
 
 def _score(run: History, metric: str) -> float | None:
@@ -173,7 +183,8 @@ def _verdict(ranked: Sequence[Setting], sign: int, first: Setting) -> str:
         change, word, baseline = (rival, "worse", best) if best is first else (best, "better", rival)
         return f"{change.label} is {word} than {baseline.label}, by {gap}."
     if rival.scores == best.scores:
-        return f"{best.label} and {rival.label} gave exactly the same scores. Has the setting any effect?"
+        why = "the setting has no effect, or this score cannot show it"
+        return f"{best.label} and {rival.label} gave exactly the same scores: {why}."
     count = {0: "no seed in common", 1: "1 seed"}.get(seeds, f"{seeds} seeds")
     return f"{best.label} leads {rival.label} by {gap}, which is too close to call with {count}."
 
@@ -235,6 +246,7 @@ def _description(run: History) -> dict[str, str | None]:
         "stage": facts.stage,
         "idea": facts.own or "none",
         **{name: "default" if settings[name] is None else shown(settings[name]) for name in names},
+        "extended_at": shown([e["step"] for e in run.events if e.get("kind") == "extend"]) or "never",
         "step_size": facts.step_size,
         "parameters": facts.parameters,
         "version": facts.computes,
@@ -260,9 +272,7 @@ def settings_of(runs: Sequence[History]) -> list[Setting]:
         ):
             values = finer
     if len({(str(old), run.settings.get("seed")) for old, run in zip(values, runs, strict=True)}) < len(runs):
-        values = [
-            {**old, "run": run.name} for old, run in zip(values, runs, strict=True)
-        ]  # each needs a place
+        values = [{**old, "run": run.name} for old, run in zip(values, runs, strict=True)]
     groups: dict[str, Setting] = {}
     for own, run in zip(values, runs, strict=True):
         groups.setdefault(str(own), Setting(own, {})).runs[run.settings.get("seed")] = run
