@@ -30,27 +30,33 @@ def train_all(
         again += [t for t in trials if (t.status.outcome or {}).get("shortened")]
     ended = ("finished",) if restart else ("finished", "diverged")
     to_train = [t for t in trials if t in again or t.status.state not in ended]
-    finished = [t for t in trials if t not in again and t.status.state == "finished"]
-    waiting = deque([*finished, *to_train])  # a finished run only checks that its data is still the same
     # A worker trains one run after another. It imports torch once, and if it dies, the sweep goes on.
-    workers, busy, progress = [Worker()], dict[int, Trial](), Progress(to_train)
+    workers, busy, progress = [Worker()], dict[int, Trial](), Progress()
     jobs: dict[int, Future[None]] = {}
+
+    def start(trial: Trial, place: int, may_restart: bool) -> Future[None]:
+        keywords = trial.keywords(restart) | {"restart": trial in again}
+        keywords["device"] = trial.values.get("device", devices[place])
+        return workers[place].submit(train, stage.name, keywords, trial.log, may_restart)
+
     try:
-        devices = workers[0].call(find_devices, trials[0].config.device)[: max(1, len(to_train))]
+        devices = workers[0].call(find_devices, trials[0].config.device)
+        for trial in [t for t in trials if t not in to_train and t.status.state == "finished"]:
+            error = start(trial, 0, False).exception()  # which only checks that its inputs are the same
+            if isinstance(error, InputError) and not restart:
+                raise InputError(f"{error}\nA sweep's --restart trains again only the runs that differ.")
+            to_train += [trial] if error else []
+        waiting, devices = deque(sorted(to_train, key=trials.index)), devices[: max(1, len(to_train))]
         workers += [Worker() for _ in devices[1:]]
-        progress.begin(f"{len(to_train)} of {len(trials)} runs to train, on {', '.join(devices)}.")
+        progress.begin(to_train, f"{len(to_train)} of {len(trials)} runs to train, on {', '.join(devices)}.")
         while waiting or busy:
-            for place, device in enumerate(devices):
+            for place in range(len(devices)):
                 if place not in busy and waiting:
-                    trial = busy[place] = waiting.popleft()
-                    keywords = trial.keywords(restart) | {"restart": trial in again}
-                    keywords["device"] = trial.values.get("device", device)
-                    jobs[place] = workers[place].submit(train, stage.name, keywords, trial.log, restart)
+                    busy[place] = waiting.popleft()
+                    jobs[place] = start(busy[place], place, restart)
             ready = wait([jobs[place] for place in busy], 2, FIRST_COMPLETED).done
             for place in [place for place in busy if jobs[place] in ready]:
                 trial, error = busy.pop(place), jobs[place].exception()
-                if isinstance(error, InputError) and trial in finished:
-                    raise InputError(f"{error}\nA sweep's --restart trains again only the runs that differ.")
                 if error and trial.status.state != "diverged":
                     trial.error = error
                     if not isinstance(error, InputError):  # a fault in CUDA lasts as long as its process
@@ -88,24 +94,22 @@ def _made_by_other_code(stage: Stage, trials: Sequence[Trial], restart: bool) ->
 class Progress:
     """A line for each run that ends, and a bar. The time left takes all runs to be equally long."""
 
-    def __init__(self, trials: Sequence[Trial]) -> None:
-        self.trials, self.count, self.said = trials, 0, set[str]()
-        self.bar = ProgressBar(disable=True)
+    def __init__(self) -> None:
+        self.count, self.said, self.bar = 0, set[str](), ProgressBar(disable=True)
 
-    def begin(self, message: str) -> None:
+    def begin(self, trials: Sequence[Trial], message: str) -> None:
+        self.trials = trials
         say(message + (f" Their output is in {self.trials[0].log.parent}." if self.trials else ""))
         self.began, self.before = time.monotonic(), sum(map(_fraction_done, self.trials))
         hidden = not (self.trials and is_watched())
         self.bar = ProgressBar(total=len(self.trials), disable=hidden, bar_format="|{bar}| {desc}")
 
     def show(self, running: Sequence[Trial]) -> None:
-        done = self.bar.n = self.count + sum(_fraction_done(t) for t in running if t in self.trials)
+        done = self.bar.n = self.count + sum(map(_fraction_done, running))
         self.bar.set_description_str(f"{self.count}/{len(self.trials)} runs, {self._left(done)}")
 
     def ended(self, trial: Trial) -> None:
-        if trial not in self.trials and not trial.error:
-            return
-        self.count += trial in self.trials
+        self.count += 1
         state = "failed" if trial.error else trial.status.state
         lines = [f"[{self.count}/{len(self.trials)}] {trial.label}: {state}. {self._left(self.count)}"]
         log = trial.log.read_text("utf-8").splitlines() if trial.log.exists() else []

@@ -77,7 +77,7 @@ def test_it_ranks_the_runs_that_train_gives_and_trains_nothing_twice(flags, swee
     assert result["verdict"] in run("scripts/report.py", "--out_dir", out, "pretrain").stderr
 
 
-def test_other_flags_make_other_runs_and_other_data_is_refused(flags, sweep, toy, tmp_path):
+def test_other_flags_make_other_runs_and_other_data_is_refused(flags, sweep, toy, tmp_path, monkeypatch):
     data = shutil.copy(toy.text, tmp_path / "text.jsonl")
     flags += ["--data_path", data, "--tokenizer_path", toy.folder, "--seeds", 1]
     short, long = (sweep(*flags, "--max_steps", steps)["settings"][0] for steps in (2, 3))
@@ -87,7 +87,9 @@ def test_other_flags_make_other_runs_and_other_data_is_refused(flags, sweep, toy
     with pytest.raises(pocketmind.InputError, match="the training data"):
         sweep(*flags, "--max_steps", 3, "--seeds", 2)
     assert written(tmp_path / "out") == before
+    monkeypatch.setattr("pocketmind.scripts.sweeping.training.say", (said := []).append)
     assert sweep(*flags, "--max_steps", 3, "--restart")["settings"][0]["mean"] != long["mean"]
+    assert said[0].startswith("1 of 1 runs to train") and said[1].startswith("[1/1]")
 
 
 def test_tokenizers_are_compared_in_bits_per_byte(flags, sweep, tmp_path):
