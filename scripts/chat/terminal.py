@@ -96,7 +96,7 @@ class Terminal:
                 "have learned to think: leave --open_thinking out.]"
             )
         if reply.finish_reason == "length" and len(reply.tokens) < reply.sampling.max_new_tokens:
-            say("[Cut: the context is full. A shorter prompt leaves more room.]")
+            say("[Cut: the context is full. The prompt and the reply share it.]")
         elif reply.finish_reason in _ENDINGS:
             say(_ENDINGS[reply.finish_reason])
         used, trained = len(reply.prompt) + len(reply.tokens) - 1, self.session.context_len

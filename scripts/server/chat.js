@@ -192,7 +192,9 @@ async function askModel(signal) {
   }
 }
 
-const refreshModel = () => askModel().then(draw, draw); // the user did not ask, so a failure is not reported
+// The user did not ask, so a failure only corrects a notice that the server is away.
+const refreshModel = () =>
+  askModel().catch((error) => problems.get(chatId) === "offline" && report(chatId, error)).then(draw);
 
 function connect() {
   problems.clear(); // now, for by the time of the answer there may be a newer one

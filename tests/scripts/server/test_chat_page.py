@@ -517,6 +517,12 @@ def test_the_page_follows_a_restart_and_offers_only_what_the_model_can_do(browse
         expect(page.locator("#model")).to_have_text("parrot")
         expect(page.locator("#error")).to_be_hidden()
         assert think.is_checked() and system.input_value() == "Be brief."
+
+    send(page, "fourth")
+    expect(page.locator("#error")).to_contain_text("Cannot reach the server")
+    with local_server(port=server.port, api_key="k1"):
+        page.clock.fast_forward(10_000)
+        expect(page.locator("#error")).to_contain_text("Enter this server's API key")
     assert not surprises
 
 
