@@ -11,21 +11,10 @@ from functools import cache
 
 import torch
 
+from pocketmind.errors import is_out_of_memory
+
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # mallopt's names for its settings
 FULLEST = 0.95  # of a GPU; the rest is for what the driver, cuBLAS and NCCL take later
-
-
-def is_out_of_memory(error: BaseException | None) -> bool:
-    # Only CUDA's allocator has an exception of its own; the others must be known by their words.
-    words = (
-        "DefaultCPUAllocator",
-        "out of memory",
-        "bad_alloc",
-        "ALLOC_FAILED",
-        "could not create a primitive",
-    )
-    said = isinstance(error, RuntimeError) and any(word in str(error) for word in words)
-    return said or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 @contextmanager

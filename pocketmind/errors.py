@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import re
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -22,6 +23,13 @@ class Stopped(KeyboardInterrupt):
     def __init__(self, signal: int) -> None:
         super().__init__("The run has saved and stopped. The same call resumes it.")
         self.signal = signal
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    # Only CUDA's allocator has an exception of its own; the others must be known by their words.
+    words = "DefaultCPUAllocator|out of memory|bad_alloc|ALLOC_FAILED|could not create a primitive"
+    said = isinstance(error, RuntimeError) and bool(re.search(words, str(error)))
+    return said or isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
 
 
 def first_line(error: BaseException) -> str:

@@ -24,7 +24,7 @@ from pocketmind.dataset.encoding import DOCUMENTS, Encoder, detect_encoder
 from pocketmind.dataset.prepare.cache import build_corpus
 from pocketmind.dataset.prompts import Prompt
 from pocketmind.dataset.read.reader import ReadOptions, add_read_flags
-from pocketmind.errors import InputError, RunError
+from pocketmind.errors import InputError, RunError, is_out_of_memory
 from pocketmind.model.generation.sampling import Sampling
 from pocketmind.model.generation.tools import Toolbox
 from pocketmind.scripts.scoring.predictions import check_destination, write_predictions
@@ -186,8 +186,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     encoder = detect_encoder(args.data_path, options) if args.data_path and not args.answers else None
     exam = read_exam(args.exam, options, args.limit) if args.exam else {}
 
-    import torch
-
     from pocketmind.scripts.scoring.answers import read_prompts
     from pocketmind.scripts.scoring.gaps import gaps
     from pocketmind.trainer.rl.matching import check_libraries
@@ -204,7 +202,9 @@ def main(argv: Sequence[str] | None = None) -> None:
                 scored.append(_score(args, name, _open(args, base, adapter), *tasks))
                 if adapter:
                     scored[-1].scores |= {"base": base, "adapter": adapter}
-    except torch.OutOfMemoryError as error:
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
         raise RunError("Out of memory. Lower --batch_size or --max_seq_len.") from error
     results = [scored[0].scores, *(each.scores | gaps(each, scored[0]) for each in scored[1:])]
     if args.json:

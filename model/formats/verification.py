@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pocketmind.allocator import is_out_of_memory
 from pocketmind.console import say
-from pocketmind.errors import InputError, first_line, import_extra
+from pocketmind.errors import InputError, first_line, import_extra, is_out_of_memory
 from pocketmind.model.attention import Packed
 from pocketmind.model.config import LMConfig
 from pocketmind.model.formats.huggingface_export import write_stock_model

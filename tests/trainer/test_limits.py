@@ -92,6 +92,21 @@ def test_pretraining_says_how_much_memory_it_needs_and_that_is_enough(toy, tmp_p
     assert "Out of memory" not in under_ulimit(int(needed.replace(",", "")), *flags)
 
 
+def test_any_command_that_runs_out_of_memory_says_so(tmp_path, toy):
+    (greedy := tmp_path / "greedy.py").write_text(
+        f"import runpy, sys, torch; sys.path.insert(0, {str(ROOT)!r})\n"
+        "torch.nn.functional.silu = lambda x: torch.empty(2**60, dtype=torch.uint8)\n"
+        "runpy.run_path(sys.argv.pop(1), run_name='__main__')"
+    )
+    flags = {"expect": 1, "env": {"POCKETMIND_ALLOW_CHANGED_MODEL": "1"}}
+    said = run(greedy, ROOT / "eval_model.py", "--weight", toy.base, "--prompt", "a", **flags).stderr
+    assert "too little memory" in said
+    said = run(
+        greedy, ROOT / "scripts/score_model.py", "--weight", toy.base, "--data_path", toy.text, **flags
+    ).stderr
+    assert "Lower --batch_size" in said
+
+
 @linux_only
 def test_a_tokenizer_that_runs_out_of_memory_says_how_much_it_needs(tmp_path):
     draw, characters = random.Random(0), [chr(0x4E00 + number) for number in range(3000)]

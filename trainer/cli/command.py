@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from pocketmind.console import say
-from pocketmind.errors import InputError, RunError, Stopped, first_line, nearest
+from pocketmind.errors import InputError, RunError, Stopped, first_line, is_out_of_memory, nearest
 from pocketmind.host_memory import spare_address_space
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -86,11 +86,11 @@ def run_command(main: Callable[[], object]) -> NoReturn:
     except BrokenPipeError:  # whoever read our output has left, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
-    except (MemoryError, ImportError, OSError) as error:
-        if not isinstance(error, MemoryError) and "failed to map segment" not in str(error):  # of a library
+    except (MemoryError, RuntimeError, ImportError, OSError) as error:
+        if not is_out_of_memory(error) and "failed to map segment" not in str(error):  # of a library
             raise
         say(
             f"error: {first_line(error)}. The usual cause is too little memory, or a low `ulimit -v`. "
-            "Loading torch alone needs about 700 MB of that, and several GB with CUDA."
+            "Loading torch alone needs about 700 MB of that, a tiny run 1,100 MB, and CUDA several GB."
         )
         sys.exit(1)

@@ -12,9 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from pocketmind.allocator import is_out_of_memory
 from pocketmind.dataset.batches import Batch
-from pocketmind.errors import RunError
+from pocketmind.errors import RunError, is_out_of_memory
 from pocketmind.model.attention import Packed
 from pocketmind.model.transformer import Transformer
 from pocketmind.trainer.distributed.processes import Processes

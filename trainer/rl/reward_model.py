@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 
-from pocketmind.allocator import is_out_of_memory
-from pocketmind.errors import InputError, first_line, import_extra
+from pocketmind.errors import InputError, first_line, import_extra, is_out_of_memory
 from pocketmind.hardware import has_native_bfloat16, inference_dtype
 from pocketmind.model.chat import Message
 

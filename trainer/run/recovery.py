@@ -12,9 +12,9 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from pocketmind.allocator import is_out_of_memory, release_memory, unless_out_of_memory
+from pocketmind.allocator import release_memory, unless_out_of_memory
 from pocketmind.dataset.batches import Sample
-from pocketmind.errors import RunError
+from pocketmind.errors import RunError, is_out_of_memory
 from pocketmind.trainer.config import parse_memory
 from pocketmind.trainer.distributed.parallel import OutOfMemory
 from pocketmind.trainer.distributed.processes import Metrics

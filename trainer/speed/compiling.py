@@ -19,10 +19,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from pocketmind.allocator import is_out_of_memory, release_memory
+from pocketmind.allocator import release_memory
 from pocketmind.console import say
 from pocketmind.dataset.batches import Sample, collate_fn
-from pocketmind.errors import first_line
+from pocketmind.errors import first_line, is_out_of_memory
 from pocketmind.hardware import matmul_dtype, mixed_precision
 from pocketmind.model.checks import as_if_trained
 from pocketmind.model.kernels.fast_packed import FastPacked

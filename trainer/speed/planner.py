@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from pocketmind.allocator import gpu_room, is_out_of_memory
+from pocketmind.allocator import gpu_room
 from pocketmind.dataset.batches import FileSource
-from pocketmind.errors import InputError, first_line
+from pocketmind.errors import InputError, first_line, is_out_of_memory
 from pocketmind.host_memory import host_limits
 from pocketmind.model.config import LMConfig
 from pocketmind.model.kernels.int8 import int8_linear

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 import yaml
 
-from pocketmind.allocator import is_out_of_memory, release_memory, tune_cpu_memory
-from pocketmind.errors import InputError
+from pocketmind.allocator import release_memory, tune_cpu_memory
+from pocketmind.errors import InputError, is_out_of_memory
 from pocketmind.model.config import LMConfig
 from pocketmind.model.store.building import new_model, skeleton
 from pocketmind.trainer.config import TrainConfig

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from pocketmind.allocator import is_out_of_memory, release_memory
+from pocketmind.allocator import release_memory
 from pocketmind.console import say
-from pocketmind.errors import DamagedFile, InputError, RunError
+from pocketmind.errors import DamagedFile, InputError, RunError, is_out_of_memory
 from pocketmind.files import atomic_write
 from pocketmind.model.store.weights import read_description
 from pocketmind.storage import load_tensors
