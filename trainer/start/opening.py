@@ -1,6 +1,5 @@
 """From a command's settings to a Run: resolve, compare, build. Only then is a file touched."""
 
-import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -99,7 +98,6 @@ def _start(
     if verdict is Verdict.NEW:
         processes.from_main(partial(folder.set_aside, folder.best_path, folder.weights_path))
         processes.from_main(folder.forget_earlier_run)
-        run.saver.best = (math.inf, 0)
     elif stored and stored["progress"]["finished"]:  # it is extended, and may never do better than it has
         processes.from_main(partial(folder.set_aside, folder.weights_path))
         if run.progress.val_loss is not None:
