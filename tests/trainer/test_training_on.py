@@ -156,25 +156,24 @@ def test_the_best_weights_are_kept_and_named(train, overfitting, capsys):
     assert not (train("pretrain", "a", "--restart").folder / "best.pth").exists()  # now the last are the best
 
 
-@pytest.mark.parametrize("how", [["--extend", "--max_steps", 62], ["--restart", "--max_steps", 2]])
-def test_the_best_weights_are_finished_and_a_copy_of_them_is_kept(train, overfitting, tmp_path, how):
+@pytest.mark.parametrize(
+    ("how", "number"), [(["--extend", "--max_steps", 62], 2), (["--restart", "--max_steps", 2], 1)]
+)
+def test_the_best_weights_are_finished_and_a_copy_of_them_is_kept(train, overfitting, tmp_path, how, number):
     whole = train("pretrain", "a", *overfitting)
     best = torch.load(shutil.copy(whole.folder / "best.pth", whole.path))
     assert read_weights(whole.path).origin["ending"] == "steps"
     train("dpo", "a", "--from_weight", "run", "--save_weight", "run_dpo", "--max_steps", 1)
     assert run_stage("pretrain", ["--config", whole.folder / "config.yaml", *how]) == 0
-    for name in ("run_32.1.pth", "run_32.*.best.pth"):
-        (kept,) = (tmp_path / "a/kept").glob(name)
-        assert_identical(torch.load(kept), best)
+    for name in ("run_32.1.pth", f"run_32.{number}.best.pth"):
+        assert_identical(torch.load(tmp_path / "a/kept" / name), best)
 
 
 @pytest.mark.parametrize("more", [[], ["--patience", 3]])
 def test_the_best_weights_stay_the_best_through_an_extension(train, overfitting, capsys, more):
     first = train("pretrain", "a", *overfitting, *more)
-    best, (step, loss) = (
-        torch.load(first.folder / "best.pth"),
-        min(first.val_losses.items(), key=lambda p: p[1]),
-    )
+    best = torch.load(first.folder / "best.pth")
+    step, loss = min(first.val_losses.items(), key=lambda point: point[1])
     capsys.readouterr()
     longer = train("pretrain", "a", *overfitting, *more, "--max_steps", 68, "--extend")
     assert min(longer.val_losses.values()) == loss and longer.status["step"] > first.status["step"]
